@@ -12,13 +12,19 @@ DRAFT_PATTERN = ".*.draft"
 
 @contextmanager
 def publishing(path: Path, *, first_wins: bool = False) -> Iterator[BinaryIO]:
-    """Write to a hidden draft, flush it to disk, and rename it. With `first_wins`, a file already there stays."""
+    """`atomic_path`, opened for writing."""
+    with atomic_path(path, first_wins=first_wins) as draft, draft.open("wb") as file:
+        yield file
+
+
+@contextmanager
+def atomic_path(path: Path, *, first_wins: bool = False) -> Iterator[Path]:
+    """A hidden draft to write, which is flushed to disk and renamed. With `first_wins`, a file already there stays."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(DRAFT_PATTERN.replace("*", uuid.uuid4().hex))
     try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
+        yield draft
+        with draft.open("r+b") as file:
             os.fsync(file.fileno())
         if first_wins:
             _link(draft, path)

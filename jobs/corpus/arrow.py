@@ -19,8 +19,10 @@ Batches = Callable[[list[str]], Iterable[pa.RecordBatch | pa.Table]]  # given th
 
 def read_parquet(name: str, data: bytes, options: Options, label: str | None) -> Source:
     source = Source(name, ["Parquet"], unit="row", label=label)
+    copy = pa.BufferOutputStream()  # Arrow's threads abort the process if they release a Python buffer at exit
+    copy.write(data)
     try:
-        file = pq.ParquetFile(pa.BufferReader(data))
+        file = pq.ParquetFile(copy.getvalue())
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         limits.check_size(name, size=sum(group.total_byte_size for group in groups), rows=file.metadata.num_rows)
         return read_arrow(

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jobs.corpus import Row, select
+from jobs.run.arrow_files import arrow_reader, arrow_writer
 from steering.errors import InputError
-from steering.files import publishing
 
 NAME = "corpus.parquet"
 Encoder = Callable[[list[str]], list[list[int]]]
@@ -28,13 +28,13 @@ def table(rows: Sequence[Row], seed: int, encode: Encoder) -> pa.Table:
 
 
 def write(folder: Path, rows: Sequence[Row], seed: int, encode: Encoder) -> None:
-    with publishing(folder / NAME) as file:
+    with arrow_writer(folder / NAME) as file:
         pq.write_table(table(rows, seed, encode), file)
 
 
 def read(folder: Path) -> pa.Table:
     try:
-        with (folder / NAME).open("rb") as file:
+        with arrow_reader(folder / NAME) as file:
             return pq.ParquetFile(file).read()
     except (FileNotFoundError, pa.ArrowInvalid) as error:
         raise InputError(
@@ -45,7 +45,8 @@ def read(folder: Path) -> pa.Table:
 
 def is_whole(folder: Path) -> bool:
     try:
-        pq.read_metadata(folder / NAME)
+        with arrow_reader(folder / NAME) as file:
+            pq.read_metadata(file)
     except (FileNotFoundError, pa.ArrowInvalid):
         return False
     return True

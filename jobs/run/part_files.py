@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from steering.files import publishing
+from jobs.run.arrow_files import arrow_reader, arrow_writer
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Gone(Exception):
 @contextmanager
 def opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        with path.open("rb") as raw:
+        with arrow_reader(path) as raw:
             yield pq.ParquetFile(raw, page_checksum_verification=True)
     except (pa.ArrowInvalid, OSError) as error:
         if path.exists():
@@ -59,7 +59,7 @@ def write(path: Path, tables: Iterable[pa.Table], spans: Spans) -> None:
     first = next(groups)
     schema = first.schema.with_metadata({"spans": json.dumps(spans)})
     with (
-        publishing(path) as file,
+        arrow_writer(path) as file,
         pq.ParquetWriter(file, schema, use_dictionary=False, compression="none", write_page_checksum=True) as writer,
     ):
         writer.write_table(first)

@@ -39,7 +39,7 @@ def activation_table(results: Sequence[Activation]) -> pa.Table:
 
 def vector_column(vectors: Tensor) -> pa.Array:
     _, layers, width = vectors.shape
-    values = pa.array(vectors.flatten().numpy())
+    values = pa.concat_arrays([pa.array(vectors.flatten().numpy())])  # a copy in Arrow's own memory
     return pa.FixedSizeListArray.from_arrays(pa.FixedSizeListArray.from_arrays(values, width), layers)
 
 

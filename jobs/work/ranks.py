@@ -49,4 +49,4 @@ def deal(rows: pa.Table, hand: int, hands: int) -> pa.Table:
     """Deal the rows out by length, so that hands differ by at most one sentence's tokens. Their order stays."""
     if hands == 1:
         return rows
-    return rows.take(np.sort(np.argsort(rows["tokens"].to_numpy(), kind="stable")[hand::hands]))
+    return rows.take(np.sort(np.argsort(rows["tokens"].to_numpy(), kind="stable")[hand::hands]).tolist())
