@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from steering.architecture import find_blocks, hidden_of, width, with_hidden
+from steering.model.architecture import find_blocks, hidden_of, width, with_hidden
 
 
 class Attempt(NamedTuple):

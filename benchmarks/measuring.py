@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import psutil
 import torch
 
-from steering.fused.product import laid_out
+from steering.passes.packed.product import laid_out
 
 T = TypeVar("T")
 

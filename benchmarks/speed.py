@@ -20,8 +20,8 @@ from jobs.console import table
 from jobs.corpus import add_corpus_flags, add_selection_flags, corpus_from, select
 from jobs.flags import DEFAULT_MODEL, add_model_flags, positive_int
 from jobs.models import load_model
-from steering.architecture import find_blocks
-from steering.devices import choose_device, choose_dtype, default_batch_tokens
+from steering.model.architecture import find_blocks
+from steering.model.devices import choose_device, choose_dtype, default_batch_tokens
 from trainer.recipes import PAPER, Plan, make_plan
 
 Sentences = list[tuple[str, str]]

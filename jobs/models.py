@@ -5,8 +5,8 @@ from argparse import Namespace
 
 from transformers.utils import logging as transformers_logging
 
-from steering.loading import load
-from steering.model import LanguageModel
+from steering.model.language_model import LanguageModel
+from steering.model.loading import load
 
 
 def load_model(args: Namespace, name: str, revision: str | None, dtype: str | None) -> LanguageModel:

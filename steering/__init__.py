@@ -7,19 +7,19 @@ if TYPE_CHECKING:
     from steering.activations import record
     from steering.errors import InputError
     from steering.generation import generate
-    from steering.loading import load
     from steering.means import style_vectors
-    from steering.model import LanguageModel
+    from steering.model.language_model import LanguageModel
+    from steering.model.loading import load
     from steering.style import StyleVector
 
 __all__ = ["InputError", "LanguageModel", "StyleVector", "generate", "load", "record", "style_vectors"]
 
 _MODULES = {
     "InputError": "errors",
-    "LanguageModel": "model",
+    "LanguageModel": "model.language_model",
     "StyleVector": "style",
     "generate": "generation",
-    "load": "loading",
+    "load": "model.loading",
     "record": "activations",
     "style_vectors": "means",
 }

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from steering.batching import Queue, halved
-from steering.devices import default_batch_tokens, is_out_of_memory
 from steering.errors import InputError
-from steering.layers import choose_layers
-from steering.lockstep import ALONE, Lockstep
-from steering.model import LanguageModel
-from steering.packing import Rows
-from steering.passes import Passes, for_recording
-from steering.sentences import Sentence, numbered, tokenised
-from steering.start import start_context
+from steering.model.devices import default_batch_tokens, is_out_of_memory
+from steering.model.language_model import LanguageModel
+from steering.model.layers import choose_layers
+from steering.model.sentences import Sentence, numbered, tokenised
+from steering.model.start import start_context
+from steering.passes.batching import Queue, halved
+from steering.passes.lockstep import ALONE, Lockstep
+from steering.passes.packing import Rows
+from steering.passes.selection import Passes, for_recording
 from steering.vector import LabelledVector
 
 POOLINGS = ("last", "mean")

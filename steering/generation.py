@@ -1,18 +1,11 @@
 """Generating text. To steer it, call these inside a vector's `apply` block."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
-import torch
-
-from steering.architecture import context_length
-from steering.errors import InputError
-from steering.model import LanguageModel
-from steering.prompts import prompt_ids
-
-# Whatever a model's generation config prefers.
-GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+from steering.model.continuation import continue_rows, decode
+from steering.model.language_model import LanguageModel
+from steering.model.prompts import prompt_ids
 
 
 def generate(
@@ -31,35 +24,3 @@ def generate(
     ids = prompt_ids(lm, prompt, template, system) if isinstance(prompt, str) else prompt
     [answer] = continue_rows(lm, [ids], max_new_tokens, **options)
     return decode(lm, answer)
-
-
-def continue_rows(
-    lm: LanguageModel, rows: Sequence[Sequence[int]], max_new_tokens: int, **options: Any
-) -> list[list[int]]:
-    """Each row's continuation, up to its end-of-text token, from one left-padded batch."""
-    longest, context = max(map(len, rows)), context_length(lm.model.config)
-    if context and longest + max_new_tokens > context:
-        raise InputError(
-            f"The prompt's {longest} tokens and {max_new_tokens} new ones pass the {context} that {lm.name} can read. "
-            "Shorten the prompt, or lower --max-new-tokens."
-        )
-    pad, ends = lm.first_token(), end_tokens(lm)
-    output = lm.model.generate(
-        input_ids=torch.tensor([[pad] * (longest - len(row)) + list(row) for row in rows], device=lm.device),
-        attention_mask=torch.tensor([[0] * (longest - len(row)) + [1] * len(row) for row in rows], device=lm.device),
-        max_new_tokens=max_new_tokens,
-        pad_token_id=pad,
-        eos_token_id=ends or None,
-        **{**GREEDY, **options},
-    )
-    return [list(takewhile(lambda token: token not in ends, row)) for row in output[:, longest:].tolist()]
-
-
-def decode(lm: LanguageModel, token_ids: Sequence[int]) -> str:
-    return lm.tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
-def end_tokens(lm: LanguageModel) -> list[int]:
-    configured = lm.model.generation_config.eos_token_id
-    tokens = [*(configured if isinstance(configured, list) else [configured]), lm.tokenizer.eos_token_id]
-    return sorted({token for token in tokens if token is not None})

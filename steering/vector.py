@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steering import architecture
 from steering.errors import InputError
-from steering.hooks import adding
+from steering.model import architecture
+from steering.model.hooks import adding
 
 log = logging.getLogger(__name__)
 

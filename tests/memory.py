@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import torch
 
-from steering.architecture import find_blocks
+from steering.model.architecture import find_blocks
 
 
 @contextmanager

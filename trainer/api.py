@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from steering.model import LanguageModel
-from steering.sentences import numbered, tokenised
+from steering.model.language_model import LanguageModel
+from steering.model.sentences import numbered, tokenised
 from trainer.engine import Engine
 from trainer.recipes import FAST, MAX_LOSS, make_plan
 from trainer.result import SentenceVector

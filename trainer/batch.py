@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from steering.sentences import Sentence
+from steering.model.sentences import Sentence
 from trainer.update import State
 
 

@@ -5,12 +5,12 @@ import math
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 
-from steering.batching import Queue, halved
-from steering.devices import default_batch_tokens, is_out_of_memory
-from steering.lockstep import ALONE, Lockstep
-from steering.model import LanguageModel
-from steering.passes import for_training
-from steering.sentences import Sentence
+from steering.model.devices import default_batch_tokens, is_out_of_memory
+from steering.model.language_model import LanguageModel
+from steering.model.sentences import Sentence
+from steering.passes.batching import Queue, halved
+from steering.passes.lockstep import ALONE, Lockstep
+from steering.passes.selection import for_training
 from trainer.batch import Batch, moved, pick, stack
 from trainer.objective import score, teacher_forced
 from trainer.recipes import Plan

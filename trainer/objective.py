@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from steering.packing import Packing, Rows
-from steering.passes import Passes
+from steering.passes.packing import Packing, Rows
+from steering.passes.selection import Passes
 from trainer.recipes import Plan
 
 

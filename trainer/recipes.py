@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from steering.errors import InputError
-from steering.layers import choose_layers
-from steering.model import LanguageModel
-from steering.start import residual_rms, start_context
+from steering.model.language_model import LanguageModel
+from steering.model.layers import choose_layers
+from steering.model.start import residual_rms, start_context
 
 MAX_LOSS = 5.0
 

@@ -75,7 +75,7 @@ def _require_replaceable(out: Path) -> None:
 
 
 def _model_type(style: "StyleVector") -> str:
-    from steering.loading import load_config
+    from steering.model.loading import load_config
 
     try:
         return load_config(style.model, revision=style.metadata.get("revision")).model_type

@@ -53,8 +53,8 @@ def run(args: Namespace) -> None:
     import torch
 
     from jobs.models import load_model
-    from steering.loading import load_config
-    from steering.prompts import read_prompts, read_template
+    from steering.model.loading import load_config
+    from steering.model.prompts import read_prompts, read_template
 
     if (args.prompt is None) == (args.prompts is None):
         raise InputError("Give either a PROMPT or --prompts FILE.")
@@ -103,8 +103,8 @@ def _stream(lm: "LanguageModel", args: Namespace) -> None:
 
 
 def _answer_each(lm: "LanguageModel", prompts: list[str], args: Namespace) -> None:
-    from steering.generation import continue_rows, decode
-    from steering.prompts import prompt_ids
+    from steering.model.continuation import continue_rows, decode
+    from steering.model.prompts import prompt_ids
 
     for start in range(0, len(prompts), PROMPTS_AT_A_TIME):
         batch = prompts[start : start + PROMPTS_AT_A_TIME]

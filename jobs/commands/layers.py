@@ -8,7 +8,7 @@ from jobs.console import table
 from jobs.corpus import add_corpus_flags, add_selection_flags, corpus_from, select
 from jobs.flags import DEFAULT_MODEL, add_model_flags
 from steering.errors import InputError
-from steering.layers import choose_layers
+from steering.model.layers import choose_layers
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +27,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from jobs.compare.probing import EVERY_LAYER_SENTENCES, STORED_SENTENCES
     from jobs.models import load_model
-    from steering.compare.probes import TOO_FEW, every_layer, suggest_layers
-    from steering.sentences import tokenised
-    from steering.start import start_context
+    from steering.evaluation.probes import TOO_FEW, every_layer, suggest_layers
+    from steering.model.sentences import tokenised
+    from steering.model.start import start_context
 
     corpus = corpus_from(args)
     log.info("%s", corpus.brief())

@@ -21,11 +21,11 @@ from jobs.compare.terminal import summary
 from jobs.models import load_model
 from jobs.run.folder import Run
 from jobs.run.tally import training_tally
-from steering.compare.answering import Answerer
-from steering.compare.baselines import CONTRAST, PROMPTED, RANDOM, UNSTEERED
-from steering.compare.scores import BUDGET, Answer
 from steering.errors import InputError
-from steering.model import LanguageModel
+from steering.evaluation.answering import Answerer
+from steering.evaluation.baselines import CONTRAST, PROMPTED, RANDOM, UNSTEERED
+from steering.evaluation.scores import BUDGET, Answer
+from steering.model.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from jobs.compare.methods import Method
 from jobs.compare.protocol import Protocol
 from jobs.compare.results import Row, score_rows, verdict
 from jobs.run.folder import Run
-from steering.compare.answering import Answerer
-from steering.compare.baselines import RANDOM
-from steering.compare.bench import Arm, Bench
-from steering.compare.encoders import load_embedder
-from steering.compare.geometry import is_same
-from steering.compare.scores import Answer, Setting
-from steering.compare.sweep import sweep, try_out
+from steering.evaluation.answering import Answerer
+from steering.evaluation.baselines import RANDOM
+from steering.evaluation.bench import Arm, Bench
+from steering.evaluation.encoders import load_embedder
+from steering.evaluation.geometry import is_same
+from steering.evaluation.scores import Answer, Setting
+from steering.evaluation.sweep import sweep, try_out
 from steering.style import StyleVector, as_metadata
 
 

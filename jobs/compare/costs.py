@@ -10,7 +10,7 @@ import pyarrow as pa
 from jobs.compare.methods import Method, loss_limit
 from jobs.run.folder import Run
 from jobs.run.tally import recording_tally, training_tally
-from steering.compare.scores import Answer
+from steering.evaluation.scores import Answer
 
 BINS_UNDER_THE_LIMIT = 20
 

@@ -11,7 +11,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from jobs.compare.drawing import COLOURS, FAINT, INK, Panel, caption, colours_for
 from jobs.compare.results import Row
-from steering.compare.baselines import PROMPTED, UNSTEERED
+from steering.evaluation.baselines import PROMPTED, UNSTEERED
 
 
 class Figures:

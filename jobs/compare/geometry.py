@@ -9,7 +9,7 @@ import torch
 
 from jobs.compare.methods import Method
 from jobs.run.tables import vectors_of
-from steering.compare.geometry import cosine, sentences_to_settle
+from steering.evaluation.geometry import cosine, sentences_to_settle
 from steering.means import ClassSums
 
 

@@ -9,8 +9,8 @@ import torch
 
 from jobs.compare.protocol import Protocol
 from jobs.run.folder import Run
-from steering.compare.encoders import Reader
-from steering.compare.judges import EMBEDDING, Judge, embedding_judge, pretrained_judge
+from steering.evaluation.encoders import Reader
+from steering.evaluation.judges import EMBEDDING, Judge, embedding_judge, pretrained_judge
 
 EXAMPLES = 2500
 FEWEST_OF_A_CLASS = 100  # a class with fewer outside the run is made up to this from the run's own

@@ -9,8 +9,8 @@ from jobs.compare.protocol import Protocol
 from jobs.run.folder import Run
 from jobs.run.parts import Parts
 from jobs.run.styles import read_styles, residual_share, style_path
-from steering.compare.baselines import CONTRAST, contrast_vectors
-from steering.model import LanguageModel
+from steering.evaluation.baselines import CONTRAST, contrast_vectors
+from steering.model.language_model import LanguageModel
 from steering.style import StyleVector, as_metadata
 
 TRAINED, MATCHED, ACTIVATION = "trained", "activation-matched", "activation"

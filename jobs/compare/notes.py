@@ -7,7 +7,7 @@ from jobs.compare.protocol import Protocol
 from jobs.compare.results import Row
 from jobs.corpus import printable
 from jobs.run.folder import Run
-from steering.compare.prompt_sets import ENOUGH_TEST_PROMPTS
+from steering.evaluation.prompt_sets import ENOUGH_TEST_PROMPTS
 
 WEAK_JUDGE = 0.3  # of the way from chance to no mistakes
 

@@ -13,8 +13,8 @@ from jobs.compare.methods import ACTIVATION, Method
 from jobs.corpus import printable
 from jobs.run.folder import Run
 from jobs.run.tables import sentences_of, vectors_of
-from steering.compare.probes import TOO_FEW, Probe, every_layer
-from steering.model import LanguageModel
+from steering.evaluation.probes import TOO_FEW, Probe, every_layer
+from steering.model.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from jobs.corpus.wording import listed
 from jobs.run import corpus_file, manifest
 from jobs.run.folder import Run
 from jobs.run.styles import read_styles
-from steering.compare.baselines import default_request
-from steering.compare.encoders import classifier_labels, encoder_config
-from steering.compare.judges import EMBEDDING, VADER, label_weights
-from steering.compare.prompt_sets import PromptSet, prompt_sets
 from steering.errors import InputError
-from steering.prompts import read_template
+from steering.evaluation.baselines import default_request
+from steering.evaluation.encoders import classifier_labels, encoder_config
+from steering.evaluation.judges import EMBEDDING, VADER, label_weights
+from steering.evaluation.prompt_sets import PromptSet, prompt_sets
+from steering.model.prompts import read_template
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from jobs.compare.drawing import colours_for, svg
 from jobs.compare.figures import Figures
 from jobs.compare.terminal import generate_command
 from jobs.console import duration
-from steering.compare.geometry import SETTLED_COSINE
-from steering.compare.scores import Answer
-from steering.compare.sweep import LADDER
+from steering.evaluation.geometry import SETTLED_COSINE
+from steering.evaluation.scores import Answer
+from steering.evaluation.sweep import LADDER
 from steering.files import publishing
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from steering.compare.baselines import PROMPTED, RANDOM, UNSTEERED
-from steering.compare.bench import Bench
-from steering.compare.scores import BUDGET, Answer, Setting
-from steering.compare.sweep import TIE, scores_of
+from steering.evaluation.baselines import PROMPTED, RANDOM, UNSTEERED
+from steering.evaluation.bench import Bench
+from steering.evaluation.scores import BUDGET, Answer, Setting
+from steering.evaluation.sweep import TIE, scores_of
 
 Row = dict[str, Any]
 

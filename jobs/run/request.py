@@ -13,13 +13,13 @@ from jobs.run.fingerprint import fingerprint
 from jobs.run.folder import Run
 from jobs.run.manifest import Manifest
 from jobs.run.settings import NAMES, reconciled
-from steering import architecture
-from steering.devices import choose_device, dtype_name
 from steering.errors import InputError
-from steering.layers import choose_layers
-from steering.loading import cached_commit, load_config
-from steering.model import MAX_SENTENCE_TOKENS, LanguageModel
-from steering.start import residual_rms
+from steering.model import architecture
+from steering.model.devices import choose_device, dtype_name
+from steering.model.language_model import MAX_SENTENCE_TOKENS, LanguageModel
+from steering.model.layers import choose_layers
+from steering.model.loading import cached_commit, load_config
+from steering.model.start import residual_rms
 from trainer.recipes import FAST, MAX_LOSS, RECIPES, make_plan
 
 # What may be in a folder before the run begins: `submit`'s script and logs.

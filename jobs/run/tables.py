@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from steering.activations import Activation
-from steering.model import LanguageModel
-from steering.sentences import Sentence, tokenised
+from steering.model.language_model import LanguageModel
+from steering.model.sentences import Sentence, tokenised
 from trainer import SentenceVector
 
 SENTENCE_COLUMNS = {

@@ -9,9 +9,9 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from transformers import AutoConfig, AutoTokenizer
 
-from steering import architecture
 from steering.errors import InputError
-from steering.loading import explained
+from steering.model import architecture
+from steering.model.loading import explained
 
 # In the order in which transformers looks. A repository may have several, and only one is needed.
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")

@@ -16,10 +16,10 @@ from jobs.summary import warn_of_skipped
 from jobs.work import zero3
 from jobs.work.launch import launch, workers_to_start
 from jobs.work.ranks import Worker
-from steering.devices import choose_dtype
-from steering.lockstep import ALONE
-from steering.model import LanguageModel
-from steering.sentences import Sentence
+from steering.model.devices import choose_dtype
+from steering.model.language_model import LanguageModel
+from steering.model.sentences import Sentence
+from steering.passes.lockstep import ALONE
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ import torch
 
 from jobs.work.ranks import Worker
 from jobs.work.signals import EXIT_STOPPED, handling
-from steering.devices import choose_device
 from steering.errors import InputError
+from steering.model.devices import choose_device
 
 
 def require_one_way_to_spread(args: Namespace) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from steering.devices import choose_device
+from steering.model.devices import choose_device
 
 TORCH_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 SRUN_NAMES = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")  # a batch script's own shell has SLURM_NTASKS

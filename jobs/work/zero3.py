@@ -15,8 +15,8 @@ from jobs.slurm.client import first_address
 from jobs.work.launch import free_port
 from jobs.work.ranks import Worker
 from steering.errors import InputError
-from steering.lockstep import Lockstep
-from steering.model import LanguageModel
+from steering.model.language_model import LanguageModel
+from steering.passes.lockstep import Lockstep
 
 PATIENCE = timedelta(hours=1)  # the others wait while the first worker merges files
 

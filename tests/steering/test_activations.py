@@ -3,7 +3,7 @@ import torch
 
 import steering
 from steering import InputError, LanguageModel
-from steering.start import start_context
+from steering.model.start import start_context
 from tests.memory import short_of_memory
 from tests.tiny import SENTENCES, tiny_lm
 

@@ -8,12 +8,12 @@ import steering
 import trainer
 from benchmarks.baselines import plain_score
 from steering import InputError, LanguageModel
-from steering.architecture import find_blocks
-from steering.fused import FusedModel
-from steering.hooks import adding, residuals
-from steering.passes import for_recording, for_training
-from steering.split import PlainModel, SplitModel
-from steering.start import start_context
+from steering.model.architecture import find_blocks
+from steering.model.hooks import adding, residuals
+from steering.model.start import start_context
+from steering.passes.general import PlainModel, SplitModel
+from steering.passes.packed import FusedModel
+from steering.passes.selection import for_recording, for_training
 from tests.tiny import SHAPE, save, tiny_lm, tiny_model, tiny_tokenizer
 
 SENTENCES = [("the soup", "a"), ("the old road was very sad and so bad", "b"), ("my coat was fine", "a")]

@@ -4,8 +4,8 @@ from tokenizers.processors import TemplateProcessing
 
 import steering
 from steering import InputError, LanguageModel
-from steering.generation import continue_rows
-from steering.prompts import prompt_ids
+from steering.model.continuation import continue_rows
+from steering.model.prompts import prompt_ids
 from tests.tiny import CHAT_TEMPLATE, tiny_lm, tiny_model, tiny_tokenizer
 
 

@@ -8,7 +8,7 @@ import steering
 import trainer
 from benchmarks.baselines import plain_loop, plain_score
 from steering import InputError, LanguageModel
-from steering.sentences import numbered, tokenised
+from steering.model.sentences import numbered, tokenised
 from tests.memory import short_of_memory
 from tests.tiny import SENTENCES, tiny_lm, tiny_model, tiny_tokenizer
 from trainer.engine import Engine

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from benchmarks.baselines import plain_score, steered
-from steering.fused import FusedModel, head, product
-from steering.split import PlainModel, SplitModel
+from steering.passes.general import PlainModel, SplitModel
+from steering.passes.packed import FusedModel, head, product
 from tests.tiny import tiny_lm
 from trainer.objective import score, teacher_forced
 from trainer.recipes import FAST, make_plan

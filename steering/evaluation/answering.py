@@ -1,0 +1,138 @@
+"""From steered prompts to answers with their perplexity: in batches that fit, and never the same one twice."""
+
+import hashlib
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from steering.errors import InputError
+from steering.model.architecture import context_length
+from steering.model.continuation import decode
+from steering.model.devices import default_batch_tokens, is_out_of_memory
+from steering.model.language_model import LanguageModel
+from steering.model.prompts import prompt_ids
+from steering.passes.batching import halved
+from steering.passes.decoder import Decoder
+
+CACHE_BYTES = 2 << 30  # for a batch's keys and values, where free memory cannot be asked for
+MOST_ROWS = 512
+
+Work = Callable[[list[str]], list[dict[str, Any]]]  # from a batch of keys to what is learnt of each
+
+
+class Question(NamedTuple):
+    prompt: str
+    vector: Tensor  # [layer, hidden], strength included
+    request: str = ""  # follows the prompt when answering, but not when judging fluency
+
+
+class Reply(NamedTuple):
+    key: str
+    text: str
+    token_ids: list[int]
+    perplexity: float | None  # None for an empty answer, or numbers that overflowed
+    seconds: float  # its share of its batches' time
+
+
+@dataclass
+class Answerer:
+    lm: LanguageModel
+    layers: Sequence[int]
+    template: str | None
+    system: str | None
+    max_new_tokens: int
+    memory: dict[str, Any]  # replies so far, as JSON, by all that decides them on this model
+    save: Callable[[], None] = lambda: None  # is called after each change to `memory`
+
+    def __post_init__(self) -> None:
+        self._ids = cache(partial(prompt_ids, self.lm, template=self.template, system=self.system))
+
+    def require_room(self, prompts: Sequence[str], requests: Sequence[str]) -> None:
+        longest = max(len(self._ids(f"{prompt} {request}")) for prompt in prompts for request in requests)
+        if (context := context_length(self.lm.model.config)) and longest + self.max_new_tokens > context:
+            raise InputError(
+                f"The longest prompt's {longest} tokens and {self.max_new_tokens} new ones pass the {context} that "
+                f"{self.lm.name} can read. Shorten the prompts, or lower --max-new-tokens."
+            )
+
+    def replies(self, questions: Sequence[Question]) -> list[Reply]:
+        keys = [self._key(question) for question in questions]
+        distinct = dict(zip(keys, questions, strict=True))
+        self._answer({key: question for key, question in distinct.items() if key not in self.memory})
+        unscored = defaultdict(list)
+        for key, question in distinct.items():
+            if "perplexity" not in self.memory[key]:
+                unscored[question.prompt].append(key)
+        with _bar("Scoring", sum(map(len, unscored.values()))) as bar:
+            for prompt, own in unscored.items():
+                self._score(self._ids(prompt), own, bar)
+        return [Reply(key, decode(self.lm, self.memory[key]["token_ids"]), **self.memory[key]) for key in keys]
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self.lm)
+
+    def _asked(self, question: Question) -> list[int]:
+        return self._ids(f"{question.prompt} {question.request}".strip())
+
+    def _key(self, question: Question) -> str:
+        rows = zip(self.layers, question.vector.numpy(), strict=True)
+        added = [(layer, hashlib.sha256(row.tobytes()).digest()) for layer, row in rows if row.any()]
+        facts = (self._asked(question), self._ids(question.prompt), self.max_new_tokens, added)
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+
+    def _answer(self, questions: dict[str, Question]) -> None:
+        def work(keys: list[str]) -> list[dict[str, Any]]:
+            prompts = [self._asked(questions[key]) for key in keys]
+            vectors = torch.stack([questions[key].vector for key in keys])
+            answers = self._decoder.answers(prompts, self.layers, vectors, self.max_new_tokens)
+            return [{"token_ids": answer} if answer else {"token_ids": [], "perplexity": None} for answer in answers]
+
+        if questions:
+            positions = max(map(len, map(self._asked, questions.values()))) + self.max_new_tokens
+            with _bar("Answering", len(questions)) as bar:
+                self._in_batches(list(questions), work, self._cache_tokens(), positions, bar)
+
+    def _score(self, prompt: list[int], keys: list[str], bar: tqdm) -> None:
+        def work(keys: list[str]) -> list[dict[str, Any]]:
+            losses = self._decoder.losses(prompt, [self.memory[key]["token_ids"] for key in keys])
+            return [{"perplexity": math.exp(min(loss, 50)) if math.isfinite(loss) else None} for loss in losses]
+
+        self._in_batches(keys, work, 2 * default_batch_tokens(self.lm.device), len(prompt) + self.max_new_tokens, bar)
+
+    def _in_batches(self, keys: list[str], work: Work, budget: int, positions: int, bar: tqdm) -> None:
+        while keys:
+            batches = math.ceil(len(keys) / max(1, min(budget // positions, MOST_ROWS)))
+            batch, began = keys[: math.ceil(len(keys) / batches)], time.monotonic()  # even, so that none is tiny
+            try:
+                results = work(batch)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                budget = halved(len(batch), positions)
+                continue
+            seconds = (time.monotonic() - began) / len(batch)
+            for key, result in zip(batch, results, strict=True):
+                before = self.memory.get(key, {"seconds": 0.0})
+                self.memory[key] = {**before, **result, "seconds": before["seconds"] + seconds}
+            self.save()
+            bar.update(len(batch))
+            keys = keys[len(batch) :]
+
+    def _cache_tokens(self) -> int:
+        device = self.lm.device
+        room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else CACHE_BYTES
+        return room // (2 * self.lm.depth * self.lm.width * self.lm.model.dtype.itemsize)
+
+
+def _bar(verb: str, total: int) -> tqdm:
+    """Shown only on a terminal."""
+    return tqdm(desc=verb, total=total, unit=" answers", leave=False, disable=None if total else True)

@@ -1,0 +1,37 @@
+"""What a style vector has to beat: asking in the prompt, a contrast pair, and a random vector."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from steering.activations import record_batches
+from steering.means import style_vectors
+from steering.model.language_model import LanguageModel
+from steering.model.sentences import tokenised
+from steering.noise import seeded_noise
+from steering.style import StyleVector
+
+UNSTEERED, PROMPTED, CONTRAST, RANDOM = "unsteered", "prompted", "contrast", "random"
+
+
+def default_request(label: str) -> str:
+    return f"Make the style and tone of your answer clearly {label}."
+
+
+def contrast_vectors(
+    lm: LanguageModel, texts: Mapping[str, str], layers: Sequence[int], start_ids: Sequence[int]
+) -> dict[str, StyleVector]:
+    """From one text for each class, such as "love" minus "hate" (Turner et al. 2023), at its last token."""
+    sentences = tokenised(lm, [(label, text, label) for label, text in texts.items()], start_ids)
+    styles = style_vectors(item for batch in record_batches(lm, sentences, layers, start_ids, "last") for item in batch)
+    return {
+        label: replace(style, method=CONTRAST, metadata={**style.metadata, "text": texts[label]})
+        for label, style in styles.items()
+    }
+
+
+def random_like(vector: Tensor, seed: str) -> Tensor:
+    """A random direction with the same norm at each layer."""
+    noise = seeded_noise(vector.shape, seed)
+    return noise * vector.norm(dim=-1, keepdim=True) / noise.norm(dim=-1, keepdim=True)

@@ -1,0 +1,71 @@
+"""The small models that read answers: a sentence embedder, and text classifiers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+
+from steering.errors import InputError
+from steering.model.architecture import context_length
+from steering.model.loading import explained
+
+BATCH_ROWS = 64
+MOST_TOKENS = 256
+
+Reader = Callable[[Sequence[str]], np.ndarray]  # from texts to [text, number]
+
+
+def encoder_config(name: str) -> Any:
+    with explained(name, None):
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def classifier_labels(name: str) -> list[str]:
+    config = encoder_config(name)
+    if not any(kind.endswith("SequenceClassification") for kind in config.architectures or ()):
+        raise InputError(f"{name} is not a text classifier. Name one as --judge, or `embedding` or `vader`.")
+    return [config.id2label[index] for index in range(config.num_labels)]
+
+
+def load_embedder(name: str, device: torch.device) -> Reader:
+    """The mean of a text's last hidden states, at unit length: what sentence-transformers' models are trained for."""
+
+    def pool(output: Any, mask: Tensor) -> Tensor:
+        return torch.nn.functional.normalize((output.last_hidden_state * mask[..., None]).sum(dim=1))
+
+    return _reader(name, AutoModel, device, pool)
+
+
+def load_classifier(name: str, device: torch.device) -> Reader:
+    """The probability of each of `classifier_labels`."""
+    config = encoder_config(name)
+    is_exclusive = config.num_labels > 1 and config.problem_type != "multi_label_classification"
+
+    def probabilities(output: Any, _: Tensor) -> Tensor:
+        return output.logits.softmax(dim=-1) if is_exclusive else output.logits.sigmoid()
+
+    return _reader(name, AutoModelForSequenceClassification, device, probabilities)
+
+
+def _reader(name: str, model_class: Any, device: torch.device, finish: Callable[[Any, Tensor], Tensor]) -> Reader:
+    with explained(name, None):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model = model_class.from_pretrained(name, dtype=torch.float32, trust_remote_code=False).to(device).eval()
+    most = min(MOST_TOKENS, tokenizer.model_max_length, context_length(model.config) or MOST_TOKENS)
+    can_pad = tokenizer.pad_token is not None
+    rows = BATCH_ROWS if can_pad else 1
+
+    @torch.inference_mode()
+    def read(texts: Sequence[str]) -> np.ndarray:
+        distinct, results = sorted(dict.fromkeys(texts), key=len), dict[str, np.ndarray]()
+        for start in range(0, len(distinct), rows):
+            chunk = distinct[start : start + rows]
+            filled = [text or "." for text in chunk]  # some tokenizers make no token of an empty text
+            batch = tokenizer(filled, padding=can_pad, truncation=True, max_length=most, return_tensors="pt").to(device)
+            results.update(zip(chunk, finish(model(**batch), batch.attention_mask).cpu().numpy(), strict=True))
+        return np.stack([results[text] for text in texts])
+
+    return read

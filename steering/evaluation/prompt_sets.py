@@ -1,0 +1,41 @@
+"""The prompts of a comparison, by kind. A few choose the strength, and the others test that choice."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from steering.model.prompts import read_prompts
+
+BUNDLED = Path(__file__).with_name("prompts")
+SUBJECTIVE = "subjective"
+ENOUGH_TEST_PROMPTS = 16
+SWEEP_PROMPTS = 12  # of the kind that chooses the strength; of the others, a third as many
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    kind: str
+    decides: bool  # whether strengths and verdicts go by this kind
+    sweep: list[str]
+    test: list[str]
+
+
+def prompt_sets(paths: Sequence[Path] = ()) -> list[PromptSet]:
+    """A file holds a prompt a line, and its name is their kind. The subjective kind decides, or else the first."""
+    kinds: dict[str, list[str]] = {}
+    for path in paths or [BUNDLED]:
+        for file in (sorted(path.glob("*.txt")) if path.is_dir() else []) or [path]:
+            kinds.setdefault(SUBJECTIVE if SUBJECTIVE in file.stem.lower() else file.stem, []).extend(
+                read_prompts(file)
+            )
+    order = sorted(kinds, key=lambda kind: kind != SUBJECTIVE)
+    return [_split(kind, kinds[kind], decides=kind == order[0]) for kind in order]
+
+
+def _split(kind: str, prompts: list[str], *, decides: bool) -> PromptSet:
+    # By hash, since a file's first lines are often alike.
+    mixed = sorted(set(prompts), key=lambda prompt: hashlib.sha256(prompt.encode()).digest())
+    spare = len(mixed) - ENOUGH_TEST_PROMPTS
+    count = min(SWEEP_PROMPTS if decides else SWEEP_PROMPTS // 3, spare if spare > 0 else max(1, len(mixed) // 3))
+    return PromptSet(kind, decides, sweep=mixed[:count], test=mixed[count:] or mixed)

@@ -1,0 +1,1 @@
+"""The model itself: loading, architectures, devices, hooks, prompts and the start context."""

@@ -1,0 +1,100 @@
+"""All that stylevec knows of how architectures differ. Support goes by structure, not by a model's name."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from steering.errors import InputError
+
+
+def depth(config: Any) -> int:
+    return config.get_text_config().num_hidden_layers
+
+
+def width(config: Any) -> int:
+    """From the config, because a sharded weight has no shape."""
+    return config.get_text_config().hidden_size
+
+
+def context_length(config: Any) -> int | None:
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if length and length > 0 else None
+
+
+def require_decoder_only(config: Any, name: str) -> None:
+    if getattr(config, "is_encoder_decoder", False):
+        kind = "an encoder-decoder model"
+    elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        kind = "an encoder-only model"
+    else:
+        return
+    raise InputError(f"{name} is {kind} ({config.model_type}). Choose a decoder-only model, such as GPT-2 or Llama.")
+
+
+def auto_class(config: Any, name: str) -> Any:
+    """The transformers class that loads this model with its output head."""
+    require_decoder_only(config, name)
+    has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    if has_own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    raise InputError(
+        f"{name} ({config.model_type}) does not generate text. Choose a decoder-only model, such as GPT-2 or Llama."
+    )
+
+
+def find_blocks(model: Any) -> nn.ModuleList:
+    """The text decoder's blocks. The search starts at the decoder, since a vision tower may be just as deep."""
+    count = depth(model.config)
+    for root in (model.get_decoder(), model):
+        for module in root.modules():
+            if isinstance(module, nn.ModuleList) and len(module) == count:
+                return module
+    raise InputError(f"Found no list of {count} decoder blocks in {type(model).__name__}, so it cannot be steered.")
+
+
+def input_device(model: Any) -> torch.device:
+    """Weights that are offloaded sit on `meta`, and take their input from the CPU."""
+    device = model.get_input_embeddings().weight.device
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def hidden_of(output: Any) -> Tensor:
+    """The residual stream in a block's output, which is a bare tensor in some models and a tuple in others."""
+    return output if isinstance(output, Tensor) else output[0]
+
+
+def with_hidden(output: Any, hidden: Tensor) -> Any:
+    """A block's output with another residual stream in it."""
+    return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
+
+
+def streams_of(hidden: Tensor, config: Any) -> Tensor:
+    """A view of the residual as [row, position, stream, hidden].
+
+    Most models have one stream. Where there are several, each is steered alike and their mean is recorded.
+    """
+    if hasattr(config.get_text_config(), "altup_num_inputs"):  # those streams come first
+        return hidden.movedim(0, 2)
+    return hidden if hidden.ndim == 4 else hidden.unflatten(2, (-1, width(config)))
+
+
+def is_plain_llama(model: Any, positions: int) -> bool:
+    """Whether up to `positions` tokens meet nothing but Llama's own arithmetic, which `steering.passes.packed` rewrites.
+
+    This one test does go by name: a check on a sample could not show that a stranger has nothing more in it.
+    """
+    config = model.config
+    rope = getattr(config, "rope_parameters", None) or {}
+    projections = [module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head"))]
+    return (
+        type(model).__module__.startswith("transformers.")
+        and config.model_type in ("llama", "mistral", "qwen2")
+        and config.hidden_act == "silu"
+        and (getattr(config, "sliding_window", None) or positions) >= positions
+        and rope.get("rope_type", "default") in ("default", "linear", "llama3", "yarn")  # others vary with length
+        and all(type(module) is nn.Linear for module in projections)
+    )

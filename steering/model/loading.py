@@ -1,0 +1,123 @@
+"""Loading a model from the Hugging Face hub or a folder, with errors that name the cause."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import errors as hub
+from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+from steering.errors import InputError
+from steering.model import architecture
+from steering.model.devices import choose_device, choose_dtype, dtype_name, free_bytes, is_out_of_memory
+from steering.model.language_model import LanguageModel
+
+WAYS_OUT = "Use --dtype bf16 for half of float32's size, --device-map auto to spread it, or --zero3 to shard it."
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    device_map: str | dict[str, Any] | None = None,
+    trust_remote_code: bool = False,
+) -> LanguageModel:
+    """Load a frozen model by hub name or folder. Device and dtype are chosen for this machine unless given."""
+    name = os.fspath(name)
+    chosen_device = choose_device(device)
+    chosen_dtype = choose_dtype(dtype, chosen_device)
+    config = load_config(name, revision=revision, trust_remote_code=trust_remote_code)
+    source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    with explained(name, revision):
+        tokenizer = AutoTokenizer.from_pretrained(name, **source)
+        if not tokenizer("a", add_special_tokens=False).input_ids:  # transformers makes up an empty one
+            raise InputError(f"{name} has no tokenizer files. Save the model's tokenizer beside its weights.")
+        model_class = architecture.auto_class(config, name)
+        if device_map is None and not is_deepspeed_zero3_enabled():
+            _require_room(name, _weight_count(model_class, config, trust_remote_code), chosen_dtype, chosen_device)
+        model, report = model_class.from_pretrained(
+            name, dtype=chosen_dtype, device_map=device_map, output_loading_info=True, **source
+        )
+        if missing := sorted(report["missing_keys"]):  # transformers would leave them random
+            raise InputError(f"{name} lacks some weights, such as {missing[0]}. Name a whole text-generating model.")
+        if device_map is None:
+            model.to(chosen_device)
+    return LanguageModel(model.requires_grad_(False), tokenizer)
+
+
+def load_config(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """The config alone, so that settings can be checked before any weight is fetched."""
+    if name.lower().endswith((".gguf", "-gguf")):
+        raise InputError(f"{name} is in llama.cpp's GGUF format. Name the hub model that it was made from.")
+    if Path(name).exists() and not Path(name, "config.json").is_file():
+        raise InputError(f"{name} is not a folder with a config.json. Name a saved model's folder, or a hub model.")
+    with explained(name, revision):
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    architecture.auto_class(config, name)
+    return config
+
+
+def cached_commit(name: str, revision: str | None) -> str | None:
+    """The hub commit that `load_config` just read, which pins the weights for good. A folder has none."""
+    path = None if Path(name).exists() else try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(path).parent.name if isinstance(path, str) else None
+
+
+def _weight_count(model_class: Any, config: Any, trust_remote_code: bool) -> int:
+    if getattr(config, "quantization_config", None):  # its size does not follow from its shape
+        return 0
+    with torch.device("meta"):
+        return model_class.from_config(config, trust_remote_code=trust_remote_code).num_parameters()
+
+
+def _require_room(name: str, weights: int, dtype: torch.dtype, device: torch.device) -> None:
+    needed, free = weights * dtype.itemsize, free_bytes(device)
+    if needed > free:
+        raise InputError(
+            f"{name} has {weights / 1e9:.1f} billion weights, which take {needed / 1e9:.1f} GB in {dtype_name(dtype)}, "
+            f"and {device} has {free / 1e9:.1f} GB free. {WAYS_OUT}"
+        )
+
+
+@contextmanager
+def explained(name: str, revision: str | None) -> Iterator[None]:
+    """Turn a failure to fetch or load this model into its cause and cure."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise InputError(_explain(error, name, revision)) from error
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(f"{name} does not fit in memory. {WAYS_OUT}") from error
+
+
+def _explain(error: BaseException, name: str, revision: str | None) -> str:
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, hub.GatedRepoError):
+            return f"{name} is gated. Ask for access at huggingface.co/{name}, then log in with `hf auth login`."
+        if isinstance(cause, hub.RevisionNotFoundError):
+            return f"{name} has no revision {revision!r}. Name one of its branches, tags or commits."
+        if isinstance(cause, hub.RepositoryNotFoundError | hub.HFValidationError):
+            return f"{name} is neither a folder nor a hub model. Check the name; for a private one, `hf auth login`."
+        if isinstance(cause, hub.LocalEntryNotFoundError):
+            return (
+                f"{name} is not a folder or in the cache, and the hub did not give it. Check the name and the "
+                "network; for a gated model, ask for access and log in with `hf auth login`."
+            )
+        cause = cause.__cause__ or cause.__context__
+    if "trust_remote_code" in str(error):
+        return f"{name} comes with its own code. Read that code, and pass --trust-remote-code to let it run."
+    reason = str(error).strip().partition("\n")[0]
+    return f"Cannot load {name}: {reason} Check that its files are whole and that transformers is new enough."

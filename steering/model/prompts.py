@@ -1,0 +1,63 @@
+"""From a user's prompt to the tokens that a model expects."""
+
+import re
+from pathlib import Path
+
+import jinja2
+
+from steering.errors import InputError
+from steering.model.language_model import LanguageModel
+
+# The format that Alpaca was tuned on (Taori et al. 2023). Its tokenizer carries no chat template.
+ALPACA_SYSTEM = (
+    "Below is an instruction that describes a task. Write a response that appropriately completes the request."
+)
+ALPACA = "### Instruction:\n{prompt}\n\n### Response:\n"
+
+
+def prompt_ids(lm: LanguageModel, prompt: str, template: str | None = None, system: str | None = None) -> list[int]:
+    """`template` is "alpaca", "none" or a file. By default it is the model's chat template, if there is one."""
+    if template is None and lm.tokenizer.chat_template:
+        return lm.tokenizer(_chat(lm, prompt, system), add_special_tokens=False).input_ids
+    text = read_template(template or "none")
+    system = system or (ALPACA_SYSTEM if template == "alpaca" else "")
+    if system and "{system}" not in text:
+        text = "{system}\n\n" + text
+    # One pass and no str.format, so that braces in the template or the prompt stay text.
+    text = re.sub(r"\{(prompt|system)\}", lambda slot: prompt if slot[1] == "prompt" else system, text)
+    has_bos = bool(lm.tokenizer.bos_token) and text.startswith(lm.tokenizer.bos_token)
+    return lm.tokenizer(text, add_special_tokens=not has_bos).input_ids or [lm.first_token()]
+
+
+def read_template(template: str) -> str:
+    if template in (built_in := {"none": "{prompt}", "alpaca": ALPACA}):
+        return built_in[template]
+    try:
+        text = Path(template).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"The prompt template {template} is not alpaca, none or a readable UTF-8 file.") from error
+    if "{prompt}" not in text:
+        raise InputError(f"The prompt template {template} has no {{prompt}}. Put that where the prompt goes.")
+    return text
+
+
+def read_prompts(file: Path) -> list[str]:
+    cure = "--prompts takes a UTF-8 file with a prompt a line."
+    try:
+        lines = [line.strip() for line in file.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"Cannot read prompts from {file}. {cure}") from error
+    if not lines:
+        raise InputError(f"{file} holds no prompt. {cure}")
+    return lines
+
+
+def _chat(lm: LanguageModel, prompt: str, system: str | None) -> str:
+    turns = [{"role": "system", "content": system}] if system else []
+    turns.append({"role": "user", "content": prompt})
+    try:
+        return lm.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    except jinja2.TemplateError as error:
+        if system:  # some templates, such as Gemma 2's, have no system turn
+            return _chat(lm, f"{system}\n\n{prompt}", None)
+        raise InputError(f"The chat template of {lm.name} failed: {error}. Choose a --prompt-template.") from error

@@ -1,0 +1,1 @@
+"""The fast ways through a model: packing, batching, the packed and general paths, and the decoder."""

@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from steering import InputError
+from steering.evaluation.answering import Answerer, Question
+
+
+def answerer_for(lm, memory=None, system=None):
+    return Answerer(lm, [2], None, system, 6, {} if memory is None else memory)
+
+
+def questions(lm):
+    vector = torch.randn(1, lm.width, generator=torch.Generator().manual_seed(0))
+    return [Question(prompt, strength * vector) for prompt in ("the soup", "my old coat") for strength in (0, 3, 9)]
+
+
+def test_what_is_remembered_never_reaches_the_model_again(lm):
+    memory, passes = {}, []
+    first = answerer_for(lm, memory).replies(questions(lm))
+    lm.model.register_forward_hook(lambda *_: passes.append(1))
+
+    assert answerer_for(lm, memory).replies(questions(lm)) == first
+    assert not passes
+    answerer_for(lm, memory, system="be brief").replies(questions(lm))
+    assert len(memory) == 2 * len(first)
+
+
+def test_a_batch_that_does_not_fit_is_halved_and_gives_the_same_answers(lm, caplog):
+    expected = answerer_for(lm).replies(questions(lm))
+
+    def small_memory(_, inputs):
+        if len(inputs[0]) > 3:
+            raise torch.OutOfMemoryError
+
+    lm.model.get_input_embeddings().register_forward_pre_hook(small_memory)
+    replies = answerer_for(lm).replies(questions(lm))
+
+    assert "Out of memory" in caplog.text
+    assert [reply.text for reply in replies] == [reply.text for reply in expected]
+
+
+def test_an_answer_to_a_request_is_scored_against_the_bare_prompt(lm):
+    nothing = torch.zeros(1, lm.width)
+    asked, spelled_out = answerer_for(lm).replies(
+        [Question("the soup", nothing, "was awful"), Question("the soup was awful", nothing)]
+    )
+    assert asked.text == spelled_out.text
+    assert asked.perplexity > spelled_out.perplexity
+
+
+def test_a_prompt_that_leaves_no_room_for_the_answer_is_refused(lm):
+    with pytest.raises(InputError, match="max-new-tokens"):
+        answerer_for(lm).require_room(["the soup " * 200], ["please"])
