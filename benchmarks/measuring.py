@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import psutil
 import torch
 
-from steering.passes.packed.product import laid_out
+from steering.passes.packed.linear import prepack
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def product_rates(tokens: int, width: int, device: torch.device, dtype: torch.dt
     transposed = weight.T.contiguous()
     products = {"linear": lambda x: torch.nn.functional.linear(x, weight), "pre-transposed": lambda x: x @ transposed}
     if device.type == "cpu" and dtype == torch.float32:
-        products["laid out"] = laid_out(weight)
+        products["laid out"] = prepack(weight)
 
     rates = {}
     for name, product in products.items():

@@ -12,7 +12,7 @@ from steering.model.language_model import LanguageModel
 from steering.model.layers import choose_layers
 from steering.model.sentences import Sentence, numbered, tokenised
 from steering.model.start import start_context
-from steering.passes.batching import Queue, halved
+from steering.passes.batching import Queue, halve_budget
 from steering.passes.lockstep import ALONE, Lockstep
 from steering.passes.packing import Rows
 from steering.passes.selection import Passes, for_recording
@@ -68,7 +68,7 @@ def record_batches(
             if not is_out_of_memory(error):
                 raise
             lockstep.allow_retry()
-            budget = halved(len(rows), len(start_ids) + max(map(len, rows)))
+            budget = halve_budget(len(rows), len(start_ids) + max(map(len, rows)))
             waiting.put_back(batch)
             continue
         yield [

@@ -6,7 +6,7 @@ from pathlib import Path
 import gguf
 
 from steering.errors import InputError
-from steering.files import publishing
+from steering.files import atomic_write
 from steering.style import StyleVector
 
 
@@ -27,5 +27,5 @@ def write_control_vector(style: StyleVector, path: Path, model_type: str) -> Non
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        with publishing(path) as file:
+        with atomic_write(path) as file:
             file.write(draft.read_bytes())

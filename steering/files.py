@@ -11,7 +11,7 @@ DRAFT_PATTERN = ".*.draft"
 
 
 @contextmanager
-def publishing(path: Path, *, first_wins: bool = False) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, *, first_wins: bool = False) -> Iterator[BinaryIO]:
     """`atomic_path`, opened for writing."""
     with atomic_path(path, first_wins=first_wins) as draft, draft.open("wb") as file:
         yield file

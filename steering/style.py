@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from steering.errors import InputError
-from steering.files import publishing
+from steering.files import atomic_write
 from steering.vector import LabelledVector
 
 FORMAT = 1
@@ -70,7 +70,7 @@ class StyleVector(LabelledVector):
         rows = self.vector.detach().to("cpu", torch.float32)
         tensors = {f"layer.{layer}": row.clone() for layer, row in zip(self.layers, rows, strict=True)}
         own = {"format": str(FORMAT), "model": self.model, "method": self.method, "label": self.label}
-        with publishing(Path(path)) as file:
+        with atomic_write(Path(path)) as file:
             file.write(safetensors.torch.save(tensors, {**self.metadata, **own}))
 
     @classmethod

@@ -12,14 +12,14 @@ from trainer.update import State
 
 class Batch(NamedTuple):
     sentences: list[Sentence]
-    lower: list[Tensor]  # for each row, the work that no vector changes
+    prefix: list[Tensor]  # for each row, the work that no vector changes
     state: State
 
     def joined(self, other: Self) -> "Batch":
-        return Batch(self.sentences + other.sentences, self.lower + other.lower, stack([self.state, other.state]))
+        return Batch(self.sentences + other.sentences, self.prefix + other.prefix, stack([self.state, other.state]))
 
     def only(self, rows: list[int]) -> "Batch":
-        return Batch([self.sentences[row] for row in rows], [self.lower[row] for row in rows], pick(self.state, rows))
+        return Batch([self.sentences[row] for row in rows], [self.prefix[row] for row in rows], pick(self.state, rows))
 
 
 def pick(state: State, rows: list[int] | slice) -> State:

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from steering.model.devices import default_batch_tokens, is_out_of_memory
 from steering.model.language_model import LanguageModel
 from steering.model.sentences import Sentence
-from steering.passes.batching import Queue, halved
+from steering.passes.batching import Queue, halve_budget
 from steering.passes.lockstep import ALONE, Lockstep
 from steering.passes.selection import for_training
 from trainer.batch import Batch, moved, pick, stack
 from trainer.objective import score, teacher_forced
 from trainer.recipes import Plan
 from trainer.result import SentenceVector
-from trainer.update import State, descend, initial_state, judge
+from trainer.update import State, adam_step, initial_state, update_best
 
 log = logging.getLogger(__name__)
 
@@ -80,15 +80,15 @@ class Engine:
         return self._batch
 
     def _begin(self, sentences: list[Sentence]) -> Batch:
-        lower = self._model.lower(teacher_forced(self._plan.start_ids, [s.token_ids for s in sentences]))
+        prefix = self._model.prefix_states(teacher_forced(self._plan.start_ids, [s.token_ids for s in sentences]))
         states = [self._saved.get(s.id) or initial_state(self._plan, s.text, self._lm.width) for s in sentences]
-        return Batch(sentences, list(lower), moved(stack(states), self._lm.device))
+        return Batch(sentences, list(prefix), moved(stack(states), self._lm.device))
 
     def _step(self, batch: Batch) -> tuple[Batch | None, list[SentenceVector]]:
         """Returns the rows that go on and those that ended. It changes nothing in place, so it is safe to fail."""
         plan, token_ids = self._plan, [sentence.token_ids for sentence in batch.sentences]
-        scored = score(self._model, plan, token_ids, batch.lower, batch.state.vector)
-        state, has_ended = judge(plan, batch.state, scored)
+        scored = score(self._model, plan, token_ids, batch.prefix, batch.state.vector)
+        state, has_ended = update_best(plan, batch.state, scored)
 
         real = [(row, end) for row, end in enumerate(has_ended.tolist()) if batch.sentences[row] is not self._dummy]
         going, ended = [row for row, end in real if not end], [row for row, end in real if end]
@@ -97,7 +97,7 @@ class Engine:
             return None, results
 
         rest = batch._replace(state=state).only(going)
-        rest = rest._replace(state=descend(plan, rest.state, scored.loss[going], scored.gradient(going)))
+        rest = rest._replace(state=adam_step(plan, rest.state, scored.loss[going], scored.gradient(going)))
         return (rest if going else None), results
 
     def _results(self, sentences: list[Sentence], state: State) -> list[SentenceVector]:
@@ -125,6 +125,6 @@ class Engine:
         """After running out of memory, send the batch back to the queue with its progress."""
         self._lockstep.allow_retry()
         positions = len(self._plan.start_ids) - 1 + max(len(sentence.token_ids) for sentence in sentences)
-        self._budget = halved(len(sentences), positions)
+        self._budget = halve_budget(len(sentences), positions)
         self._saved, self._batch = self.unfinished(), None
         self._waiting.put_back(sentences)

@@ -25,12 +25,14 @@ def teacher_forced(start_ids: Sequence[int], sentences: Rows) -> Rows:
     return [[*start_ids, *tokens[:-1]] for tokens in sentences]
 
 
-def score(model: Passes, plan: Plan, sentences: Rows, lower: Sequence[Tensor], vectors: Tensor) -> Score:
+def score(model: Passes, plan: Plan, sentences: Rows, prefix: Sequence[Tensor], vectors: Tensor) -> Score:
     """Score each sentence under its own of `vectors`, [row, layer, hidden]."""
-    reading = model.read(teacher_forced(plan.start_ids, sentences), lower, vectors, sentences, plan.recipe.rival_cutoff)
+    scores = model.score(
+        teacher_forced(plan.start_ids, sentences), prefix, vectors, sentences, plan.recipe.rival_cutoff
+    )
     by_row = Packing([len(tokens) for tokens in sentences], vectors.device)
     return Score(
-        loss=by_row.pad_with_zeros(reading.losses).sum(dim=1),
-        exact=by_row.pad(reading.is_first_choice).all(dim=1),
-        gradient=reading.gradient,
+        loss=by_row.pad_with_zeros(scores.losses).sum(dim=1),
+        exact=by_row.pad(scores.is_first_choice).all(dim=1),
+        gradient=scores.gradient,
     )

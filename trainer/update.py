@@ -45,7 +45,7 @@ def initial_state(plan: Plan, text: str, width: int) -> State:
     )
 
 
-def judge(plan: Plan, state: State, score: Score) -> tuple[State, Tensor]:
+def update_best(plan: Plan, state: State, score: Score) -> tuple[State, Tensor]:
     """Note the score of the current vectors. Returns the new state and which rows have ended, [row]."""
     loss = score.loss
     broken = ~loss.isfinite()
@@ -59,7 +59,7 @@ def judge(plan: Plan, state: State, score: Score) -> tuple[State, Tensor]:
     return state, solved | broken | (state.steps >= plan.max_steps)
 
 
-def descend(plan: Plan, state: State, loss: Tensor, gradient: Tensor) -> State:
+def adam_step(plan: Plan, state: State, loss: Tensor, gradient: Tensor) -> State:
     """One step for every row. A row whose loss rose takes a shorter one, and regains its stride as the loss falls."""
     beta1, beta2 = plan.recipe.betas
     steps = state.steps + 1

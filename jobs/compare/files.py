@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from steering.evaluation.scores import Answer
-from steering.files import publishing
+from steering.files import atomic_write
 
 FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # some spreadsheets take the full-width forms too
 
 
 def write_json(run: Path, comparison: dict[str, Any]) -> None:
-    with publishing(run / "compare.json") as file:
+    with atomic_write(run / "compare.json") as file:
         file.write(json.dumps(_plain(comparison), indent=2).encode() + b"\n")
 
 
@@ -38,7 +38,7 @@ def write_answers(run: Path, answers: Sequence[Answer]) -> None:
     text = io.StringIO()
     # Text is always quoted, so that a spreadsheet which splits at semicolons or tabs finds no cell inside it.
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([rows[0], *(map(_cell, row.values()) for row in rows)])
-    with publishing(run / "answers.csv") as file:
+    with atomic_write(run / "answers.csv") as file:
         file.write(text.getvalue().encode("utf-8-sig", "replace"))  # without the mark, Excel guesses the encoding
 
 

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from steering.files import publishing
+from steering.files import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -28,5 +28,5 @@ class Memory:
             log.warning("%s is damaged, so its work is done again.", self._path)
 
     def save(self) -> None:
-        with publishing(self._path) as file:
+        with atomic_write(self._path) as file:
             file.write(json.dumps({"format": FORMAT, "replies": self.replies, "probes": self.probes}).encode())

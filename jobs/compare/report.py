@@ -15,7 +15,7 @@ from jobs.console import duration
 from steering.evaluation.geometry import SETTLED_COSINE
 from steering.evaluation.scores import Answer
 from steering.evaluation.sweep import LADDER
-from steering.files import publishing
+from steering.files import atomic_write
 
 
 def write_report(run: Path, comparison: dict[str, Any], answers: Sequence[Answer]) -> None:
@@ -37,7 +37,7 @@ def write_report(run: Path, comparison: dict[str, Any], answers: Sequence[Answer
         explorer=_explorer(comparison, answers),
         settled_cosine=SETTLED_COSINE,
     )
-    with publishing(run / "report.html") as file:
+    with atomic_write(run / "report.html") as file:
         file.write(page.encode(errors="replace"))
 
 
@@ -51,7 +51,7 @@ def _write_figures(folder: Path, comparison: dict[str, Any]) -> dict[str, dict[s
         drawn = {"wide": svg(panels, columns=min(len(panels), 2 if len(comparison["labels"]) in (2, 4) else 3))}
         if len(panels) > 1:
             drawn["narrow"] = svg(panels, columns=1)
-        with publishing(folder / f"{name}.svg") as file:
+        with atomic_write(folder / f"{name}.svg") as file:
             file.write(drawn["wide"])
         addresses[name] = {key: f"data:image/svg+xml;base64,{base64.b64encode(x).decode()}" for key, x in drawn.items()}
     return addresses

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from steering.errors import InputError
-from steering.files import publishing
+from steering.files import atomic_write
 
 FORMAT = 1
 NAME = "run.json"
@@ -59,5 +59,5 @@ class Manifest:
         )
 
     def write(self, folder: Path, *, first_wins: bool = False) -> None:
-        with publishing(folder / NAME, first_wins=first_wins) as file:
+        with atomic_write(folder / NAME, first_wins=first_wins) as file:
             file.write(json.dumps(asdict(self), indent=2).encode() + b"\n")

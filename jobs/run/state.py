@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import safetensors
 
 from jobs.run.part_files import Gone, set_aside
-from steering.files import publishing
+from steering.files import atomic_write
 
 if TYPE_CHECKING:
     from trainer.update import State
@@ -32,7 +32,7 @@ def save_state(run: Path, worker: str, states: Mapping[str, "State"]) -> None:
     whole = stack(list(states.values()))
     steps = json.dumps(dict(zip(states, whole.steps.tolist(), strict=True)))
     data = save(whole._asdict(), {"steps": steps, "checksum": _checksum(whole)})
-    with suppress(FileNotFoundError), publishing(path) as file:  # another worker may be removing the empty folder
+    with suppress(FileNotFoundError), atomic_write(path) as file:  # another worker may be removing the empty folder
         file.write(data)
 
 

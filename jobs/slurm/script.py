@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jinja2
 
-from steering.files import publishing
+from steering.files import atomic_write
 
 
 def render(args: Namespace, command: Namespace, run: Path, directives: Sequence[str]) -> str:
@@ -49,6 +49,6 @@ def save(script: str, folder: Path, name: str) -> Path:
     number = 1
     while (path := folder / f"{name}-{number}.sbatch").exists():
         number += 1
-    with publishing(path) as file:
+    with atomic_write(path) as file:
         file.write(os.fsencode(script))
     return path

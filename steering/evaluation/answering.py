@@ -19,7 +19,7 @@ from steering.model.continuation import decode
 from steering.model.devices import default_batch_tokens, is_out_of_memory
 from steering.model.language_model import LanguageModel
 from steering.model.prompts import prompt_ids
-from steering.passes.batching import halved
+from steering.passes.batching import halve_budget
 from steering.passes.decoder import Decoder
 
 CACHE_BYTES = 2 << 30  # for a batch's keys and values, where free memory cannot be asked for
@@ -117,7 +117,7 @@ class Answerer:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                budget = halved(len(batch), positions)
+                budget = halve_budget(len(batch), positions)
                 continue
             seconds = (time.monotonic() - began) / len(batch)
             for key, result in zip(batch, results, strict=True):

@@ -83,7 +83,7 @@ def streams_of(hidden: Tensor, config: Any) -> Tensor:
 
 
 def is_plain_llama(model: Any, positions: int) -> bool:
-    """Whether up to `positions` tokens meet nothing but Llama's own arithmetic, which `steering.passes.packed` rewrites.
+    """Whether up to `positions` tokens meet nothing but Llama's own arithmetic, which the packed path rewrites.
 
     This one test does go by name: a check on a sample could not show that a stranger has nothing more in it.
     """

@@ -42,7 +42,7 @@ class Queue:
         return bool(self._window)
 
 
-def halved(rows: int, positions: int) -> int:
+def halve_budget(rows: int, positions: int) -> int:
     """The token budget to go on with, after a batch of this shape ran out of memory."""
     if rows <= 1:
         raise InputError(

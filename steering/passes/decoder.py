@@ -18,10 +18,10 @@ from steering.model.devices import is_out_of_memory
 from steering.model.hooks import adding
 from steering.model.language_model import LanguageModel
 from steering.model.start import PLAIN_TEXT
-from steering.passes.kv_cache import Past
-from steering.passes.packed import FusedModel
-from steering.passes.packed.product import laid_out
-from steering.passes.packing import Rows, packed
+from steering.passes.kv_cache import KVCache
+from steering.passes.packed import PackedModel
+from steering.passes.packed.linear import prepack
+from steering.passes.packing import Rows, pack_rows
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Decoder:
     def __init__(self, lm: LanguageModel) -> None:
         self.lm = lm
         linears = [module for module in lm.model.modules() if isinstance(module, nn.Linear)]
-        self._products = {own: laid_out(own.weight, own.bias) for own in linears} if FusedModel.fits(lm) else {}
+        self._products = {own: prepack(own.weight, own.bias) for own in linears} if PackedModel.fits(lm) else {}
         self.has_shortcuts = self._shortcuts_agree()
         if not self.has_shortcuts:
             log.warning("Sharing prompts' work changes this model's answers, so the plain, slower way is used.")
@@ -47,10 +47,10 @@ class Decoder:
     def losses(self, prompt: Sequence[int], answers: Rows) -> list[float]:
         """The unsteered model's mean cross-entropy for each of these answers to one prompt. None may be empty."""
         shared = len(prompt) - 1 if self.has_shortcuts else 0
-        tokens, packing = packed([[*prompt[shared:], *answer] for answer in answers], self.lm.device)
+        tokens, packing = pack_rows([[*prompt[shared:], *answer] for answer in answers], self.lm.device)
         ids = packing.pad(tokens)
         owners = torch.zeros(len(answers), dtype=torch.long)
-        past = Past(self._read([prompt[:shared]]), owners, ids.shape[1]).argument if shared else {}
+        past = KVCache(self._read([prompt[:shared]]), owners, ids.shape[1]).argument if shared else {}
         first = len(prompt) - shared
         logits = self._forward(input_ids=ids[:, :-1], **past).logits[:, first - 1 :]
         return [
@@ -70,7 +70,7 @@ class Decoder:
             return self._plain_answers(prompts, layers, vectors, most)
         distinct, owners = vectors.cpu().unique(dim=0, return_inverse=True)
         with adding(self.lm.model, layers, distinct):
-            past = Past(self._read([texts[0][:read]] * len(distinct)), owners, max(map(len, texts)) + most - read)
+            past = KVCache(self._read([texts[0][:read]] * len(distinct)), owners, max(map(len, texts)) + most - read)
 
         ends = end_tokens(self.lm)
         while live:

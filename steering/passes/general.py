@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from steering.model.architecture import find_blocks, hidden_of, with_hidden
 from steering.model.hooks import adding, block_outputs, residuals
 from steering.model.language_model import LanguageModel
-from steering.passes.packing import Packing, Reading, Rows, packed
+from steering.passes.packing import Packing, Rows, TokenScores, pack_rows
 
 FP32_LOGITS_AT_A_TIME = {"cpu": 1 << 21, "other": 1 << 26}  # to stay in a CPU's cache; to keep a GPU busy
 
@@ -22,48 +22,48 @@ class PlainModel:
         self._model, self._device, self._layers = lm.model, lm.device, layers
 
     def residuals(self, rows: Rows) -> Sequence[Tensor]:
-        ids, packing = packed(rows, self._device)
+        ids, packing = pack_rows(rows, self._device)
         return packing.pack(residuals(self._model, packing.pad(ids), self._layers)).split(packing.lengths)
 
-    def lower(self, rows: Rows) -> Sequence[Tensor]:
+    def prefix_states(self, rows: Rows) -> Sequence[Tensor]:
         return [torch.empty(0)] * len(rows)
 
     @torch.enable_grad()
-    def read(self, rows: Rows, lower: Sequence[Tensor], vectors: Tensor, targets: Rows, cutoff: float) -> Reading:
-        ids, packing = packed(rows, self._device)
+    def score(self, rows: Rows, prefix: Sequence[Tensor], vectors: Tensor, targets: Rows, cutoff: float) -> TokenScores:
+        ids, packing = pack_rows(rows, self._device)
         wanted = packing.place[packing.last([len(row) for row in targets])]
         vectors = vectors.detach().requires_grad_()
         with adding(self._model, self._layers, vectors):
-            logits = self._logits(packing.pad(ids), packing, lower, wanted)
-        losses, is_first_choice, slopes = _cross_entropy(logits.detach(), packed(targets, logits.device)[0], cutoff)
+            logits = self._logits(packing.pad(ids), packing, prefix, wanted)
+        losses, is_first_choice, grads = _cross_entropy(logits.detach(), pack_rows(targets, logits.device)[0], cutoff)
 
         def gradient(chosen: list[int]) -> Tensor:
             # Rows share no term, so the gradient of the batch's sum gives each row its own.
-            return torch.autograd.grad(logits, vectors, slopes)[0][chosen]
+            return torch.autograd.grad(logits, vectors, grads)[0][chosen]
 
-        return Reading(losses.to(self._device), is_first_choice.to(self._device), gradient)
+        return TokenScores(losses.to(self._device), is_first_choice.to(self._device), gradient)
 
-    def _logits(self, ids: Tensor, packing: Packing, lower: Sequence[Tensor], wanted: Tensor) -> Tensor:
+    def _logits(self, ids: Tensor, packing: Packing, prefix: Sequence[Tensor], wanted: Tensor) -> Tensor:
         """[wanted, vocabulary]"""
         return _pick(self._model(input_ids=ids, use_cache=False).logits, wanted)
 
 
 class SplitModel(PlainModel):
-    """The same with two savings: the lower blocks return what `lower` cached, and the head sees only targets.
+    """The same with two savings: the lower blocks return what `prefix_states` cached, and the head sees only targets.
 
     Masks, positions and logit scaling are still the model's own, so it needs no knowledge of them.
     """
 
     _block_output: Any = None  # shows how this model wraps a block's result
 
-    def lower(self, rows: Rows) -> Sequence[Tensor]:
-        ids, packing = packed(rows, self._device)
+    def prefix_states(self, rows: Rows) -> Sequence[Tensor]:
+        ids, packing = pack_rows(rows, self._device)
         [output] = block_outputs(self._model, packing.pad(ids), self._layers[:1])
         self._block_output = with_hidden(output, torch.empty(0))
         return packing.pack(hidden_of(output)).split(packing.lengths)
 
-    def _logits(self, ids: Tensor, packing: Packing, lower: Sequence[Tensor], wanted: Tensor) -> Tensor:
-        cached = with_hidden(self._block_output, packing.pad(torch.cat(list(lower))))
+    def _logits(self, ids: Tensor, packing: Packing, prefix: Sequence[Tensor], wanted: Tensor) -> Tensor:
+        cached = with_hidden(self._block_output, packing.pad(torch.cat(list(prefix))))
         head = self._model.get_output_embeddings()
         with ExitStack() as changes:
             for block in find_blocks(self._model)[: self._layers[0] + 1]:
@@ -78,8 +78,8 @@ def _cross_entropy(logits: Tensor, targets: Tensor, cutoff: float) -> tuple[Tens
     Logits are the largest tensor of a step, so they turn fp32 only a few at a time.
     """
     stride = max(1, FP32_LOGITS_AT_A_TIME["cpu" if logits.is_cpu else "other"] // logits.shape[1])
-    losses, is_first_choice, slopes = [], [], torch.empty_like(logits)
-    for part, target, slope in zip(*(t.split(stride) for t in (logits, targets[:, None], slopes)), strict=True):
+    losses, is_first_choice, grads = [], [], torch.empty_like(logits)
+    for part, target, grad in zip(*(t.split(stride) for t in (logits, targets[:, None], grads)), strict=True):
         log_p = part.log_softmax(dim=1, dtype=torch.float32)
         losses.append(-log_p.gather(1, target))
         # Half precision makes ties common, and greedy decoding gives a tie to the first.
@@ -87,8 +87,8 @@ def _cross_entropy(logits: Tensor, targets: Tensor, cutoff: float) -> tuple[Tens
         missing = -(-losses[-1]).expm1()  # the rivals' probability
         rivals = log_p.scatter_(1, target, -torch.inf)
         weights = rivals.sub_(rivals.amax(dim=1, keepdim=True)).exp_().sub_(cutoff).relu_()
-        slope.copy_(weights.mul_(missing / weights.sum(dim=1, keepdim=True)).scatter_(1, target, -missing))
-    return torch.cat(losses)[:, 0], torch.cat(is_first_choice)[:, 0], slopes
+        grad.copy_(weights.mul_(missing / weights.sum(dim=1, keepdim=True)).scatter_(1, target, -missing))
+    return torch.cat(losses)[:, 0], torch.cat(is_first_choice)[:, 0], grads
 
 
 def _pick(values: Tensor, wanted: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
 
-class Past:
+class KVCache:
     """What a batch has read so far. `model(input_ids=..., **past.argument)` goes on from there."""
 
     def __init__(self, output: Any, owners: Tensor, room: int) -> None:
@@ -18,7 +18,7 @@ class Past:
         self._cache.reorder_cache(owners)
         layers = self._cache.layers
         layers[:] = [
-            _RoomyLayer(layer, room) if type(layer) is DynamicLayer and layer.get_seq_length() else layer
+            PreallocatedLayer(layer, room) if type(layer) is DynamicLayer and layer.get_seq_length() else layer
             for layer in layers
         ]
 
@@ -30,7 +30,7 @@ class Past:
         return order
 
 
-class _RoomyLayer(DynamicLayer):
+class PreallocatedLayer(DynamicLayer):
     """transformers copies the whole cache for each new token, which takes a quarter of the time on a CPU."""
 
     def __init__(self, layer: Any, room: int) -> None:

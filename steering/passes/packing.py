@@ -47,11 +47,11 @@ class Packing:
         return torch.tensor(indices, device=self.device)
 
 
-def packed(rows: Rows, device: torch.device) -> tuple[Tensor, Packing]:
+def pack_rows(rows: Rows, device: torch.device) -> tuple[Tensor, Packing]:
     return torch.tensor(list(chain.from_iterable(rows)), device=device), Packing([len(row) for row in rows], device)
 
 
-class Reading(NamedTuple):
+class TokenScores(NamedTuple):
     """What a steered model makes of some target tokens, which follow the last positions of their rows."""
 
     losses: Tensor  # [target], cross-entropy in nats and fp32

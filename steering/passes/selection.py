@@ -12,8 +12,8 @@ from steering.model.devices import is_out_of_memory
 from steering.model.language_model import LanguageModel
 from steering.model.start import PLAIN_TEXT
 from steering.passes.general import PlainModel, SplitModel
-from steering.passes.packed import FusedModel
-from steering.passes.packing import Reading, Rows
+from steering.passes.packed import PackedModel
+from steering.passes.packing import Rows, TokenScores
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +24,10 @@ class Passes(Protocol):
     def residuals(self, rows: Rows) -> Sequence[Tensor]:
         """For each row, the unsteered layers as fp32 [position, layer, hidden]."""
 
-    def lower(self, rows: Rows) -> Sequence[Tensor]:
-        """For each row, the work that no vector changes. It is done once, and handed to every `read`."""
+    def prefix_states(self, rows: Rows) -> Sequence[Tensor]:
+        """For each row, the work that no vector changes. It is done once, and handed to every `score`."""
 
-    def read(self, rows: Rows, lower: Sequence[Tensor], vectors: Tensor, targets: Rows, cutoff: float) -> Reading:
+    def score(self, rows: Rows, prefix: Sequence[Tensor], vectors: Tensor, targets: Rows, cutoff: float) -> TokenScores:
         """Steer each row by its own of `vectors`, [row, layer, hidden], and score its targets.
 
         The gradient of a target's loss lifts it and lowers its rivals, each by its probability. A `cutoff` above 0
@@ -48,8 +48,8 @@ def for_training(lm: LanguageModel, layers: Sequence[int], cutoff: float) -> Pas
 
     def trial(model: Passes) -> list[Tensor]:
         inputs, targets = [row[:-1] for row in rows], [row[2:] for row in rows]
-        reading = model.read(inputs, model.lower(inputs), 0.05 * noise.to(lm.device), targets, cutoff)
-        return [reading.losses, reading.gradient(list(range(len(rows))))]
+        scores = model.score(inputs, model.prefix_states(inputs), 0.05 * noise.to(lm.device), targets, cutoff)
+        return [scores.losses, scores.gradient(list(range(len(rows))))]
 
     return _first_that_agrees(lm, layers, [SplitModel(lm, layers)], trial)
 
@@ -61,7 +61,7 @@ def _first_that_agrees(
     plain = PlainModel(lm, layers)
     tolerance = max(1e-3, 8 * torch.finfo(lm.model.dtype).eps)
     _require_causal(lm, plain, tolerance)
-    candidates = [FusedModel(lm, layers), *general] if FusedModel.fits(lm) else general
+    candidates = [PackedModel(lm, layers), *general] if PackedModel.fits(lm) else general
     truth = trial(plain) if candidates else []
     for candidate in candidates:
         try:

@@ -12,7 +12,7 @@ from steering.model.architecture import find_blocks
 from steering.model.hooks import adding, residuals
 from steering.model.start import start_context
 from steering.passes.general import PlainModel, SplitModel
-from steering.passes.packed import FusedModel
+from steering.passes.packed import PackedModel
 from steering.passes.selection import for_recording, for_training
 from tests.tiny import SHAPE, save, tiny_lm, tiny_model, tiny_tokenizer
 
@@ -94,7 +94,7 @@ def test_so_does_a_text_decoder_inside_a_multimodal_model(kind, tmp_path, caplog
 @pytest.mark.parametrize(
     ("kind", "changes", "way"),
     [
-        ("llama", {}, FusedModel),
+        ("llama", {}, PackedModel),
         ("llama", {"hidden_act": "gelu"}, SplitModel),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, SplitModel),
         ("mistral", {"sliding_window": 64}, SplitModel),  # longer than the start-up sample, shorter than a sentence

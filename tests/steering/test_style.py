@@ -10,7 +10,7 @@ from transformers import pipeline
 import steering
 from steering import InputError, StyleVector
 from steering.model.hooks import residuals
-from tests.steering.test_hooks import IDS, style_for
+from tests.steering.model.test_hooks import IDS, style_for
 
 GREEDY = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
 

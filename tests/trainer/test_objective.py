@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.baselines import plain_score, steered
 from steering.passes.general import PlainModel, SplitModel
-from steering.passes.packed import FusedModel, head, product
+from steering.passes.packed import PackedModel, head, linear
 from tests.tiny import tiny_lm
 from trainer.objective import score, teacher_forced
 from trainer.recipes import FAST, make_plan
@@ -43,8 +43,8 @@ def scored(way, lm, layers, cutoff=0.0):
     plan = replace(make_plan(lm, layers=layers), recipe=replace(FAST, rival_cutoff=cutoff))
     model, sentences = way(lm, plan.layers), lm.encode(TEXTS)
     vectors = 3 * torch.randn(len(TEXTS), len(layers), lm.width, generator=torch.Generator().manual_seed(1))
-    lower = model.lower(teacher_forced(plan.start_ids, sentences))
-    return plan, sentences, vectors, score(model, plan, sentences, lower, vectors)
+    prefix = model.prefix_states(teacher_forced(plan.start_ids, sentences))
+    return plan, sentences, vectors, score(model, plan, sentences, prefix, vectors)
 
 
 def assert_equals_plain_loop(way, lm, layers):
@@ -63,22 +63,22 @@ def uneven_pieces(monkeypatch):
     monkeypatch.setattr(head, "PIECE", 100)
 
 
-@pytest.mark.parametrize("way", [PlainModel, SplitModel, FusedModel])
+@pytest.mark.parametrize("way", [PlainModel, SplitModel, PackedModel])
 @pytest.mark.parametrize("layers", [[0], [1, 4], [2, 3, 4], [5]])
 def test_loss_and_unapproximated_gradient_equal_the_plain_loops(way, layers):
     assert_equals_plain_loop(way, roughened(tiny_lm()), layers)
 
 
-@pytest.mark.parametrize("has_onednn", {product.HAS_ONEDNN, False})
+@pytest.mark.parametrize("has_onednn", {linear.HAS_ONEDNN, False})
 @pytest.mark.parametrize(("kind", "changes"), FAMILY)
 def test_the_fused_path_is_right_for_its_whole_family(kind, changes, has_onednn, monkeypatch):
-    monkeypatch.setattr(product, "HAS_ONEDNN", has_onednn)
+    monkeypatch.setattr(linear, "HAS_ONEDNN", has_onednn)
     lm = roughened(tiny_lm(kind, **changes))
-    assert FusedModel.fits(lm)
-    assert_equals_plain_loop(FusedModel, lm, [1, 2])
+    assert PackedModel.fits(lm)
+    assert_equals_plain_loop(PackedModel, lm, [1, 2])
 
 
-@pytest.mark.parametrize("way", [PlainModel, SplitModel, FusedModel])
+@pytest.mark.parametrize("way", [PlainModel, SplitModel, PackedModel])
 @pytest.mark.parametrize("cutoff", [FAST.rival_cutoff, 0.2])
 def test_the_cutoff_is_one_rule_on_every_path_and_leaves_the_loss_alone(way, cutoff, lm):
     plan, sentences, vectors, found = scored(way, lm, [2, 3], cutoff)

@@ -6,7 +6,7 @@ import torch
 from trainer.batch import stack
 from trainer.objective import Score
 from trainer.recipes import FAST, PAPER, Plan
-from trainer.update import descend, initial_state, judge
+from trainer.update import adam_step, initial_state, update_best
 
 WIDTH = 512
 
@@ -16,7 +16,7 @@ def plan_for(recipe, **changes):
 
 
 def judged(plan, state, losses, exact):
-    return judge(plan, state, Score(torch.tensor(losses), torch.tensor(exact), gradient=None))
+    return update_best(plan, state, Score(torch.tensor(losses), torch.tensor(exact), gradient=None))
 
 
 @pytest.mark.parametrize("recipe", [FAST, PAPER])
@@ -28,7 +28,7 @@ def test_while_the_loss_falls_the_rule_is_adam_with_a_step_for_each_layer(recipe
     adam = torch.optim.Adam(groups, betas=recipe.betas)
     for loss in (9.0, 8.0, 7.0, 6.0):
         gradient = torch.randn(1, 2, WIDTH, generator=dice)
-        state = descend(plan, state, torch.tensor([loss]), gradient)
+        state = adam_step(plan, state, torch.tensor([loss]), gradient)
         layers[0].grad, layers[1].grad = gradient[0]
         adam.step()
     torch.testing.assert_close(state.vector[0], torch.stack(layers), atol=1e-4, rtol=0)
@@ -39,7 +39,7 @@ def test_a_row_whose_loss_rises_backs_off_alone_and_then_regains_its_stride(reci
     plan = plan_for(recipe)
     state = stack([initial_state(plan, "text", WIDTH)] * 2)
     for losses, stride in zip(([9.0, 9.0], [20.0, 8.0], [30.0, 7.0], [10.0, 6.0]), strides, strict=True):
-        before, state = state.vector, descend(plan, state, torch.tensor(losses), torch.ones(2, 2, WIDTH))
+        before, state = state.vector, adam_step(plan, state, torch.tensor(losses), torch.ones(2, 2, WIDTH))
         assert (before - state.vector)[:, 0, 0].tolist() == pytest.approx([0.1 * stride, 0.1], rel=1e-3)
 
 
@@ -57,7 +57,7 @@ def test_at_the_step_limit_a_row_ends_with_its_best_vector():
         vectors.append(state.vector)
         state, ended = judged(plan, state, [loss], [False])
         assert ended.item() == (len(vectors) == 4)
-        state = descend(plan, state, torch.tensor([loss]), torch.ones(1, 2, WIDTH))
+        state = adam_step(plan, state, torch.tensor([loss]), torch.ones(1, 2, WIDTH))
     assert state.best_loss.item() == 8
     assert torch.equal(state.best_vector, vectors[1])
 

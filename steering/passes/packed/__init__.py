@@ -5,6 +5,6 @@ Here rows are packed with no padding, weights are laid out once for the fastest 
 only for the rows that go on. The numbers are the model's own, up to rounding.
 """
 
-from steering.passes.packed.model import FusedModel
+from steering.passes.packed.model import PackedModel
 
-__all__ = ["FusedModel"]
+__all__ = ["PackedModel"]

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from steering.passes.packed.attention import Attended, attend, attend_backward
+from steering.passes.packed.linear import FrozenLinear
 from steering.passes.packed.norm import normalise, normalise_backward
-from steering.passes.packed.product import Frozen
 from steering.passes.packing import Packing
 
 
@@ -25,9 +25,9 @@ class Saved(NamedTuple):
 
 
 class Block:
-    def __init__(self, block: Any, config: Any, turns: Tensor) -> None:
+    def __init__(self, block: Any, config: Any, rope: Tensor) -> None:
         attention, mlp = block.self_attn, block.mlp
-        self._turns, self._epsilon = turns, config.rms_norm_eps
+        self._rope, self._epsilon = rope, config.rms_norm_eps
         self._heads = (config.num_key_value_heads, -1, attention.head_dim)
 
         def joined(name: str) -> Tensor:
@@ -38,17 +38,17 @@ class Block:
 
         has_bias = attention.q_proj.bias is not None
         before_mlp = block.post_attention_layernorm.weight
-        self._qkv = Frozen(
+        self._qkv = FrozenLinear(
             lambda: joined("weight") * block.input_layernorm.weight, joined("bias") if has_bias else None
         )
-        self._out = Frozen(lambda: attention.o_proj.weight, attention.o_proj.bias)
-        self._gate = Frozen(lambda: mlp.gate_proj.weight * before_mlp, mlp.gate_proj.bias)
-        self._up = Frozen(lambda: mlp.up_proj.weight * before_mlp, mlp.up_proj.bias)
-        self._down = Frozen(lambda: mlp.down_proj.weight, mlp.down_proj.bias)
+        self._out = FrozenLinear(lambda: attention.o_proj.weight, attention.o_proj.bias)
+        self._gate = FrozenLinear(lambda: mlp.gate_proj.weight * before_mlp, mlp.gate_proj.bias)
+        self._up = FrozenLinear(lambda: mlp.up_proj.weight * before_mlp, mlp.up_proj.bias)
+        self._down = FrozenLinear(lambda: mlp.down_proj.weight, mlp.down_proj.bias)
 
     def forward(self, x: Tensor, packing: Packing) -> tuple[Tensor, Saved]:
         attention_input, attention_scale = normalise(x, self._epsilon)
-        mixed, attended = attend(self._qkv.forward(attention_input).unflatten(1, self._heads), self._turns, packing)
+        mixed, attended = attend(self._qkv.forward(attention_input).unflatten(1, self._heads), self._rope, packing)
         x = self._out.forward(mixed).add_(x)
 
         mlp_input, mlp_scale = normalise(x, self._epsilon)
@@ -56,16 +56,16 @@ class Block:
         x = self._down.forward(silu(gate).mul_(up)).add_(x)
         return x, Saved(attended, attention_input, attention_scale, mlp_input, mlp_scale, gate, up)
 
-    def backward(self, slope: Tensor, saved: Saved, packing: Packing) -> Tensor:
+    def backward(self, grad: Tensor, saved: Saved, packing: Packing) -> Tensor:
         """From the gradient at the block's output to that at its input. Overwrites `saved`."""
-        d_inner = self._down.backward(slope)
+        d_inner = self._down.backward(grad)
         d_gate = torch.ops.aten.silu_backward(saved.up.mul_(d_inner), saved.gate)
         d_up = d_inner.mul_(silu(saved.gate, inplace=True))
         d_input = self._gate.backward(d_gate).add_(self._up.backward(d_up))
-        slope = normalise_backward(d_input, saved.mlp_input, saved.mlp_scale).add_(slope)
+        grad = normalise_backward(d_input, saved.mlp_input, saved.mlp_scale).add_(grad)
 
-        d_qkv = attend_backward(self._out.backward(slope), saved.attended, self._turns, packing)
-        return normalise_backward(self._qkv.backward(d_qkv), saved.attention_input, saved.attention_scale).add_(slope)
+        d_qkv = attend_backward(self._out.backward(grad), saved.attended, self._rope, packing)
+        return normalise_backward(self._qkv.backward(d_qkv), saved.attention_input, saved.attention_scale).add_(grad)
 
     def _in_pairs(self, weight: Tensor) -> Tensor:
         """By head, with features i and i + size / 2, which turn together, side by side."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, softplus
 
-from steering.passes.packed.product import Frozen
+from steering.passes.packed.linear import FrozenLinear
 
 PIECE = 2048
 NO_CHANCE = -1e30  # a logit; minus infinity would give NaN in a piece that holds only the target
@@ -18,7 +18,7 @@ class Head:
 
     def __init__(self, weight: Tensor) -> None:
         self._weight = weight
-        self._pieces = [Frozen(partial(torch.detach, piece)) for piece in weight.split(PIECE)]
+        self._pieces = [FrozenLinear(partial(torch.detach, piece)) for piece in weight.split(PIECE)]
 
     def read(self, x: Tensor, targets: Tensor, cutoff: float) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
         """Each target's loss, whether it is the first choice, and a way to the gradient at some rows of `x`."""

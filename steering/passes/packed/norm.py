@@ -10,7 +10,7 @@ def normalise(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     return x * scale, scale
 
 
-def normalise_backward(slope: Tensor, normed: Tensor, scale: Tensor) -> Tensor:
-    """From the gradient at the result to that at the input. Overwrites `slope`."""
-    along = (slope * normed).mean(dim=1, keepdim=True)
-    return slope.addcmul_(normed, along, value=-1).mul_(scale)
+def normalise_backward(grad: Tensor, normed: Tensor, scale: Tensor) -> Tensor:
+    """From the gradient at the result to that at the input. Overwrites `grad`."""
+    along = (grad * normed).mean(dim=1, keepdim=True)
+    return grad.addcmul_(normed, along, value=-1).mul_(scale)

@@ -13,7 +13,7 @@ Product = Callable[[Tensor], Tensor]
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 
 
-def laid_out(weight: Tensor, bias: Tensor | None = None) -> Product:
+def prepack(weight: Tensor, bias: Tensor | None = None) -> Product:
     """`x @ weight.T + bias`, with the weight copied once into the order that the product reads it in."""
     if not HAS_ONEDNN:
         return lambda x: torch.nn.functional.linear(x, weight, bias)
@@ -21,7 +21,7 @@ def laid_out(weight: Tensor, bias: Tensor | None = None) -> Product:
     return lambda x: torch.ops.mkldnn._linear_pointwise(x, blocked, bias, "none", [], "")
 
 
-class Frozen:
+class FrozenLinear:
     """A linear layer. Each direction is laid out on first use, so blocks below the steered ones pay for only one."""
 
     def __init__(self, weight: Callable[[], Tensor], bias: Tensor | None = None) -> None:
@@ -29,8 +29,8 @@ class Frozen:
 
     @cached_property
     def forward(self) -> Product:
-        return laid_out(self._weight(), self._bias)
+        return prepack(self._weight(), self._bias)
 
     @cached_property
     def backward(self) -> Product:
-        return laid_out(self._weight().T)
+        return prepack(self._weight().T)
