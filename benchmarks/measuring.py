@@ -8,9 +8,9 @@ from typing import Generic, NamedTuple, TypeVar
 import psutil
 import torch
 
-from steering.passes.packed.linear import prepack
-
 T = TypeVar("T")
+
+RATE_SECONDS = 2
 
 
 class Measured(NamedTuple, Generic[T]):
@@ -38,22 +38,18 @@ def measure(work: Callable[[], T], device: torch.device) -> Measured[T]:
     return Measured(result, seconds, torch.cuda.max_memory_allocated(device) if device.type == "cuda" else max(sizes))
 
 
-def product_rates(tokens: int, width: int, device: torch.device, dtype: torch.dtype) -> dict[str, float]:
-    """Operations a second of one warm [tokens, width] by [width, 4 * width] product, for each way of doing it."""
-    x, weight = (torch.randn(rows, width, device=device, dtype=dtype) for rows in (tokens, 4 * width))
-    transposed = weight.T.contiguous()
-    products = {"linear": lambda x: torch.nn.functional.linear(x, weight), "pre-transposed": lambda x: x @ transposed}
-    if device.type == "cpu" and dtype == torch.float32:
-        products["laid out"] = prepack(weight)
-
+def product_rates(device: torch.device) -> dict[str, float]:
+    """Operations a second of torch's `linear`, by dtype: at 512 x 2048 x 8192, and on CUDA with 16 times the rows."""
     rates = {}
-    for name, product in products.items():
-        product(x)
+    for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        tokens = 8192 if device.type == "cuda" else 512
+        x, weight = (torch.randn(rows, 2048, device=device, dtype=dtype) for rows in (tokens, 8192))
+        torch.nn.functional.linear(x, weight)
         began, count = _now(device), 0
-        while (seconds := _now(device) - began) < 1:
-            for _ in range(10):
-                product(x)
-            count += 10
+        while (seconds := _now(device) - began) < RATE_SECONDS:
+            for _ in range(4):
+                torch.nn.functional.linear(x, weight)
+            count += 4
         rates[name] = 2 * tokens * weight.numel() * count / seconds
     return rates
 

@@ -1,30 +1,31 @@
-"""A model of LLaMA-7B's shape with random weights, which needs no download."""
+"""Models with random weights, which need no download."""
 
 import random
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from steering import LanguageModel
 
 VOCABULARY = 32000
 
 
-def random_7b(blocks: int, device: torch.device, dtype: torch.dtype) -> LanguageModel:
-    config = LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=4096,
-        intermediate_size=11008,
-        num_attention_heads=32,
-        num_hidden_layers=blocks,
-    )
+def random_model(kind: str, device: torch.device, dtype: torch.dtype, **shape: Any) -> LanguageModel:
+    config = AutoConfig.for_model(kind, **{"vocab_size": VOCABULARY, **shape})
     torch.manual_seed(0)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(VOCABULARY)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Split(" ", "removed")
     return LanguageModel(model.requires_grad_(False), PreTrainedTokenizerFast(tokenizer_object=words, bos_token="w1"))
+
+
+def random_7b(blocks: int, device: torch.device, dtype: torch.dtype) -> LanguageModel:
+    """Of LLaMA-7B's shape."""
+    shape = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
+    return random_model("llama", device, dtype, num_hidden_layers=blocks, **shape)
 
 
 def random_sentences(count: int) -> list[tuple[str, str]]:

@@ -21,7 +21,7 @@ from jobs.corpus import add_corpus_flags, add_selection_flags, corpus_from, sele
 from jobs.flags import DEFAULT_MODEL, add_model_flags, positive_int
 from jobs.models import load_model
 from steering.model.architecture import find_blocks
-from steering.model.devices import choose_device, choose_dtype, default_batch_tokens
+from steering.model.devices import choose_device, choose_dtype
 from trainer.recipes import PAPER, Plan, make_plan
 
 Sentences = list[tuple[str, str]]
@@ -56,9 +56,7 @@ def main() -> None:
 
 
 def compare_training(lm: steering.LanguageModel, plan: Plan, sentences: Sentences, args: argparse.Namespace) -> None:
-    batch_tokens = args.batch_tokens or default_batch_tokens(lm.device)
-    rates = product_rates(batch_tokens, lm.width, lm.device, lm.model.dtype)
-    print("Matrix products, GFLOP/s:", ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in rates.items()))
+    batch_tokens = args.batch_tokens
 
     # An even spread over the lengths, so that the slow ways get a fair sample.
     by_length = sorted(lm.encode([text for text, _ in sentences]), key=len)
@@ -77,7 +75,10 @@ def compare_training(lm: steering.LanguageModel, plan: Plan, sentences: Sentence
     loop([middle])  # warm up
     paper = measure(lambda: paper_steps(lm.model, plan.layers, lm.first_token(), middle, PAPER_STEPS_TIMED), lm.device)
     ways = {"plain loop": measure(lambda: loop(few), lm.device)}
+    before = product_rates(lm.device)
     ways["stylevec"] = measure(lambda: engine(sentences), lm.device)
+    rates = {name: (rate + before[name]) / 2 for name, rate in product_rates(lm.device).items()}  # the machine drifts
+    print("`linear`, GFLOP/s:", ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in rates.items()))
     if args.tenth:
         ways["stylevec, a tenth"] = measure(lambda: engine(sentences[: len(sentences) // 10]), lm.device)
 
@@ -88,11 +89,15 @@ def compare_training(lm: steering.LanguageModel, plan: Plan, sentences: Sentence
     print(
         f"The paper's procedure was timed for {PAPER_STEPS_TIMED} steps of one sentence: its {PAPER.max_steps} would "
         f"take {paper.seconds / PAPER_STEPS_TIMED * PAPER.max_steps:.0f} s. `kept` is exact and under the loss limit. "
-        "`useful` is the needed arithmetic, with no padding, as a share of the fastest product above."
+        "`useful` is the needed arithmetic, with no padding, as a share of the faster rate above."
     )
     ours, plain = (_speeds(ways[name], plan) for name in ("stylevec", "plain loop"))
     kept = f"{ours[0] / plain[0]:.1f} times its kept vectors and " if plain[0] else ""
     print(f"Against the plain loop: {kept}{ours[1] / plain[1]:.1f} times its sentence-steps a second.")
+    if ours[0]:
+        print(
+            f"A kept vector costs {max(rates.values()) / ours[0] / 1e9:.1f} GFLOP: its seconds times the faster rate."
+        )
 
 
 def compare_recording(lm: steering.LanguageModel, plan: Plan, sentences: Sentences) -> None:

@@ -29,13 +29,16 @@ def counts_text(training: Tally | None, recording: Tally | None) -> str:
     return "\n".join(lines)
 
 
-def print_summary(run: Run, styles: "Styles", max_loss: float | None = None) -> None:
+def print_summary(run: Run, styles: "Styles", max_loss: float | None = None, path: str | None = None) -> None:
+    """`path` is the way that this process took through the model, if it ran one."""
     from jobs.run.styles import style_path  # `status` uses this module too, and must not wait for torch
 
     manifest = run.manifest
     max_loss = max_loss or manifest.max_loss
     training = training_tally(run, max_loss) if manifest.max_loss else None
     print(counts_text(training, recording_tally(run) if manifest.pooling else None))
+    if path:
+        print(f"The model ran on {path}.")
 
     found = [style for by_label in styles.values() for style in by_label.values()]
     if found:
@@ -51,8 +54,8 @@ def print_summary(run: Run, styles: "Styles", max_loss: float | None = None) -> 
         print(f"\nStyle vectors in {run.path / 'styles'}")
         print(table([("file", "sentences", "share of the residual", ""), *rows]))
         style = found[0] if "trained" not in styles or not styles["trained"] else [*styles["trained"].values()][-1]
-        path, strength = style_path(run.path, style.method, style.label), "2" if style.method == "trained" else "1"
-        command = ["stylevec", "generate", EXAMPLE_PROMPT, "--vector", str(path), "--strength", strength]
+        file, strength = style_path(run.path, style.method, style.label), "2" if style.method == "trained" else "1"
+        command = ["stylevec", "generate", EXAMPLE_PROMPT, "--vector", str(file), "--strength", strength]
         print(f"\nTry next:\n  {shlex.join(command)}", flush=True)
     if training and max_loss:
         _warn_of_yield(run, training, max_loss)

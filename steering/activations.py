@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 
 from steering.errors import InputError
-from steering.model.devices import default_batch_tokens, is_out_of_memory
 from steering.model.language_model import LanguageModel
 from steering.model.layers import choose_layers
+from steering.model.memory import is_out_of_memory
 from steering.model.sentences import Sentence, numbered, tokenised
 from steering.model.start import start_context
-from steering.passes.batching import Queue, halve_budget
+from steering.passes.batching import Queue, default_batch_tokens, halve_budget
 from steering.passes.lockstep import ALONE, Lockstep
-from steering.passes.packing import Rows
-from steering.passes.selection import Passes, for_recording
+from steering.passes.selection import Choice, for_recording
 from steering.vector import LabelledVector
 
 POOLINGS = ("last", "mean")
@@ -56,28 +55,34 @@ def record_batches(
     pooling: str,
     batch_tokens: int | None = None,
     lockstep: Lockstep = ALONE,
+    path: Choice | None = None,
 ) -> Iterator[list[Activation]]:
     """One list for each forward pass. A rank that only keeps step with others yields empty ones."""
-    budget = batch_tokens or default_batch_tokens(lm.device)
-    model, waiting = for_recording(lm, layers), Queue(sentences, len(start_ids))
+    passes = (path or for_recording(lm, layers)).passes
+    budget, waiting = batch_tokens or default_batch_tokens(lm), Queue(sentences, len(start_ids), passes.is_packed)
     while lockstep.any(bool(batch := waiting.take(budget))):
-        rows = [sentence.token_ids for sentence in batch] or [list(start_ids)]
+        rows = [[*start_ids, *sentence.token_ids] for sentence in batch] or [list(start_ids)]
         try:
-            vectors = _pooled(model, start_ids, rows, pooling)
+            activations = pooled(lm, layers, batch, passes.prefill(rows, record=True).residuals, pooling)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             lockstep.allow_retry()
-            budget = halve_budget(len(rows), len(start_ids) + max(map(len, rows)))
+            budget = halve_budget([len(row) for row in rows])
             waiting.put_back(batch)
             continue
-        yield [
-            Activation(method="activation", model=lm.name, layers=tuple(layers), **s._asdict(), vector=vector)
-            for s, vector in zip(batch, vectors, strict=False)
-        ]
+        yield activations
 
 
-def _pooled(model: Passes, start_ids: Sequence[int], rows: Rows, pooling: str) -> Tensor:
-    """[row, layer, hidden]"""
-    own = [row[len(start_ids) :] for row in model.residuals([[*start_ids, *row] for row in rows])]
-    return torch.stack([tokens[-1] if pooling == "last" else tokens.mean(dim=0) for tokens in own]).cpu()
+def pooled(
+    lm: LanguageModel, layers: Sequence[int], sentences: Sequence[Sentence], residuals: Sequence[Tensor], pooling: str
+) -> list[Activation]:
+    """From each sentence's residuals, [position, layer, hidden], which end with its own tokens."""
+    if not sentences:
+        return []
+    own = [row[-len(sentence.token_ids) :] for sentence, row in zip(sentences, residuals, strict=True)]
+    vectors = torch.stack([tokens[-1] if pooling == "last" else tokens.mean(dim=0) for tokens in own]).cpu()
+    return [
+        Activation(method="activation", model=lm.name, layers=tuple(layers), **sentence._asdict(), vector=vector)
+        for sentence, vector in zip(sentences, vectors, strict=True)
+    ]

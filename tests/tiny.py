@@ -1,6 +1,7 @@
 """Tiny random models, with a real tokenizer, and sentences that they can be steered to."""
 
 import csv
+from copy import deepcopy
 from functools import cache
 from itertools import product
 
@@ -36,6 +37,39 @@ SHAPE = {
     "eos_token_id": 1,
     "pad_token_id": None,
 }
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.5] * 12,
+    "long_factor": [4.0] * 12,
+}
+SLIDING = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"] * 3}
+GEMMA = {**SLIDING, "head_dim": 16, "query_pre_attn_scalar": 24, "tie_word_embeddings": False}
+# The packed path's families, with every option that changes their arithmetic.
+VARIANTS = {
+    "llama": ("llama", {}),
+    "llama, biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+    "llama, tied": ("llama", {"tie_word_embeddings": True}),
+    "llama 3": ("llama", {"head_dim": 16, "num_key_value_heads": 1, "rope_parameters": LLAMA3_ROPE}),
+    "mistral": ("mistral", {"sliding_window": 3}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, **SLIDING}),
+    "qwen3": ("qwen3", {"head_dim": 48}),
+    "gemma2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 8.0}),
+    "gemma3": ("gemma3_text", {**GEMMA, "final_logit_softcapping": 20.0}),
+    "phi3": ("phi3", {"sliding_window": 3}),
+    "phi3, longrope": ("phi3", {"original_max_position_embeddings": 64, "rope_parameters": LONGROPE}),
+    "olmo2": ("olmo2", {}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 3}),
+}
 
 
 @cache
@@ -57,11 +91,20 @@ def tiny_tokenizer(**changes):
 
 def tiny_model(kind="llama", **changes):
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **{**SHAPE, **changes})).eval()
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **deepcopy({**SHAPE, **changes}))).eval()
 
 
 def tiny_lm(kind="llama", **changes):
     return LanguageModel(tiny_model(kind, **changes), tiny_tokenizer())
+
+
+def roughened(lm):
+    """A new model's norms are all ones and its biases zeros, which would hide a mistake in either."""
+    with torch.no_grad():
+        for weight in lm.model.parameters():
+            if weight.ndim == 1:
+                weight += 0.3 * torch.randn_like(weight)
+    return lm
 
 
 def save(lm, folder):

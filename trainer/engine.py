@@ -5,14 +5,15 @@ import math
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 
-from steering.model.devices import default_batch_tokens, is_out_of_memory
 from steering.model.language_model import LanguageModel
+from steering.model.memory import is_out_of_memory
 from steering.model.sentences import Sentence
-from steering.passes.batching import Queue, halve_budget
+from steering.passes.batching import Queue, default_batch_tokens, halve_budget
 from steering.passes.lockstep import ALONE, Lockstep
 from steering.passes.selection import for_training
 from trainer.batch import Batch, moved, pick, stack
-from trainer.objective import score, teacher_forced
+from trainer.objective import score
+from trainer.prefixes import Prefixes, Recorder
 from trainer.recipes import Plan
 from trainer.result import SentenceVector
 from trainer.update import State, adam_step, initial_state, update_best
@@ -35,11 +36,13 @@ class Engine:
         batch_tokens: int | None = None,
         saved: Mapping[str, State] | None = None,
         lockstep: Lockstep = ALONE,
+        recorder: Recorder | None = None,
     ) -> None:
         self._lm, self._plan, self._lockstep = lm, plan, lockstep
-        self._model = for_training(lm, plan.layers, plan.recipe.rival_cutoff)
-        self._budget = batch_tokens or default_batch_tokens(lm.device)
-        self._waiting = Queue(sentences, extra_positions=len(plan.start_ids) - 1)
+        self.path = for_training(lm, plan.layers, plan.recipe.sparsity, allow_int8=plan.recipe.int8_backward)
+        self._budget = batch_tokens or default_batch_tokens(lm, plan.layers)
+        self._waiting = Queue(sentences, len(plan.start_ids) - 1, self.path.passes.is_packed)
+        self._prefixes = Prefixes(lm, plan, self.path.passes, recorder)
         self._saved = dict(saved or {})
         self._batch: Batch | None = None
         self._dummy = Sentence("", "", "", [lm.first_token()])
@@ -70,24 +73,28 @@ class Engine:
 
     def _refilled(self, new: list[Sentence]) -> Batch:
         """The batch with the new rows in it. A rank that has none at all keeps step with a dummy."""
-        if self._lockstep.any(bool(new) or not self._batch):
-            fresh = self._begin(new or [self._dummy])
-            if not self._batch:
-                return fresh
-            if new:
-                return self._batch.joined(fresh)
-        assert self._batch
-        return self._batch
+        joining = new if new or self._batch else [self._dummy]
+        missing = [sentence for sentence in joining if sentence.id not in self._prefixes.states]
+        if self._lockstep.any(bool(missing)):
+            self._prefixes.add(self._with_next(missing) if missing else [self._dummy])
+        if not joining:
+            assert self._batch
+            return self._batch
+        states = [self._saved.get(s.id) or initial_state(self._plan, s.text, self._lm.width) for s in joining]
+        prefixes = [self._prefixes.states.pop(sentence.id) for sentence in joining]
+        fresh = Batch(joining, prefixes, moved(stack(states), self._lm.device))
+        return self._batch.joined(fresh) if self._batch else fresh
 
-    def _begin(self, sentences: list[Sentence]) -> Batch:
-        prefix = self._model.prefix_states(teacher_forced(self._plan.start_ids, [s.token_ids for s in sentences]))
-        states = [self._saved.get(s.id) or initial_state(self._plan, s.text, self._lm.width) for s in sentences]
-        return Batch(sentences, list(prefix), moved(stack(states), self._lm.device))
+    def _with_next(self, sentences: list[Sentence]) -> list[Sentence]:
+        """Few rows join at each step. The lower blocks take those that come next too, and so get a full batch."""
+        following = self._waiting.take(self._budget, beside=sentences)
+        self._waiting.put_back(following)
+        return sentences + following
 
     def _step(self, batch: Batch) -> tuple[Batch | None, list[SentenceVector]]:
         """Returns the rows that go on and those that ended. It changes nothing in place, so it is safe to fail."""
         plan, token_ids = self._plan, [sentence.token_ids for sentence in batch.sentences]
-        scored = score(self._model, plan, token_ids, batch.prefix, batch.state.vector)
+        scored = score(self.path.passes, plan, token_ids, batch.prefix, batch.state.vector)
         state, has_ended = update_best(plan, batch.state, scored)
 
         real = [(row, end) for row, end in enumerate(has_ended.tolist()) if batch.sentences[row] is not self._dummy]
@@ -124,7 +131,7 @@ class Engine:
     def _start_smaller(self, sentences: list[Sentence]) -> None:
         """After running out of memory, send the batch back to the queue with its progress."""
         self._lockstep.allow_retry()
-        positions = len(self._plan.start_ids) - 1 + max(len(sentence.token_ids) for sentence in sentences)
-        self._budget = halve_budget(len(sentences), positions)
+        self._budget = halve_budget([self._waiting.positions(sentence) for sentence in sentences])
         self._saved, self._batch = self.unfinished(), None
+        self._prefixes.states.clear()
         self._waiting.put_back(sentences)

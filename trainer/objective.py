@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from steering.passes.interface import Passes
 from steering.passes.packing import Packing, Rows
-from steering.passes.selection import Passes
 from trainer.recipes import Plan
 
 
@@ -25,14 +25,9 @@ def teacher_forced(start_ids: Sequence[int], sentences: Rows) -> Rows:
     return [[*start_ids, *tokens[:-1]] for tokens in sentences]
 
 
-def score(model: Passes, plan: Plan, sentences: Rows, prefix: Sequence[Tensor], vectors: Tensor) -> Score:
+def score(passes: Passes, plan: Plan, sentences: Rows, prefix_states: Sequence[Tensor], vectors: Tensor) -> Score:
     """Score each sentence under its own of `vectors`, [row, layer, hidden]."""
-    scores = model.score(
-        teacher_forced(plan.start_ids, sentences), prefix, vectors, sentences, plan.recipe.rival_cutoff
-    )
+    rows = teacher_forced(plan.start_ids, sentences)
+    scores = passes.score(rows, prefix_states, vectors, sentences, plan.recipe.sparsity)
     by_row = Packing([len(tokens) for tokens in sentences], vectors.device)
-    return Score(
-        loss=by_row.pad_with_zeros(scores.losses).sum(dim=1),
-        exact=by_row.pad(scores.is_first_choice).all(dim=1),
-        gradient=scores.gradient,
-    )
+    return Score(by_row.sum_rows(scores.losses), by_row.pad(scores.is_first_choice).all(dim=1), scores.gradient)

@@ -10,6 +10,7 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jobs.corpus.selection import in_turns
 from jobs.run import corpus_file
 from jobs.run.manifest import Manifest
 from jobs.run.parts import Outcome, Parts
@@ -37,8 +38,10 @@ class Run:
     @cached_property
     def available(self) -> pa.Table:
         """The rows that pass `--max-chars`."""
-        max_chars = self.manifest.max_chars
-        return self.corpus.filter(pc.utf8_length(pc.field("text")) < max_chars) if max_chars else self.corpus
+        if not (max_chars := self.manifest.max_chars):
+            return self.corpus
+        rows = self.corpus.filter(pc.utf8_length(pc.field("text")) < max_chars)
+        return rows.take(in_turns(rows["label"].to_pylist())) if self.manifest.even_sample and len(rows) else rows
 
     @cached_property
     def selection(self) -> pa.Table:
@@ -57,10 +60,14 @@ class Run:
         return _first(self.corpus.filter(self._fits()), limit) if limit else self.selection
 
     @cached_property
+    def recorded_only(self) -> pa.Table:
+        """Those of them that are not the run's own."""
+        return self.activation_selection.filter(~pc.field("id").isin(self.selection["id"].combine_chunks()))
+
+    @cached_property
     def recording_selection(self) -> pa.Table:
-        """Those and the run's own, which `activation-matched` draws on."""
-        is_own = pc.field("id").isin(self.selection["id"].combine_chunks())
-        return pa.concat_tables([self.selection, self.activation_selection.filter(~is_own)])
+        """All that are recorded. `activation-matched` draws on the run's own."""
+        return pa.concat_tables([self.selection, self.recorded_only])
 
     def trained_ids(self) -> set[str]:
         """The sentences that need no more training: not those that a larger `--max-steps` gives another try."""

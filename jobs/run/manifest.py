@@ -28,6 +28,7 @@ class Manifest:
     fingerprint: str | None = None  # of the sources' bytes
     max_chars: int | None
     limit: int | None
+    even_sample: bool = False  # whether the classes take turns after `max_chars`; a run without the key has them before
 
     width: int
     start_ids: list[int]

@@ -20,7 +20,7 @@ from steering.model.language_model import MAX_SENTENCE_TOKENS, LanguageModel
 from steering.model.layers import choose_layers
 from steering.model.loading import cached_commit, load_config
 from steering.model.start import residual_rms
-from trainer.recipes import FAST, MAX_LOSS, RECIPES, make_plan
+from trainer.recipes import FAST, MAX_LOSS, RECIPES, VERSIONS, make_plan
 
 # What may be in a folder before the run begins: `submit`'s script and logs.
 BEFORE_THE_RUN = ("slurm",)
@@ -124,6 +124,7 @@ class Request:
             fingerprint=self.fingerprint,
             max_chars=self.flags["max_chars"],
             limit=self.flags["limit"],
+            even_sample=True,
             width=architecture.width(config),
             start_ids=[],
             residual_rms=[],
@@ -140,11 +141,10 @@ class Request:
             )
         wished = reconciled(stored, self.flags, lambda: len(Run(self.path, stored).available))
         if "max_loss" in self.flags:
-            recipe = RECIPES[wished.recipe]
-            if recipe.version != wished.recipe_version:
+            if not (recipe := VERSIONS.get((wished.recipe, wished.recipe_version))):
                 raise InputError(
-                    f"The run was trained with version {wished.recipe_version} of the {recipe.name} recipe, and this "
-                    f"stylevec has version {recipe.version}. Go on with the stylevec that began it, or a new --out."
+                    f"The run was trained with version {wished.recipe_version} of the {wished.recipe} recipe, which "
+                    "this stylevec does not have. Go on with the stylevec that began it, or a new --out."
                 )
             max_loss, max_steps = wished.max_loss or MAX_LOSS, wished.max_steps or recipe.max_steps
             wished = replace(wished, max_loss=max_loss, max_steps=max_steps)

@@ -20,6 +20,7 @@ from steering.model.devices import choose_dtype
 from steering.model.language_model import LanguageModel
 from steering.model.sentences import Sentence
 from steering.passes.lockstep import ALONE
+from steering.passes.selection import Choice
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Job:
         self.lockstep = zero3.join(self.worker, self.device) if args.zero3 else ALONE
         self.is_first = self.worker.rank == 0  # it speaks for all
         self.has_worked = False
+        self.path: str | None = None  # through the model, in words
         self._takes_all = False
         if self.is_first and request.corpus:
             log.info("%s", request.corpus.brief())
@@ -85,6 +87,13 @@ class Job:
                 log.info("%s %s on %s (%s%s), layers %s", verb, manifest.model, device, manifest.dtype, workers, layers)
         self._request.commit()  # only now, so that a model which fails to load leaves the run as it was
         return has_work
+
+    def note_path(self, choice: Choice) -> None:
+        """The summary names the first that was taken. A slow one is named at once too, since a run may be long."""
+        if self.path is None:
+            self.path = str(choice)
+            if choice.why_slow and self.is_first:
+                log.info("Taking %s.", choice)
 
     def sentences(self, rows: pa.Table) -> Iterator[Sentence]:
         return sentences_of(rows, self.lm, self.run.manifest.start_ids)

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable
 
+import numpy as np
 from tqdm import tqdm
 
 from jobs.run.tally import Tally
@@ -14,11 +15,13 @@ class Progress:
 
     def __init__(self, tally: Callable[[], Tally], *, shows_kept: bool, is_shown: bool) -> None:
         self._tally, self._shows_kept, self._is_shown = tally, shows_kept, is_shown
-        self._counts = tally() if is_shown else Tally()
-        self._done_before, self._began = self._counts.done, time.monotonic()
+        self._stored = tally() if is_shown else Tally()
+        # Both are sentences done, sentences kept and tokens: this worker's, and all others that are stored.
+        self.own, self._others = np.zeros(3, int), _figures(self._stored)
+        self._began = time.monotonic()
         self._bar = tqdm(
-            total=self._counts.total_tokens,
-            initial=self._counts.done_tokens,
+            total=self._stored.total_tokens,
+            initial=self._stored.done_tokens,
             desc=self._description(),
             bar_format="{percentage:3.0f}%|{bar:20}| {desc}, {remaining} left",
             mininterval=0.2 if sys.stderr.isatty() else 30,  # a log file needs few lines
@@ -30,26 +33,28 @@ class Progress:
 
     def advance(self, done: int, kept: int, tokens: int) -> None:
         """Count this worker's newest results."""
-        self._counts.done += done
-        self._counts.kept += kept
-        self._counts.done_tokens += tokens
+        self.own = self.own + np.array([done, kept, tokens])
         self._draw()
 
-    def recount(self) -> None:
-        """Take in what the other workers have saved. Call it when this one holds nothing unsaved."""
+    def recount(self, saved: np.ndarray) -> None:
+        """Take in what the other workers have saved. `saved` is `own` as it stood at this worker's last save."""
         if self._is_shown:
-            self._counts = self._tally()
-            self._draw()
+            self._others = _figures(self._tally()) - saved
 
     def close(self) -> None:
+        self._draw()
         self._bar.close()
 
     def _draw(self) -> None:
         self._bar.set_description_str(self._description(), refresh=False)
-        self._bar.update(self._counts.done_tokens - self._bar.n)
+        self._bar.update(int((self.own + self._others)[2]) - self._bar.n)
 
     def _description(self) -> str:
-        counts = self._counts
-        rate = (counts.done - self._done_before) / max(time.monotonic() - self._began, 1e-9)
-        kept = f", {counts.kept:,} kept" if self._shows_kept else ""
-        return f"{counts.done:,}/{counts.total:,} sentences{kept}, {rate:.1f}/s"
+        done, kept, _ = (self.own + self._others).tolist()
+        rate = (done - self._stored.done) / max(time.monotonic() - self._began, 1e-9)
+        kept_text = f", {kept:,} kept" if self._shows_kept else ""
+        return f"{done:,}/{self._stored.total:,} sentences{kept_text}, {rate:.1f}/s"
+
+
+def _figures(tally: Tally) -> np.ndarray:
+    return np.array([tally.done, tally.kept, tally.done_tokens])

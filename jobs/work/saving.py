@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from functools import partial
 from typing import TypeVar
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ from jobs.run.parts import Parts
 from jobs.work.job import Job
 from jobs.work.progress import Progress
 from jobs.work.signals import Stopped, noting_signals
+from jobs.work.writer import Write, Writer
 from steering.vector import LabelledVector
 
 Result = TypeVar("Result", bound=LabelledVector)
@@ -27,37 +29,38 @@ def work_through(
     parts: Parts,
     as_table: Callable[[Sequence[Result]], pa.Table],
     progress: Progress,
-    save_state: Callable[[], None] = lambda: None,
+    other_rows: Callable[[], list[Write]] = list,
+    state: Callable[[], list[Write]] = list,
 ) -> None:
+    """`other_rows` and `state` take what there is to save at the moment, and return the writes that will save it."""
     held: list[Result] = []
     began, gap = time.time(), FIRST_GAP_SECONDS
     due = time.monotonic() + gap
     has_company = job.worker.count > 1 or job.args.shard
 
-    def save_rows() -> None:
-        if held:
-            parts.add(as_table(held), {job.worker.name: (began, time.time())})
-            held.clear()
+    def rows() -> list[Write]:
+        taken, spans = held.copy(), {job.worker.name: (began, time.time())}
+        held.clear()
+        return [*other_rows(), *([lambda: parts.add(as_table(taken), spans)] if taken else [])]
+
+    def everything() -> list[Write]:
+        recount = [partial(progress.recount, progress.own)] if has_company and not received else []
+        return [*rows(), *state(), *recount]  # rows first, or a crash between the two would lose those that just ended
 
     with noting_signals() as received, closing(progress):
-        try:
-            for results in steps:
-                held += results
-                if job.lockstep.any(bool(received)):
-                    break
-                if time.monotonic() >= due:
-                    save_rows()
-                    save_state()  # after the rows, or a crash between the two would lose those that just ended
-                    if has_company:
-                        progress.recount()
-                    gap = min(2 * gap, LONGEST_GAP_SECONDS)
-                    due = time.monotonic() + gap
-                elif held and len(held) * held[0].vector.nbytes >= MOST_HELD_BYTES:
-                    save_rows()
-        finally:  # after an error too
-            save_rows()
-            save_state()
-        if has_company and not received:
-            progress.recount()
+        with closing(Writer(job.device)) as writer:
+            try:
+                for results in steps:
+                    held += results
+                    if job.lockstep.any(bool(received)):
+                        break
+                    if time.monotonic() >= due:
+                        writer.write(everything())
+                        gap = min(2 * gap, LONGEST_GAP_SECONDS)
+                        due = time.monotonic() + gap
+                    elif held and len(held) * held[0].vector.nbytes >= MOST_HELD_BYTES:
+                        writer.write(rows())
+            finally:  # after an error too
+                writer.write(everything())
         if job.lockstep.any(bool(received)):  # under ZeRO-3, no worker leaves before all have saved
             raise Stopped

@@ -1,7 +1,9 @@
 """The two kinds of work that fill a run: training sentence vectors and recording activations."""
 
 import logging
+import time
 from collections.abc import Iterator
+from functools import partial
 
 import pyarrow as pa
 
@@ -15,23 +17,30 @@ from jobs.summary import print_summary
 from jobs.work.job import Job
 from jobs.work.progress import Progress
 from jobs.work.saving import work_through
+from jobs.work.writer import Write
 from steering.activations import Activation, record_batches
 from steering.errors import InputError
+from steering.passes.selection import for_recording
 from trainer import SentenceVector
 from trainer.engine import Engine
-from trainer.recipes import RECIPES, Plan
+from trainer.prefixes import Recorder
+from trainer.recipes import VERSIONS, Plan
 
 log = logging.getLogger(__name__)
 
 
-def train(job: Job) -> None:
-    """Train this worker's sentences."""
+def train(job: Job, *, records: bool) -> None:
+    """Train this worker's sentences. With `records`, their first pass gives their activations too."""
     run = job.run
     rows = job.own(run.selection, run.trained_ids())
     if not _prepare(job, rows, "Training"):
         return
-    plan, saved = _plan(run.manifest), load_state(run.path, set(rows["id"].to_pylist()))
-    engine = Engine(job.lm, plan, job.sentences(rows), job.args.batch_tokens, saved, job.lockstep)
+    plan, ids = _plan(run.manifest), set(rows["id"].to_pylist())
+    saved, unrecorded = load_state(run.path, ids), ids - run.recorded_ids() if records else set()
+    recorder = Recorder(run.manifest.pooling or "last", unrecorded) if job.lockstep.any(bool(unrecorded)) else None
+    engine = Engine(job.lm, plan, job.sentences(rows), job.args.batch_tokens, saved, job.lockstep, recorder)
+    job.note_path(engine.path)
+    began = time.time()
     progress = Progress(lambda: training_tally(run), shows_kept=True, is_shown=job.is_first)
 
     def steps() -> Iterator[list[SentenceVector]]:
@@ -40,20 +49,28 @@ def train(job: Job) -> None:
             progress.advance(len(ended), kept, sum(len(result.token_ids) for result in ended))
             yield ended
 
-    def save_unfinished() -> None:
-        save_state(run.path, job.worker.name, engine.unfinished())
+    def activations() -> list[Write]:
+        if not (recorder and recorder.activations):
+            return []
+        taken, recorder.activations = recorder.activations, []
+        spans = {f"{job.worker.name}-training": (began, began + recorder.seconds)}  # the report compares the costs
+        return [lambda: run.activations.add(activation_table(taken), spans)]
 
-    work_through(job, steps(), run.sentences, sentence_table, progress, save_unfinished)
+    def state() -> list[Write]:
+        return [partial(save_state, run.path, job.worker.name, engine.unfinished())]
+
+    work_through(job, steps(), run.sentences, sentence_table, progress, activations, state)
 
 
 def record(job: Job) -> None:
-    """Record the activations of this worker's sentences."""
-    run, manifest = job.run, job.run.manifest
-    rows = job.own(run.recording_selection, run.recorded_ids())
+    """Record the activations of this worker's sentences. Of the run's own, those are the ones that it trains."""
+    run, manifest, done = job.run, job.run.manifest, job.run.recorded_ids()
+    rows = pa.concat_tables([job.own(part, done) for part in (run.selection, run.recorded_only)])
     if not _prepare(job, rows, "Recording"):
         return
     assert manifest.pooling
-    settings = (manifest.layers, manifest.start_ids, manifest.pooling, job.args.batch_tokens, job.lockstep)
+    job.note_path(path := for_recording(job.lm, manifest.layers))
+    settings = (manifest.layers, manifest.start_ids, manifest.pooling, job.args.batch_tokens, job.lockstep, path)
     progress = Progress(lambda: recording_tally(run), shows_kept=False, is_shown=job.is_first)
 
     def steps() -> Iterator[list[Activation]]:
@@ -77,7 +94,7 @@ def complete(job: Job, *, trains: bool, records: bool) -> bool:
 
     torn = run.torn_files()
     if trains:
-        train(job)
+        train(job, records=records)
     if records:
         record(job)
     done, total = counts()
@@ -89,7 +106,7 @@ def complete(job: Job, *, trains: bool, records: bool) -> bool:
         styles = aggregate(run)
         done, total = counts()  # reading the vectors may have shown a file to be torn
         if done == total:
-            print_summary(run, styles)
+            print_summary(run, styles, path=job.path)
             return True
         if job.args.zero3:
             raise InputError("A torn file's sentences are missing. Give the same command again, which makes them anew.")
@@ -120,7 +137,7 @@ def _prepare(job: Job, rows: pa.Table, verb: str) -> bool:
 def _plan(manifest: Manifest) -> Plan:
     assert manifest.max_loss and manifest.max_steps
     return Plan(
-        recipe=RECIPES[manifest.recipe],
+        recipe=VERSIONS[manifest.recipe, manifest.recipe_version],
         layers=tuple(manifest.layers),
         start_ids=tuple(manifest.start_ids),
         step_sizes=tuple(manifest.step_sizes),

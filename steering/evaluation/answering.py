@@ -14,15 +14,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from steering.errors import InputError
-from steering.model.architecture import context_length
+from steering.model.architecture import context_length, kv_width
 from steering.model.continuation import decode
-from steering.model.devices import default_batch_tokens, is_out_of_memory
 from steering.model.language_model import LanguageModel
+from steering.model.memory import free_bytes, is_out_of_memory
 from steering.model.prompts import prompt_ids
-from steering.passes.batching import halve_budget
+from steering.passes.batching import default_batch_tokens, halve_budget
 from steering.passes.decoder import Decoder
 
-CACHE_BYTES = 2 << 30  # for a batch's keys and values, where free memory cannot be asked for
+HOST_CACHE_BYTES = 2 << 30  # the most for a batch's keys and values, in memory that other programs share
 MOST_ROWS = 512
 
 Work = Callable[[list[str]], list[dict[str, Any]]]  # from a batch of keys to what is learnt of each
@@ -106,7 +106,7 @@ class Answerer:
             losses = self._decoder.losses(prompt, [self.memory[key]["token_ids"] for key in keys])
             return [{"perplexity": math.exp(min(loss, 50)) if math.isfinite(loss) else None} for loss in losses]
 
-        self._in_batches(keys, work, 2 * default_batch_tokens(self.lm.device), len(prompt) + self.max_new_tokens, bar)
+        self._in_batches(keys, work, default_batch_tokens(self.lm), len(prompt) + self.max_new_tokens, bar)
 
     def _in_batches(self, keys: list[str], work: Work, budget: int, positions: int, bar: tqdm) -> None:
         while keys:
@@ -117,7 +117,7 @@ class Answerer:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                budget = halve_budget(len(batch), positions)
+                budget = halve_budget([positions] * len(batch))
                 continue
             seconds = (time.monotonic() - began) / len(batch)
             for key, result in zip(batch, results, strict=True):
@@ -128,9 +128,10 @@ class Answerer:
             keys = keys[len(batch) :]
 
     def _cache_tokens(self) -> int:
-        device = self.lm.device
-        room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else CACHE_BYTES
-        return room // (2 * self.lm.depth * self.lm.width * self.lm.model.dtype.itemsize)
+        lm, room = self.lm, free_bytes(self.lm.device) // 2
+        if lm.device.type != "cuda":
+            room = min(room, HOST_CACHE_BYTES)
+        return room // (2 * lm.depth * kv_width(lm.model.config) * lm.model.dtype.itemsize)
 
 
 def _bar(verb: str, total: int) -> tqdm:

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 
 from steering.errors import InputError
 from steering.model.architecture import context_length
+from steering.model.devices import without_cudnn_attention
 from steering.model.loading import explained
 
 BATCH_ROWS = 64
@@ -53,12 +54,14 @@ def load_classifier(name: str, device: torch.device) -> Reader:
 def _reader(name: str, model_class: Any, device: torch.device, finish: Callable[[Any, Tensor], Tensor]) -> Reader:
     with explained(name, None):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model = model_class.from_pretrained(name, dtype=torch.float32, trust_remote_code=False).to(device).eval()
+        options = {"dtype": torch.float32, "device_map": {"": device}, "use_kernels": False, "trust_remote_code": False}
+        model = model_class.from_pretrained(name, **options).eval()
     most = min(MOST_TOKENS, tokenizer.model_max_length, context_length(model.config) or MOST_TOKENS)
     can_pad = tokenizer.pad_token is not None
     rows = BATCH_ROWS if can_pad else 1
 
     @torch.inference_mode()
+    @without_cudnn_attention()
     def read(texts: Sequence[str]) -> np.ndarray:
         distinct, results = sorted(dict.fromkeys(texts), key=len), dict[str, np.ndarray]()
         for start in range(0, len(distinct), rows):

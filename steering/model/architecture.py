@@ -1,5 +1,6 @@
 """All that stylevec knows of how architectures differ. Support goes by structure, not by a model's name."""
 
+import math
 from typing import Any
 
 import torch
@@ -21,6 +22,20 @@ def width(config: Any) -> int:
 def context_length(config: Any) -> int | None:
     length = getattr(config.get_text_config(), "max_position_embeddings", None)
     return length if length and length > 0 else None
+
+
+def fixed_rope_positions(config: Any) -> float:
+    """How many positions RoPE serves before its frequencies change, as Phi-3's do for a long text."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
+
+
+def kv_width(config: Any) -> int:
+    """The features of one token's keys in one block. Grouped queries make them fewer than the residual's."""
+    text = config.get_text_config()
+    heads = getattr(text, "num_attention_heads", None) or 1
+    head_size = getattr(text, "head_dim", None) or width(config) // heads
+    return (getattr(text, "num_key_value_heads", None) or heads) * head_size
 
 
 def require_decoder_only(config: Any, name: str) -> None:
@@ -80,21 +95,3 @@ def streams_of(hidden: Tensor, config: Any) -> Tensor:
     if hasattr(config.get_text_config(), "altup_num_inputs"):  # those streams come first
         return hidden.movedim(0, 2)
     return hidden if hidden.ndim == 4 else hidden.unflatten(2, (-1, width(config)))
-
-
-def is_plain_llama(model: Any, positions: int) -> bool:
-    """Whether up to `positions` tokens meet nothing but Llama's own arithmetic, which the packed path rewrites.
-
-    This one test does go by name: a check on a sample could not show that a stranger has nothing more in it.
-    """
-    config = model.config
-    rope = getattr(config, "rope_parameters", None) or {}
-    projections = [module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head"))]
-    return (
-        type(model).__module__.startswith("transformers.")
-        and config.model_type in ("llama", "mistral", "qwen2")
-        and config.hidden_act == "silu"
-        and (getattr(config, "sliding_window", None) or positions) >= positions
-        and rope.get("rope_type", "default") in ("default", "linear", "llama3", "yarn")  # others vary with length
-        and all(type(module) is nn.Linear for module in projections)
-    )

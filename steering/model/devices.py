@@ -1,7 +1,9 @@
-"""Where a model runs, in what precision, and how much fits."""
+"""Where a model runs, and in what precision."""
 
-import psutil
+from typing import Any
+
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from steering.errors import InputError
 
@@ -36,22 +38,6 @@ def dtype_name(dtype: str | torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def free_bytes(device: torch.device) -> int:
-    """MPS shares the machine's memory."""
-    if device.type == "cuda":
-        held = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + held
-    return psutil.virtual_memory().available + psutil.swap_memory().free
-
-
-def default_batch_tokens(device: torch.device) -> int:
-    """Enough tokens to keep the matrix products busy. A batch that does not fit is halved."""
-    return {"cuda": 8192, "mps": 1024}.get(device.type, 512)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA has an error class for it; the CPU and MPS allocators raise a plain RuntimeError.
-    phrases = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases)
-    )
+def without_cudnn_attention() -> Any:
+    """A context or decorator. cuDNN plans anew for each shape, which takes up to a second, and our shapes vary."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from steering.errors import InputError
-from steering.model.architecture import find_blocks, hidden_of, streams_of, with_hidden
+from steering.model.architecture import find_blocks, hidden_of, input_device, streams_of, with_hidden
 
 
 class _SeenEnough(Exception):
@@ -93,5 +93,10 @@ def block_outputs(model: Any, ids: Tensor, layers: Sequence[int]) -> list[Any]:
 
 def residuals(model: Any, ids: Tensor, layers: Sequence[int]) -> Tensor:
     """The residual stream at these layers, as fp32 [row, position, layer, hidden]."""
-    streams = (streams_of(hidden_of(output), model.config) for output in block_outputs(model, ids, layers))
-    return torch.stack([stream.to(ids.device, torch.float32).mean(dim=2) for stream in streams], dim=2)
+    return stack_residuals(model, block_outputs(model, ids, layers))
+
+
+def stack_residuals(model: Any, outputs: Sequence[Any]) -> Tensor:
+    """`residuals`, from the blocks' raw outputs."""
+    streams = (streams_of(hidden_of(output), model.config) for output in outputs)
+    return torch.stack([stream.to(input_device(model), torch.float32).mean(dim=2) for stream in streams], dim=2)

@@ -33,8 +33,13 @@ class LanguageModel:
         return self.tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
 
     def first_token(self) -> int:
-        """BOS, or for a model with none the token that ends the document before, or else a full stop."""
-        known = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
+        """BOS, or for a model with none the token that ends the document before, or else a full stop.
+
+        Qwen's chat models have no BOS, and their EOS ends a turn. Their config's BOS is the end of a document.
+        """
+        configured = getattr(self.model.config.get_text_config(), "bos_token_id", None)
+        is_special = configured in self.tokenizer.added_tokens_decoder  # a config's default may suit another tokenizer
+        known = (self.tokenizer.bos_token_id, configured if is_special else None, self.tokenizer.eos_token_id)
         return next((token for token in known if token is not None), self.encode(["."])[0][-1])
 
     def max_sentence_tokens(self, start_ids: Sequence[int]) -> int:

@@ -15,8 +15,9 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from steering.errors import InputError
 from steering.model import architecture
-from steering.model.devices import choose_device, choose_dtype, dtype_name, free_bytes, is_out_of_memory
+from steering.model.devices import choose_device, choose_dtype, dtype_name
 from steering.model.language_model import LanguageModel
+from steering.model.memory import free_bytes, is_out_of_memory
 
 WAYS_OUT = "Use --dtype bf16 for half of float32's size, --device-map auto to spread it, or --zero3 to shard it."
 
@@ -41,14 +42,17 @@ def load(
         if not tokenizer("a", add_special_tokens=False).input_ids:  # transformers makes up an empty one
             raise InputError(f"{name} has no tokenizer files. Save the model's tokenizer beside its weights.")
         model_class = architecture.auto_class(config, name)
+        placement: Any = device_map
         if device_map is None and not is_deepspeed_zero3_enabled():
             _require_room(name, _weight_count(model_class, config, trust_remote_code), chosen_dtype, chosen_device)
+            placement = {"": chosen_device}  # straight onto the device, with no whole copy on the host
+        # The hub's kernels need the network, and those for inference may have no backward pass.
         model, report = model_class.from_pretrained(
-            name, dtype=chosen_dtype, device_map=device_map, output_loading_info=True, **source
+            name, dtype=chosen_dtype, device_map=placement, use_kernels=False, output_loading_info=True, **source
         )
         if missing := sorted(report["missing_keys"]):  # transformers would leave them random
             raise InputError(f"{name} lacks some weights, such as {missing[0]}. Name a whole text-generating model.")
-        if device_map is None:
+        if placement is None:  # ZeRO-3 places the weights, but not the buffers
             model.to(chosen_device)
     return LanguageModel(model.requires_grad_(False), tokenizer)
 

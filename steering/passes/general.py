@@ -1,4 +1,4 @@
-"""Passes through any architecture, by way of the model's own forward method."""
+"""The general path: passes through any architecture, by way of the model's own forward method."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,87 +8,77 @@ import torch
 from torch import Tensor, nn
 
 from steering.model.architecture import find_blocks, hidden_of, with_hidden
-from steering.model.hooks import adding, block_outputs, residuals
+from steering.model.devices import without_cudnn_attention
+from steering.model.hooks import adding, block_outputs, stack_residuals
 from steering.model.language_model import LanguageModel
-from steering.passes.packing import Packing, Rows, TokenScores, pack_rows
-
-FP32_LOGITS_AT_A_TIME = {"cpu": 1 << 21, "other": 1 << 26}  # to stay in a CPU's cache; to keep a GPU busy
+from steering.passes.cross_entropy import CrossEntropy, Sparsity
+from steering.passes.interface import Prefill, TokenScores
+from steering.passes.packing import Packing, Rows, pack_rows
 
 
 class PlainModel:
-    """The whole model with hooks on it, for every step. It is the measure of the faster ways."""
+    """The whole model with hooks on it, for every step. The faster paths are checked against it."""
+
+    name, is_packed = "plain", False
 
     def __init__(self, lm: LanguageModel, layers: Sequence[int]) -> None:
         self._model, self._device, self._layers = lm.model, lm.device, layers
 
-    def residuals(self, rows: Rows) -> Sequence[Tensor]:
+    @without_cudnn_attention()
+    def prefill(self, rows: Rows, *, record: bool = False) -> Prefill:
         ids, packing = pack_rows(rows, self._device)
-        return packing.pack(residuals(self._model, packing.pad(ids), self._layers)).split(packing.lengths)
-
-    def prefix_states(self, rows: Rows) -> Sequence[Tensor]:
-        return [torch.empty(0)] * len(rows)
+        outputs = block_outputs(self._model, packing.pad(ids), self._layers if record else self._layers[:1])
+        residuals = packing.split(packing.pack(stack_residuals(self._model, outputs))) if record else []
+        return Prefill(self._prefix_states(outputs[0], packing), residuals)
 
     @torch.enable_grad()
-    def score(self, rows: Rows, prefix: Sequence[Tensor], vectors: Tensor, targets: Rows, cutoff: float) -> TokenScores:
+    @without_cudnn_attention()
+    def score(
+        self, rows: Rows, prefix_states: Sequence[Tensor], vectors: Tensor, targets: Rows, sparsity: Sparsity
+    ) -> TokenScores:
         ids, packing = pack_rows(rows, self._device)
-        wanted = packing.place[packing.last([len(row) for row in targets])]
+        wanted = packing.last_places([len(row) for row in targets])
         vectors = vectors.detach().requires_grad_()
         with adding(self._model, self._layers, vectors):
-            logits = self._logits(packing.pad(ids), packing, prefix, wanted)
-        losses, is_first_choice, grads = _cross_entropy(logits.detach(), pack_rows(targets, logits.device)[0], cutoff)
+            logits = self._logits(packing.pad(ids), packing, prefix_states, wanted)
+        loss = CrossEntropy(logits.detach().clone(), pack_rows(targets, logits.device)[0])
 
         def gradient(chosen: list[int]) -> Tensor:
+            grad = loss.dense_grad(torch.arange(len(logits), device=logits.device), sparsity)
             # Rows share no term, so the gradient of the batch's sum gives each row its own.
-            return torch.autograd.grad(logits, vectors, grads)[0][chosen]
+            return torch.autograd.grad(logits, vectors, grad)[0][chosen]
 
-        return TokenScores(losses.to(self._device), is_first_choice.to(self._device), gradient)
+        return TokenScores(loss.losses.to(self._device), loss.is_first_choice.to(self._device), gradient)
 
-    def _logits(self, ids: Tensor, packing: Packing, prefix: Sequence[Tensor], wanted: Tensor) -> Tensor:
+    def _prefix_states(self, output: Any, packing: Packing) -> Sequence[Tensor]:
+        return [torch.empty(0)] * len(packing.lengths)
+
+    def _logits(self, ids: Tensor, packing: Packing, prefix_states: Sequence[Tensor], wanted: Tensor) -> Tensor:
         """[wanted, vocabulary]"""
         return _pick(self._model(input_ids=ids, use_cache=False).logits, wanted)
 
 
-class SplitModel(PlainModel):
-    """The same with two savings: the lower blocks return what `prefix_states` cached, and the head sees only targets.
+class GeneralModel(PlainModel):
+    """The same with two savings: the lower blocks return their cached output, and the head sees only targets.
 
     Masks, positions and logit scaling are still the model's own, so it needs no knowledge of them.
     """
 
+    name = "general"
     _block_output: Any = None  # shows how this model wraps a block's result
 
-    def prefix_states(self, rows: Rows) -> Sequence[Tensor]:
-        ids, packing = pack_rows(rows, self._device)
-        [output] = block_outputs(self._model, packing.pad(ids), self._layers[:1])
+    def _prefix_states(self, output: Any, packing: Packing) -> Sequence[Tensor]:
         self._block_output = with_hidden(output, torch.empty(0))
-        return packing.pack(hidden_of(output)).split(packing.lengths)
+        return packing.split(packing.pack(hidden_of(output)))
 
-    def _logits(self, ids: Tensor, packing: Packing, prefix: Sequence[Tensor], wanted: Tensor) -> Tensor:
-        cached = with_hidden(self._block_output, packing.pad(torch.cat(list(prefix))))
+    def _logits(self, ids: Tensor, packing: Packing, prefix_states: Sequence[Tensor], wanted: Tensor) -> Tensor:
+        cached = with_hidden(self._block_output, packing.pad(packing.join(prefix_states)))
         head = self._model.get_output_embeddings()
         with ExitStack() as changes:
             for block in find_blocks(self._model)[: self._layers[0] + 1]:
                 changes.enter_context(_returning(block, cached))
             changes.enter_context(head.register_forward_pre_hook(lambda _, args: (_pick(args[0], wanted)[None],)))
             return self._model(input_ids=ids, use_cache=False).logits.squeeze(0)
-
-
-def _cross_entropy(logits: Tensor, targets: Tensor, cutoff: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Each target's loss, whether it is the first choice, and the loss's gradient with respect to the logits.
-
-    Logits are the largest tensor of a step, so they turn fp32 only a few at a time.
-    """
-    stride = max(1, FP32_LOGITS_AT_A_TIME["cpu" if logits.is_cpu else "other"] // logits.shape[1])
-    losses, is_first_choice, grads = [], [], torch.empty_like(logits)
-    for part, target, grad in zip(*(t.split(stride) for t in (logits, targets[:, None], grads)), strict=True):
-        log_p = part.log_softmax(dim=1, dtype=torch.float32)
-        losses.append(-log_p.gather(1, target))
-        # Half precision makes ties common, and greedy decoding gives a tie to the first.
-        is_first_choice.append(part.max(dim=1, keepdim=True).indices == target)
-        missing = -(-losses[-1]).expm1()  # the rivals' probability
-        rivals = log_p.scatter_(1, target, -torch.inf)
-        weights = rivals.sub_(rivals.amax(dim=1, keepdim=True)).exp_().sub_(cutoff).relu_()
-        grad.copy_(weights.mul_(missing / weights.sum(dim=1, keepdim=True)).scatter_(1, target, -missing))
-    return torch.cat(losses)[:, 0], torch.cat(is_first_choice)[:, 0], grads
 
 
 def _pick(values: Tensor, wanted: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A model's cache of keys and values, shared among rows and grown in place."""
+"""transformers' KV cache, shared among rows and grown in place."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 
 class KVCache:
-    """What a batch has read so far. `model(input_ids=..., **past.argument)` goes on from there."""
+    """What a batch has read so far. `model(input_ids=..., **cache.argument)` goes on from there."""
 
     def __init__(self, output: Any, owners: Tensor, room: int) -> None:
         """Row i continues row `owners[i]` of the model's `output`, for at most `room` more positions."""
@@ -22,12 +22,9 @@ class KVCache:
             for layer in layers
         ]
 
-    def keep(self, places: list[int]) -> list[int]:
-        """Drop the other rows. Returns `places` in their new order, in which the fewest have moved."""
-        staying, last = set(places), [place for place in places if place >= len(places)]
-        order = [place if place in staying else last.pop() for place in range(len(places))]
-        self._cache.reorder_cache(torch.tensor(order))
-        return order
+    def keep(self, places: list[int]) -> None:
+        """Drop the other rows."""
+        self._cache.reorder_cache(torch.tensor(places))
 
 
 class PreallocatedLayer(DynamicLayer):

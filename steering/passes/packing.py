@@ -1,9 +1,11 @@
 """Rows of different lengths, laid end to end with no padding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
+from functools import cached_property
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,49 +13,128 @@ Rows = Sequence[Sequence[int]]  # token ids
 
 
 class Packing:
-    """Where each token of each row is, in the packed form [token] and in the padded form [row, position]."""
+    """Where each token is in the packed form, [token], and in the padded form, [row, position].
 
-    def __init__(self, lengths: Sequence[int], device: torch.device, positions: int | None = None) -> None:
+    Rows may share the packed tokens of a common prefix. Indices are worked out on the host, so no GPU is waited for.
+    """
+
+    def __init__(
+        self, lengths: Sequence[int], device: torch.device, tokens: Sequence[int] | None = None, positions: int = 0
+    ) -> None:
+        """`tokens` has the packed index of each token of each row, if any are shared. `positions` pads further."""
         self.lengths, self.device = list(lengths), device
-        self.shape = (len(lengths), positions or max(lengths))
-        sizes, across = torch.tensor(self.lengths)[:, None], torch.arange(self.shape[1])
-        row, position = (across < sizes).nonzero().T
-        starts = sizes.cumsum(dim=0) - sizes
-        indices = (row, position, row * self.shape[1] + position, (starts + across.minimum(sizes - 1)).flatten())
-        self.row, self.position, self.place, self._token = (index.to(device) for index in indices)
+        self.shape = (len(lengths), max(positions, *lengths))
+        self._sizes, self._across = np.array(lengths)[:, None], np.arange(self.shape[1])
+        self._unshared = np.cumsum(self._sizes, axis=0) - self._sizes + np.minimum(self._across, self._sizes - 1)
+        self._token = self._unshared if tokens is None else np.array(tokens)[self._unshared]
+        self._place = np.unique(self._token, return_index=True)[1]
+        self.is_shared = len(self._place) < sum(lengths)
+        self._head_indices: dict[tuple[str, int], Tensor] = {}
+
+    @classmethod
+    def sharing(cls, rows: Rows, groups: Sequence[Hashable], device: torch.device) -> Self:
+        """Rows of one group share the tokens with which they begin, since a causal model gives those the same state."""
+        trie: dict[tuple[Hashable, int], int] = {}
+        tokens = []
+        for group, row in zip(groups, rows, strict=True):
+            node: Hashable = (group,)
+            for token in row:
+                tokens.append(node := trie.setdefault((node, token), len(trie)))
+        return cls([len(row) for row in rows], device, tokens)
+
+    @cached_property
+    def row(self) -> Tensor:
+        """[token]. A shared token counts as its first row's."""
+        return self._on_device(self._place // self.shape[1])
+
+    @cached_property
+    def position(self) -> Tensor:
+        return self._on_device(self._place % self.shape[1])
+
+    def ids(self, rows: Rows) -> Tensor:
+        """[token]"""
+        return self._on_device(np.fromiter(chain.from_iterable(rows), np.int64)[self._unshared.flat[self._place]])
+
+    def join(self, rows: Sequence[Tensor]) -> Tensor:
+        """From a [position, ...] for each row to [token, ...]."""
+        joined = torch.cat(list(rows))
+        return self._take(joined, self._unshared.flat[self._place]) if self.is_shared else joined
+
+    def split(self, packed: Tensor) -> Sequence[Tensor]:
+        """The reverse of `join`."""
+        return (self._take(packed, self._token[self._is_real]) if self.is_shared else packed).split(self.lengths)
 
     def pad(self, packed: Tensor) -> Tensor:
         """A short row repeats its last token. No mask is needed: a causal model never looks to the right."""
-        return packed.index_select(0, self._token.to(packed.device)).unflatten(0, self.shape)
-
-    def pad_with_zeros(self, packed: Tensor) -> Tensor:
-        zeros = packed.new_zeros(len(self._token), *packed.shape[1:])
-        return zeros.index_copy_(0, self.place, packed).unflatten(0, self.shape)
+        return self._take(packed, self._token).unflatten(0, self.shape)
 
     def pack(self, padded: Tensor) -> Tensor:
-        return padded.flatten(0, 1).index_select(0, self.place.to(padded.device))
+        return self._take(padded.flatten(0, 1), self._place)
 
-    def only(self, rows: list[int]) -> tuple["Packing", Tensor]:
-        """The packing of these ascending rows, padded as before, and the packed indices of their tokens."""
-        tokens = torch.isin(self.row, torch.tensor(rows, device=self.device)).nonzero()[:, 0]
-        return Packing([self.lengths[row] for row in rows], self.device, self.shape[1]), tokens
+    def pad_heads(self, packed: Tensor) -> Tensor:
+        """From [token, head, size] to [row, head, position, size], in one copy."""
+        _, heads, size = packed.shape
+        if (key := ("pad", heads)) not in self._head_indices:
+            self._head_indices[key] = self._on_device(self._token[:, None] * heads + np.arange(heads)[:, None])
+        return packed.flatten(0, 1).index_select(0, self._head_indices[key]).view(self.shape[0], heads, -1, size)
+
+    def pad_heads_with_zeros(self, packed: Tensor) -> Tensor:
+        _, heads, size = packed.shape
+        zeros = packed.new_zeros(self._token.size * heads, size)
+        return zeros.index_copy_(0, self._head_places(heads), packed.flatten(0, 1)).view(self.shape[0], heads, -1, size)
+
+    def pack_heads(self, padded: Tensor) -> Tensor:
+        """The reverse of `pad_heads`."""
+        _, heads, _, size = padded.shape
+        return padded.reshape(-1, size).index_select(0, self._head_places(heads)).view(-1, heads, size)
+
+    def sum_rows(self, packed: Tensor) -> Tensor:
+        """From [token, ...] to [row, ...]. Unlike `index_add_`, it adds in the same order each time on a GPU."""
+        zeros = packed.new_zeros(self._token.size, *packed.shape[1:])
+        return zeros.index_copy_(0, self._on_device(self._place), packed).unflatten(0, self.shape).sum(dim=1)
+
+    def only(self, rows: list[int]) -> "Subset":
+        """These rows, padded as before and sharing nothing."""
+        packing = Packing([self.lengths[row] for row in rows], self.device, positions=self.shape[1])
+        return Subset(packing, self._on_device(np.array(rows)), self._on_device(self._token[rows][self._is_real[rows]]))
 
     def last(self, counts: Sequence[int]) -> Tensor:
         """The packed indices of each row's last `count` tokens."""
-        indices, end = list[int](), 0
-        for length, count in zip(self.lengths, counts, strict=True):
-            end += length
-            indices += range(end - count, end)
-        return torch.tensor(indices, device=self.device)
+        return self._on_device(self._token[self._is_last(counts)])
+
+    def last_places(self, counts: Sequence[int]) -> Tensor:
+        """The same tokens, as indices into the flattened padded form."""
+        return self._on_device(np.flatnonzero(self._is_last(counts)))
+
+    @property
+    def _is_real(self) -> np.ndarray:
+        return self._across < self._sizes
+
+    def _is_last(self, counts: Sequence[int]) -> np.ndarray:
+        return self._is_real & (self._across >= self._sizes - np.array(counts)[:, None])
+
+    def _head_places(self, heads: int) -> Tensor:
+        if (key := ("pack", heads)) not in self._head_indices:
+            row, position = np.divmod(self._place[:, None], self.shape[1])
+            self._head_indices[key] = self._on_device((row * heads + np.arange(heads)) * self.shape[1] + position)
+        return self._head_indices[key]
+
+    def _take(self, values: Tensor, indices: np.ndarray) -> Tensor:
+        return values.index_select(0, torch.from_numpy(indices.flatten()).to(values.device))
+
+    def _on_device(self, indices: np.ndarray) -> Tensor:
+        return torch.from_numpy(indices.flatten()).to(self.device)
+
+
+class Subset(NamedTuple):
+    """Some rows of a packing, with the indices that pick them and their tokens out of it."""
+
+    packing: Packing
+    rows: Tensor
+    tokens: Tensor
 
 
 def pack_rows(rows: Rows, device: torch.device) -> tuple[Tensor, Packing]:
-    return torch.tensor(list(chain.from_iterable(rows)), device=device), Packing([len(row) for row in rows], device)
-
-
-class TokenScores(NamedTuple):
-    """What a steered model makes of some target tokens, which follow the last positions of their rows."""
-
-    losses: Tensor  # [target], cross-entropy in nats and fp32
-    is_first_choice: Tensor  # [target]
-    gradient: Callable[[list[int]], Tensor]  # for these rows, of each one's summed loss: [row, layer, hidden]
+    """The token ids, [token], with no sharing."""
+    packing = Packing([len(row) for row in rows], device)
+    return packing.ids(rows), packing

@@ -1,92 +1,56 @@
-"""The one interface through which training and recording see a model, and the choice of the fastest that is right."""
+"""The choice of the fastest path that gives the model's own numbers."""
 
-import logging
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from steering.errors import InputError
-from steering.model.devices import is_out_of_memory
 from steering.model.language_model import LanguageModel
-from steering.model.start import PLAIN_TEXT
-from steering.passes.general import PlainModel, SplitModel
-from steering.passes.packed import PackedModel
-from steering.passes.packing import Rows, TokenScores
-
-log = logging.getLogger(__name__)
-
-
-class Passes(Protocol):
-    """A model with its steered layers chosen."""
-
-    def residuals(self, rows: Rows) -> Sequence[Tensor]:
-        """For each row, the unsteered layers as fp32 [position, layer, hidden]."""
-
-    def prefix_states(self, rows: Rows) -> Sequence[Tensor]:
-        """For each row, the work that no vector changes. It is done once, and handed to every `score`."""
-
-    def score(self, rows: Rows, prefix: Sequence[Tensor], vectors: Tensor, targets: Rows, cutoff: float) -> TokenScores:
-        """Steer each row by its own of `vectors`, [row, layer, hidden], and score its targets.
-
-        The gradient of a target's loss lifts it and lowers its rivals, each by its probability. A `cutoff` above 0
-        takes that share of the likeliest rival's probability off every rival, and scales what is left back up. Few
-        rivals remain, so the head's backward pass is nearly free; and none enters with a jump, so rounding has
-        little effect. The losses are exact whatever the cutoff.
-        """
+from steering.passes.cross_entropy import Sparsity
+from steering.passes.general import GeneralModel, PlainModel
+from steering.passes.interface import Passes
+from steering.passes.packed.families import why_not_packed
+from steering.passes.packed.model import PackedModel
+from steering.passes.packed.tuning import fastest_products
+from steering.passes.self_check import Sample, first_that_passes
 
 
-def for_recording(lm: LanguageModel, layers: Sequence[int]) -> Passes:
-    rows = _sample(lm)
-    return _first_that_agrees(lm, layers, [], lambda model: [torch.cat([row[1:] for row in model.residuals(rows)])])
+class Choice(NamedTuple):
+    passes: Passes
+    why_slow: str | None
+
+    def __str__(self) -> str:
+        return f"the slower {self.passes.name} path, because {self.why_slow}" if self.why_slow else "the packed path"
 
 
-def for_training(lm: LanguageModel, layers: Sequence[int], cutoff: float) -> Passes:
-    rows = _sample(lm)
-    noise = torch.randn(len(rows), len(layers), lm.width, generator=torch.Generator().manual_seed(0))
-
-    def trial(model: Passes) -> list[Tensor]:
-        inputs, targets = [row[:-1] for row in rows], [row[2:] for row in rows]
-        scores = model.score(inputs, model.prefix_states(inputs), 0.05 * noise.to(lm.device), targets, cutoff)
-        return [scores.losses, scores.gradient(list(range(len(rows))))]
-
-    return _first_that_agrees(lm, layers, [SplitModel(lm, layers)], trial)
+def for_recording(lm: LanguageModel, layers: Sequence[int]) -> Choice:
+    """Recording runs no upper blocks, so the general path would save nothing over the plain one."""
+    return _fastest(lm, layers, [], Sample(lm, PlainModel(lm, layers)).residuals_agree)
 
 
-def _first_that_agrees(
-    lm: LanguageModel, layers: Sequence[int], general: list[Passes], trial: Callable[[Passes], list[Tensor]]
-) -> Passes:
-    """No fast path is trusted until it has given the numbers of the model's own forward pass."""
-    plain = PlainModel(lm, layers)
-    tolerance = max(1e-3, 8 * torch.finfo(lm.model.dtype).eps)
-    _require_causal(lm, plain, tolerance)
-    candidates = [PackedModel(lm, layers), *general] if PackedModel.fits(lm) else general
-    truth = trial(plain) if candidates else []
-    for candidate in candidates:
-        try:
-            pairs = [
-                (a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)) for a, b in zip(trial(candidate), truth, strict=True)
-            ]
-            if all((found - true).norm() <= tolerance * true.norm() for found, true in pairs):
-                return candidate
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-    if candidates:
-        log.warning("The fast path disagrees with this model's own forward pass, so the plain, slower one is used.")
-    return plain
+def for_training(lm: LanguageModel, layers: Sequence[int], sparsity: Sparsity, *, allow_int8: bool = False) -> Choice:
+    quantiser = getattr(lm.model, "hf_quantizer", None)
+    if quantiser and not quantiser.is_trainable:
+        raise InputError(
+            f"{lm.name} is quantised in a way that passes no gradient, so no vector can be trained on it. "
+            "Use the unquantised model, or one quantised with bitsandbytes."
+        )
+    sample = Sample(lm, PlainModel(lm, layers))
+    if allow_int8 and not why_not_packed(lm.model) and fastest_products(lm.model).int8_pays:
+        rounded = PackedModel(lm, layers, int8_backward=True)
+        if sample.scores_agree(rounded, sparsity, rounded_like=torch.bfloat16):  # both have 8 bits
+            return Choice(rounded, None)
+    choice = _fastest(lm, layers, [GeneralModel], lambda passes: sample.scores_agree(passes, sparsity))
+    if choice.why_slow:  # the packed path's gradient owes nothing to autograd, and has just agreed with it
+        sample.require_true_gradient(choice.passes)
+    return choice
 
 
-def _require_causal(lm: LanguageModel, plain: Passes, tolerance: float) -> None:
-    """Teacher forcing and unmasked padding both rest on this."""
-    long, short = _sample(lm)
-    one, other = (row[1] for row in plain.residuals([long, long[:2] + short[1:]]))
-    if (one - other).norm() > tolerance * one.norm():
-        raise InputError(f"{lm.name} looks ahead in its text. Choose a decoder-only model, such as GPT-2 or Llama.")
-
-
-def _sample(lm: LanguageModel) -> list[list[int]]:
-    """Two rows of different lengths."""
-    tokens = lm.encode([PLAIN_TEXT])[0]
-    return [[lm.first_token(), *tokens[:7]], [lm.first_token(), *tokens[7:11]]]
+def _fastest(
+    lm: LanguageModel, layers: Sequence[int], general: list[type[PlainModel]], check: Callable[[Passes], bool]
+) -> Choice:
+    why_slow = why_not_packed(lm.model)
+    kinds = general if why_slow else [PackedModel, *general]
+    passes, fault = first_that_passes(kinds, lambda kind: kind(lm, layers), check)
+    return Choice(passes or PlainModel(lm, layers), fault or why_slow)

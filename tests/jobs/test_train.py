@@ -9,7 +9,7 @@ import torch
 import steering
 from benchmarks.baselines import plain_score
 from tests.jobs.runs import assert_is_mean_difference, contents, manifest, rows, styles
-from tests.tiny import SENTENCES, write_csv
+from tests.tiny import SENTENCES, save, tiny_lm, write_csv
 
 
 @pytest.fixture
@@ -59,9 +59,16 @@ def test_the_output_names_the_model_shows_progress_and_ends_with_counts_and_a_co
     assert "10/10 sentences, 10 kept" in done.err and "left" in done.err
     assert ["positive", "5", "5", "5"] in [line.split() for line in done.out.splitlines()]
     assert "share of the residual" in done.out
+    assert "The model ran on the packed path." in done.out
     assert "warning" not in done.err
     program, *words = shlex.split(done.out.splitlines()[-1])
     assert program == "stylevec" and stylevec(*words).out.strip()
+
+
+def test_the_summary_says_why_a_run_took_the_slow_path(stylevec, corpus_csv, tmp_path):
+    model = save(tiny_lm("gpt2"), tmp_path / "model")
+    done = stylevec("train", corpus_csv, "--model", model, "--limit", 2, "--max-steps", 1, "--out", tmp_path / "run")
+    assert "the slower general path, because the packed path does not serve gpt2 models." in done.out
 
 
 def test_a_run_takes_the_sample_that_data_shows(stylevec, train, tmp_path):
@@ -131,8 +138,6 @@ def test_uneven_yields_get_a_warning(train):
 
 
 def test_a_sentence_that_overflows_is_stored_reported_and_in_no_mean(stylevec, lm, tmp_path):
-    from tests.tiny import save
-
     with torch.no_grad():
         lm.model.get_input_embeddings().weight[lm.encode(["#"])[0]] = 1e5
     data, run = write_csv(tmp_path / "data.csv", [*SENTENCES[:4], ("# soup", "positive")]), tmp_path / "run"

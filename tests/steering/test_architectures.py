@@ -11,9 +11,6 @@ from steering import InputError, LanguageModel
 from steering.model.architecture import find_blocks
 from steering.model.hooks import adding, residuals
 from steering.model.start import start_context
-from steering.passes.general import PlainModel, SplitModel
-from steering.passes.packed import PackedModel
-from steering.passes.selection import for_recording, for_training
 from tests.tiny import SHAPE, save, tiny_lm, tiny_model, tiny_tokenizer
 
 SENTENCES = [("the soup", "a"), ("the old road was very sad and so bad", "b"), ("my coat was fine", "a")]
@@ -82,32 +79,17 @@ def assert_true_numbers(lm):
 @pytest.mark.parametrize("kind", MODELS)
 def test_an_ordinary_decoder_trains_records_and_steers_on_a_fast_path(kind, caplog):
     assert_true_numbers(tiny_lm(kind, **MODELS[kind]))
-    assert "disagrees" not in caplog.text
+    assert "slower path" not in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "llava"])
 def test_so_does_a_text_decoder_inside_a_multimodal_model(kind, tmp_path, caplog):
     assert_true_numbers(steering.load(save(multimodal(kind), tmp_path), device="cpu"))
-    assert "disagrees" not in caplog.text
+    assert "slower path" not in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes", "way"),
-    [
-        ("llama", {}, PackedModel),
-        ("llama", {"hidden_act": "gelu"}, SplitModel),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, SplitModel),
-        ("mistral", {"sliding_window": 64}, SplitModel),  # longer than the start-up sample, shorter than a sentence
-        ("qwen3", {}, SplitModel),
-    ],
-)
-def test_the_fused_path_takes_only_what_it_implements(kind, changes, way):
-    assert type(for_training(tiny_lm(kind, **changes), [2], cutoff=0)) is way
-
-
-def test_a_users_hook_is_not_lost_on_the_fused_path(lm):
+def test_a_users_hook_is_not_lost_on_the_packed_path(lm):
     lm.model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: 2 * output)
-    assert (type(for_training(lm, [2], cutoff=0)), type(for_recording(lm, [2]))) == (SplitModel, PlainModel)
     assert_true_numbers(lm)
 
 
@@ -119,7 +101,7 @@ def test_a_model_whose_upper_blocks_read_the_lower_ones_falls_back_and_says_so(l
     for result in trainer.train(lm, SENTENCES, layers=[2], max_steps=2):
         loss, _ = plain_score(lm.model, [2], result.start_ids, result.token_ids, result.vector)
         assert result.loss == pytest.approx(loss.item(), rel=1e-3)
-    assert "the plain, slower one is used" in caplog.text
+    assert "the general path disagrees" in caplog.text
 
 
 @pytest.mark.parametrize(

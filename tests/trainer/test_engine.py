@@ -15,7 +15,7 @@ from trainer.engine import Engine
 from trainer.recipes import PAPER, make_plan
 
 FEW = SENTENCES[::7]
-KINDS = ["llama", "gpt2"]  # one on the fused path, one on the general
+KINDS = ["llama", "gpt2"]  # one on the packed path, one on the general
 
 
 def by_text(results):
@@ -131,7 +131,7 @@ def test_a_row_that_overflows_in_fp16_is_reported_and_harms_no_other(caplog):
         assert results[text].loss == pytest.approx(expected.loss, rel=0.05)
 
 
-def test_a_row_that_turns_non_finite_on_the_fused_path_harms_no_other(lm):
+def test_a_row_that_turns_non_finite_on_the_packed_path_harms_no_other(lm):
     expected = by_text(trainer.train(lm, FEW))
     with torch.no_grad():
         lm.model.get_input_embeddings().weight[lm.encode(["#"])[0]] = math.nan

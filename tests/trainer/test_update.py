@@ -3,9 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from steering.model.start import residual_rms
 from trainer.batch import stack
 from trainer.objective import Score
-from trainer.recipes import FAST, PAPER, Plan
+from trainer.recipes import FAST, PAPER, Plan, make_plan
 from trainer.update import adam_step, initial_state, update_best
 
 WIDTH = 512
@@ -71,3 +72,11 @@ def test_the_papers_start_is_small_and_seeded_by_sentence_and_the_fast_one_is_ze
     assert torch.equal(start(PAPER, "a", 0), start(PAPER, "a", 0))
     assert not torch.equal(start(PAPER, "a", 0), start(PAPER, "b", 0))
     assert not torch.equal(start(PAPER, "a", 0), start(PAPER, "a", 1))
+
+
+def test_the_fast_step_shrinks_with_the_number_of_layers_and_the_papers_does_not(lm):
+    def share(recipe, layers):
+        return make_plan(lm, recipe, layers).step_sizes[0] / (residual_rms(lm, [0])[0] if recipe == "fast" else 1)
+
+    assert [share("fast", range(count)) for count in (1, 3, 6)] == pytest.approx([0.296, 0.13, 0.077], abs=1e-3)
+    assert share("paper", [0]) == share("paper", range(6)) == 0.01

@@ -1,48 +1,99 @@
-"""Causal attention within each packed row, with rotary positions and grouped queries, and its gradient."""
+"""Causal attention within each packed row, with RoPE and grouped queries, and its gradient.
 
+Sentences are short, so the scores are written out in fp32. That costs little, and needs no kernel for each new shape.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from steering.passes.packing import Packing
+from steering.passes.packing import Packing, Subset
+
+Heads = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [token, head, size]
+AttentionBackward = Callable[[Tensor, Subset], Heads]
 
 
-class Attended(NamedTuple):
-    """What the backward pass needs. A group's queries are stacked, so that one product serves its key and value."""
-
-    query: Tensor  # [row, group, query * position, head size]
-    key: Tensor  # [row, group, position, head size]
-    value: Tensor
-    weights: Tensor  # [row, group, query * position, position]
+class AttentionSpec(NamedTuple):
+    layer: int
+    scale: float
+    window: int | None  # the positions that a token sees, its own among them
+    softcap: float | None
 
 
-def attend(qkv: Tensor, rope: Tensor, packing: Packing) -> tuple[Tensor, Attended]:
-    """`qkv` is [token, group, queries + key + value, head size], and is overwritten. Returns [token, heads * size]."""
-    _rotate(qkv, rope[packing.position])
-    heads = packing.pad(qkv).permute(0, 2, 3, 1, 4)  # [row, group, head, position, head size]
-    query, key, value = heads[:, :, :-2].flatten(2, 3), heads[:, :, -2].contiguous(), heads[:, :, -1].contiguous()
-    positions = packing.shape[1]
-    future = torch.full((positions, positions), -torch.inf).triu(1).repeat(qkv.shape[2] - 2, 1)
-    weights = (query @ key.mT).add_(future).softmax(dim=-1)
-    mixed = (weights @ value).unflatten(2, (-1, positions)).permute(0, 3, 1, 2, 4)
-    return packing.pack(mixed).flatten(1), Attended(query, key, value, weights)
+Attend = Callable[[Heads, AttentionSpec], tuple[Tensor, AttentionBackward | None]]
 
 
-def attend_backward(grad: Tensor, saved: Attended, rope: Tensor, packing: Packing) -> Tensor:
-    """From the gradient at the result to that at `qkv`, flattened."""
-    query, key, value, weights = saved
-    groups, positions, size = key.shape[1:]
-    padded = packing.pad_with_zeros(grad.unflatten(1, (groups, -1, size)))
-    d_mixed = padded.permute(0, 2, 3, 1, 4).flatten(2, 3)
-    d_scores = (d_mixed @ value.mT).mul_(weights)
-    d_scores.addcmul_(weights, d_scores.sum(dim=-1, keepdim=True), value=-1)
-    d_heads = torch.cat([d_scores @ key, d_scores.mT @ query, weights.mT @ d_mixed], dim=2)
-    d_qkv = d_heads.unflatten(2, (-1, positions))[packing.row, :, :, packing.position]
-    _rotate(d_qkv, rope[packing.position].conj_physical())
-    return d_qkv.flatten(1)
+class Rope(NamedTuple):
+    """Both are fp32 [token, 1, rotated features / 2]. Feature i turns with i + that half, and any others stay."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """Overwrites `x`, fp32 [token, head, size]."""
+        half = self.cos.shape[-1]
+        first, second = x[..., :half], x[..., half : 2 * half]
+        carried = first * self.sin
+        first.mul_(self.cos).addcmul_(second, self.sin, value=-1)
+        torch.addcmul(carried, second, self.cos, out=second)
+        return x
+
+    def inverse(self, tokens: Tensor) -> "Rope":
+        return Rope(self.cos.index_select(0, tokens), self.sin.index_select(0, tokens).neg_())
 
 
-def _rotate(qkv: Tensor, rope: Tensor) -> None:
-    """The weights put each rotary pair side by side, so turning queries and keys is one complex product."""
-    torch.view_as_complex(qkv.unflatten(-1, (-1, 2)))[:, :, :-1].mul_(rope[:, None, None])
+def is_hidden(query_positions: Tensor, key_count: int, window: int | None) -> Tensor:
+    """[query, key]"""
+    distance = query_positions[:, None] - torch.arange(key_count, device=query_positions.device)
+    return (distance < 0) | (distance >= (window or key_count))
+
+
+def attention_weights(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor | None]:
+    """The softmax of the scores, and the slope of the soft cap if there is one."""
+    scores, cap_slope = (query @ key.mT).mul_(spec.scale), None
+    if spec.softcap:
+        cap_slope = 1 - scores.div_(spec.softcap).tanh_().square()
+        scores.mul_(spec.softcap)
+    # On rows this short, a CPU's `softmax` takes five times as long.
+    odds = scores.masked_fill_(mask, -torch.inf).sub_(scores.amax(dim=-1, keepdim=True)).exp_()
+    return odds.div_(odds.sum(dim=-1, keepdim=True)), cap_slope
+
+
+class PackedAttention:
+    """`keep` is given each layer's keys and values, [row, head, position, size], to fill a KV cache."""
+
+    def __init__(self, packing: Packing, keep: Callable[[int, Tensor, Tensor], None] | None = None) -> None:
+        self._packing, self._keep = packing, keep
+        self._masks: dict[int | None, Tensor] = {}
+
+    def __call__(self, heads: Heads, spec: AttentionSpec) -> tuple[Tensor, AttentionBackward]:
+        """Returns [token, head, size]."""
+        packing = self._packing
+        query, key, value = (packing.pad_heads(part).float() for part in heads)
+        if packing.is_shared:  # 0 * NaN is NaN, so an overflow late in one row would reach the prefix that others share
+            value.nan_to_num_()
+        if self._keep:
+            self._keep(spec.layer, key, value)
+        # The queries of a group are stacked, so that one product serves its key and value.
+        shape, query = query.shape, query.view(*key.shape[:2], -1, key.shape[3])
+        weights, cap_slope = attention_weights(query, key, self._mask(spec.window, shape[1] // key.shape[1]), spec)
+
+        def backward(grad: Tensor, going: Subset) -> Heads:
+            q, k, v, w = (saved.index_select(0, going.rows) for saved in (query, key, value, weights))
+            d_mixed = going.packing.pad_heads_with_zeros(grad.float()).view_as(q)
+            d_scores = (d_mixed @ v.mT).mul_(w)
+            d_scores.addcmul_(w, d_scores.sum(dim=-1, keepdim=True), value=-1).mul_(spec.scale)
+            if cap_slope is not None:
+                d_scores.mul_(cap_slope.index_select(0, going.rows))
+            pack = going.packing.pack_heads
+            return pack((d_scores @ k).view(-1, *shape[1:])), pack(d_scores.mT @ q), pack(w.mT @ d_mixed)
+
+        return packing.pack_heads((weights @ value).view(shape)), backward
+
+    def _mask(self, window: int | None, stacked: int) -> Tensor:
+        if window not in self._masks:
+            positions = torch.arange(self._packing.shape[1], device=self._packing.device)
+            self._masks[window] = is_hidden(positions.repeat(stacked), len(positions), window)
+        return self._masks[window]

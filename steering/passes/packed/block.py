@@ -1,77 +1,113 @@
-"""One Llama block on packed tokens, forward and backward."""
+"""One decoder block on packed tokens. Each part returns its result and a function for its backward pass."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
-from steering.passes.packed.attention import Attended, attend, attend_backward
-from steering.passes.packed.linear import FrozenLinear
-from steering.passes.packed.norm import normalise, normalise_backward
-from steering.passes.packing import Packing
+from steering.passes.packed.attention import Attend, AttentionSpec, Rope
+from steering.passes.packed.families import ACTIVATIONS, FAMILIES, activation_name
+from steering.passes.packed.linear import FrozenLinear, MakeLinear
+from steering.passes.packed.norm import Backward, RMSNorm
+from steering.passes.packing import Subset
 
-
-class Saved(NamedTuple):
-    """What the backward pass needs. All but the first are [token, ...]."""
-
-    attended: Attended
-    attention_input: Tensor
-    attention_scale: Tensor
-    mlp_input: Tensor
-    mlp_scale: Tensor
-    gate: Tensor
-    up: Tensor
+Part = Callable[[Tensor], tuple[Tensor, Backward]]
 
 
 class Block:
-    def __init__(self, block: Any, config: Any, rope: Tensor) -> None:
-        attention, mlp = block.self_attn, block.mlp
-        self._rope, self._epsilon = rope, config.rms_norm_eps
-        self._heads = (config.num_key_value_heads, -1, attention.head_dim)
+    def __init__(self, block: Any, layer: int, config: Any, linear: MakeLinear) -> None:
+        family, attention, mlp = FAMILIES[config.model_type], block.self_attn, block.mlp
 
-        def joined(name: str) -> Tensor:
-            """Queries, key and value, group by group. Attention's scale goes into the queries."""
-            q, k, v = (getattr(p, name) for p in (attention.q_proj, attention.k_proj, attention.v_proj))
-            q, k = (self._in_pairs(part) for part in (q * attention.scaling, k))
-            return torch.cat([q, k, v.unflatten(0, self._heads)], dim=1).flatten(0, 2)
+        def norm(owner: Any, name: str | None) -> Part:
+            module = getattr(owner, name or "", None)
+            return RMSNorm(module, config.rms_norm_eps, family.norm_offset) if module else _identity
 
-        has_bias = attention.q_proj.bias is not None
-        before_mlp = block.post_attention_layernorm.weight
-        self._qkv = FrozenLinear(
-            lambda: joined("weight") * block.input_layernorm.weight, joined("bias") if has_bias else None
+        def projections(owner: Any, names: list[str], widths: list[int]) -> list[FrozenLinear]:
+            """Phi-3 holds some as one matrix, such as `qkv_proj`. Its rows are split with no copy."""
+            for fused in ("".join(names), "_".join(names)):
+                if len(names) > 1 and hasattr(owner, f"{fused}_proj"):
+                    return [linear(part, None) for part in getattr(owner, f"{fused}_proj").weight.split(widths)]
+            return [linear(own.weight, own.bias) for own in (getattr(owner, f"{name}_proj") for name in names)]
+
+        self._head_size = attention.head_dim
+        heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
+        self._qkv = projections(attention, ["q", "k", "v"], [count * self._head_size for count in heads])
+        self._gate, self._up = projections(mlp, ["gate", "up"], [config.intermediate_size] * 2)
+        self._out, self._down = (linear(own.weight, own.bias) for own in (attention.o_proj, mlp.down_proj))
+        self._activation, self._activation_backward = ACTIVATIONS[activation_name(config)]
+        self._attention_norms = [norm(block, name) for name in family.attention_norms]
+        self._mlp_norms = [norm(block, name) for name in family.mlp_norms]
+        self._qk_norms = [norm(attention, name) for name in ("q_norm", "k_norm")]
+
+        self._uses_rope = getattr(attention, "use_rope", True)  # SmolLM3 leaves it out of some layers
+        self.rope_kind = config.layer_types[layer] if family.rope_by_layer_type else None
+        slides = family.sliding_window == "every layer" or (
+            family.sliding_window == "by layer type" and config.layer_types[layer] == "sliding_attention"
         )
-        self._out = FrozenLinear(lambda: attention.o_proj.weight, attention.o_proj.bias)
-        self._gate = FrozenLinear(lambda: mlp.gate_proj.weight * before_mlp, mlp.gate_proj.bias)
-        self._up = FrozenLinear(lambda: mlp.up_proj.weight * before_mlp, mlp.up_proj.bias)
-        self._down = FrozenLinear(lambda: mlp.down_proj.weight, mlp.down_proj.bias)
+        is_capped = family.caps_attention and config._attn_implementation != "sdpa"  # SDPA drops the cap
+        window, softcap = (
+            config.sliding_window if slides else None,
+            config.attn_logit_softcapping if is_capped else None,
+        )
+        self._spec = AttentionSpec(layer, attention.scaling, window, softcap)
 
-    def forward(self, x: Tensor, packing: Packing) -> tuple[Tensor, Saved]:
-        attention_input, attention_scale = normalise(x, self._epsilon)
-        mixed, attended = attend(self._qkv.forward(attention_input).unflatten(1, self._heads), self._rope, packing)
-        x = self._out.forward(mixed).add_(x)
+    def __call__(self, x: Tensor, rope: Rope, attend: Attend) -> tuple[Tensor, Backward]:
+        """`x` is [token, hidden]."""
+        attention = partial(self._attention, rope=rope if self._uses_rope else None, attend=attend)
+        x, attention_backward = _residual(x, self._attention_norms, attention)
+        x, mlp_backward = _residual(x, self._mlp_norms, self._mlp)
+        return x, lambda grad, going: attention_backward(mlp_backward(grad, going), going)
 
-        mlp_input, mlp_scale = normalise(x, self._epsilon)
-        gate, up = self._gate.forward(mlp_input), self._up.forward(mlp_input)
-        x = self._down.forward(silu(gate).mul_(up)).add_(x)
-        return x, Saved(attended, attention_input, attention_scale, mlp_input, mlp_scale, gate, up)
+    def _attention(self, x: Tensor, rope: Rope | None, attend: Attend) -> tuple[Tensor, Backward]:
+        q, k, v = (projection.forward(x) for projection in self._qkv)
+        (q, q_backward), (k, k_backward) = self._qk_norms[0](q), self._qk_norms[1](k)
+        q, k, v = map(self._by_head, (q, k, v))
+        if rope:
+            q, k = rope.rotate(q.float()), rope.rotate(k.float())
+        mixed, attend_backward = attend((q, k, v), self._spec)
+        dtype = x.dtype
 
-    def backward(self, grad: Tensor, saved: Saved, packing: Packing) -> Tensor:
-        """From the gradient at the block's output to that at its input. Overwrites `saved`."""
-        d_inner = self._down.backward(grad)
-        d_gate = torch.ops.aten.silu_backward(saved.up.mul_(d_inner), saved.gate)
-        d_up = d_inner.mul_(silu(saved.gate, inplace=True))
-        d_input = self._gate.backward(d_gate).add_(self._up.backward(d_up))
-        grad = normalise_backward(d_input, saved.mlp_input, saved.mlp_scale).add_(grad)
+        def backward(grad: Tensor, going: Subset) -> Tensor:
+            assert attend_backward
+            d_q, d_k, d_v = attend_backward(self._by_head(self._out.backward(grad)), going)
+            if rope:
+                d_q, d_k = map(rope.inverse(going.tokens).rotate, (d_q, d_k))
+            d_q, d_k, d_v = q_backward(d_q.flatten(1), going), k_backward(d_k.flatten(1), going), d_v.flatten(1)
+            d_q, d_k, d_v = (own.backward(d.to(dtype)) for own, d in zip(self._qkv, (d_q, d_k, d_v), strict=True))
+            return d_q.add_(d_k).add_(d_v)
 
-        d_qkv = attend_backward(self._out.backward(grad), saved.attended, self._rope, packing)
-        return normalise_backward(self._qkv.backward(d_qkv), saved.attention_input, saved.attention_scale).add_(grad)
+        return self._out.forward(mixed.flatten(1).to(dtype)), backward
 
-    def _in_pairs(self, weight: Tensor) -> Tensor:
-        """By head, with features i and i + size / 2, which turn together, side by side."""
-        return weight.unflatten(0, self._heads).unflatten(2, (2, -1)).transpose(2, 3).flatten(2, 3)
+    def _mlp(self, x: Tensor) -> tuple[Tensor, Backward]:
+        gate, up = self._gate.forward(x), self._up.forward(x)
+
+        def backward(grad: Tensor, going: Subset) -> Tensor:
+            d_inner, own_gate = self._down.backward(grad), gate.index_select(0, going.tokens)
+            d_gate = self._activation_backward(up.index_select(0, going.tokens).mul_(d_inner), own_gate)
+            return self._gate.backward(d_gate).add_(self._up.backward(d_inner.mul_(self._activation(own_gate))))
+
+        return self._down.forward(self._activation(gate).mul_(up)), backward
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (-1, self._head_size))
 
 
-def only(saved: Saved, rows: Tensor, tokens: Tensor) -> Saved:
-    attended, *others = saved
-    return Saved(Attended(*(t.index_select(0, rows) for t in attended)), *(t.index_select(0, tokens) for t in others))
+def _residual(x: Tensor, norms: list[Part], body: Part) -> tuple[Tensor, Backward]:
+    """x + after(body(before(x)))"""
+    branch, backwards = x, []
+    for part in (norms[0], body, norms[1]):
+        branch, part_backward = part(branch)
+        backwards.append(part_backward)
+
+    def backward(grad: Tensor, going: Subset) -> Tensor:
+        d_branch = grad
+        for part_backward in reversed(backwards):
+            d_branch = part_backward(d_branch, going)
+        return d_branch.add_(grad)
+
+    return branch.add_(x), backward
+
+
+def _identity(x: Tensor) -> tuple[Tensor, Backward]:
+    return x, lambda grad, _: grad

@@ -1,70 +1,46 @@
-"""The output head and the cross-entropy, a piece of the vocabulary at a time, so that the logits stay in the cache."""
+"""The output head. Its logits are the largest tensor of a step."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, softplus
+from torch.nn.functional import embedding_bag
 
-from steering.passes.packed.linear import FrozenLinear
+from steering.passes.cross_entropy import CrossEntropy, Sparsity
+from steering.passes.packed.linear import MakeLinear
 
-PIECE = 2048
-NO_CHANCE = -1e30  # a logit; minus infinity would give NaN in a piece that holds only the target
+PIECE = 2048  # tokens of the vocabulary, on a CPU
 
 
 class Head:
-    """A target's *rivals* are all other tokens. `steering.passes` explains the cutoff."""
+    def __init__(self, module: Any, softcap: float | None, linear: MakeLinear) -> None:
+        self._weight, self._softcap = module.weight, softcap
+        self._stride = PIECE if module.weight.is_cpu else len(module.weight)
+        pieces = module.weight.split(self._stride)
+        biases = [None] * len(pieces) if module.bias is None else module.bias.split(self._stride)
+        self._pieces = [linear(piece, bias) for piece, bias in zip(pieces, biases, strict=True)]
+        self._buffer = module.weight.new_empty(0, len(module.weight))
 
-    def __init__(self, weight: Tensor) -> None:
-        self._weight = weight
-        self._pieces = [FrozenLinear(partial(torch.detach, piece)) for piece in weight.split(PIECE)]
+    def logits(self, x: Tensor) -> Tensor:
+        """Valid until the next call. A CPU's are in one buffer, since mapping fresh pages takes a tenth of a step."""
+        if len(self._pieces) == 1:
+            logits = self._pieces[0].forward(x)
+        else:
+            if len(self._buffer) < len(x):
+                self._buffer = x.new_empty(len(x) * 5 // 4, len(self._weight))  # pages that are never touched are free
+            logits = self._buffer[: len(x)]
+            for piece, columns in zip(self._pieces, logits.split(self._stride, dim=1), strict=True):
+                columns.copy_(piece.forward(x))
+        return logits.div_(self._softcap).tanh_().mul_(self._softcap) if self._softcap else logits
 
-    def read(self, x: Tensor, targets: Tensor, cutoff: float) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
-        """Each target's loss, whether it is the first choice, and a way to the gradient at some rows of `x`."""
-        best, total = torch.full((len(x),), NO_CHANCE), torch.zeros(len(x))  # of the rivals so far
-        close = []
-        for first, logits in self._rival_logits(x, targets):
-            peak = logits.amax(dim=1)
-            before, best = best, best.maximum(peak)
-            odds = logits.sub_(best[:, None]).exp_()  # against the best rival
-            total = total * (before - best).exp() + odds.sum(dim=1)
-            if cutoff:  # the best only rises, so this keeps every rival that will count
-                near = ((peak - best).exp() > cutoff).nonzero()[:, 0]
-                place, column = (odds[near] > cutoff).nonzero().T
-                row = near[place]
-                close.append((row, first + column, odds[row, column], best[row]))
-        own = (x * self._weight[targets]).sum(dim=1)
-        lead = best + total.log() - own  # the log odds of all rivals together
+    def cross_entropy(self, x: Tensor, targets: Tensor) -> CrossEntropy:
+        return CrossEntropy(self.logits(x), targets, self._softcap)
 
-        def gradient(chosen: Tensor) -> Tensor:
-            """The rivals' probability, times their mean row of the head minus the target's."""
-            if cutoff:
-                row, token, odds, best_then = map(torch.cat, zip(*close, strict=True))
-                mean = self._mean_of_few(row, token, (odds * (best_then - best[row]).exp() - cutoff).relu(), len(x))
-                mean = mean[chosen]
-            else:
-                mean = self._mean_of_all(x[chosen], targets[chosen], (lead + own)[chosen])
-            return lead[chosen, None].sigmoid() * (mean - self._weight[targets[chosen]])
-
-        return softplus(lead), own > best, gradient
-
-    def _rival_logits(self, x: Tensor, targets: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Each piece's first token and logits."""
-        piece_of, column_of = targets // PIECE, targets % PIECE
-        for index, piece in enumerate(self._pieces):
-            logits, [here] = piece.forward(x), (piece_of == index).nonzero().T
-            logits[here, column_of[here]] = NO_CHANCE
-            yield index * PIECE, logits
-
-    def _mean_of_few(self, row: Tensor, token: Tensor, weights: Tensor, rows: int) -> Tensor:
-        row, order = row.sort(stable=True)
-        starts = torch.searchsorted(row, torch.arange(rows))
-        sums = embedding_bag(token[order], self._weight, starts, mode="sum", per_sample_weights=weights[order])
-        return sums / torch.zeros(rows).index_add_(0, row, weights[order])[:, None]
-
-    def _mean_of_all(self, x: Tensor, targets: Tensor, log_total: Tensor) -> Tensor:
-        mean = torch.zeros_like(x)
-        for piece, (_, logits) in zip(self._pieces, self._rival_logits(x, targets), strict=True):
-            mean += piece.backward(logits.sub_(log_total[:, None]).exp_())
-        return mean
+    def backward(self, loss: CrossEntropy, chosen: Tensor, sparsity: Sparsity) -> Tensor:
+        """The gradient of the `chosen` targets' losses at the head's input."""
+        if sparsity.max_rivals:
+            tokens, grad = loss.sparse_grad(chosen, sparsity)
+            return embedding_bag(tokens, self._weight, mode="sum", per_sample_weights=grad.to(self._weight.dtype))
+        grads = loss.dense_grad(chosen, sparsity).split(self._stride, dim=1)
+        parts = [piece.backward(grad.contiguous()) for piece, grad in zip(self._pieces, grads, strict=True)]
+        return torch.stack(parts).sum(dim=0)

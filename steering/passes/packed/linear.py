@@ -1,36 +1,81 @@
-"""A product with a frozen matrix, and its gradient."""
+"""The product with a frozen matrix, forward and backward. A GPU uses torch's own; a CPU has faster ways."""
 
-import platform
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
-Product = Callable[[Tensor], Tensor]
+PIECE = 1 << 22  # the weights that are converted to fp32 at a time
+PREPACK_ROWS = 32  # a backward pass with fewer may be the self-check's only, and is not worth a copy of the weights
 
-# torch's own fp32 product is MKL's, which on AMD processors is about a quarter slower than oneDNN's.
-HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-
-
-def prepack(weight: Tensor, bias: Tensor | None = None) -> Product:
-    """`x @ weight.T + bias`, with the weight copied once into the order that the product reads it in."""
-    if not HAS_ONEDNN:
-        return lambda x: torch.nn.functional.linear(x, weight, bias)
-    blocked = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 512)
-    return lambda x: torch.ops.mkldnn._linear_pointwise(x, blocked, bias, "none", [], "")
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # like `linear`
 
 
 class FrozenLinear:
-    """A linear layer. Each direction is laid out on first use, so blocks below the steered ones pay for only one."""
-
-    def __init__(self, weight: Callable[[], Tensor], bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight, self._bias = weight, bias
 
-    @cached_property
-    def forward(self) -> Product:
-        return prepack(self._weight(), self._bias)
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self._weight, self._bias)
+
+    def backward(self, grad: Tensor) -> Tensor:
+        return grad @ self._weight
+
+
+MakeLinear = Callable[[Tensor, Tensor | None], FrozenLinear]
+
+
+class PrepackedLinear(FrozenLinear):
+    """fp32 through oneDNN, with a copy of the weight for each direction that is used, in the order that it is read."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return onednn(x, self._prepacked, self._bias)
+
+    def backward(self, grad: Tensor) -> Tensor:
+        return super().backward(grad) if len(grad) < PREPACK_ROWS else onednn(grad, self._prepacked_transpose, None)
 
     @cached_property
-    def backward(self) -> Product:
-        return prepack(self._weight().T)
+    def _prepacked(self) -> Tensor:
+        return prepack(self._weight)
+
+    @cached_property
+    def _prepacked_transpose(self) -> Tensor:
+        return prepack(self._weight.T)
+
+
+class UpcastLinear(FrozenLinear):
+    """Half precision on a CPU that is slow at it: a piece of the weight at a time is converted, and used in fp32."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, product: Product = linear, min_rows: float = 0) -> None:
+        super().__init__(weight, bias)
+        self._product, self._min_rows, self._stride = product, min_rows, max(1, PIECE // weight.shape[1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        if len(x) < self._min_rows:
+            return super().forward(x)
+        result, x = x.new_empty(len(x), len(self._weight)), x.float()
+        for rows, piece in self._pieces():
+            result[:, rows] = self._product(x, piece, None if self._bias is None else self._bias[rows].float())
+        return result
+
+    def backward(self, grad: Tensor) -> Tensor:
+        products = (self._product(grad[:, rows].float(), piece.T, None) for rows, piece in self._pieces())
+        return reduce(Tensor.add_, products).to(grad.dtype)
+
+    def _pieces(self) -> Iterator[tuple[slice, Tensor]]:
+        """Each overwrites the one before."""
+        buffer = torch.empty_like(self._weight[: self._stride], dtype=torch.float32)
+        for start in range(0, len(self._weight), self._stride):
+            piece = self._weight[rows := slice(start, start + self._stride)]
+            yield rows, buffer[: len(piece)].copy_(piece)
+
+
+def onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch's own fp32 product is MKL's, which on some AMD processors has a third of this one's speed."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def prepack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 512)

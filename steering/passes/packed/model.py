@@ -1,87 +1,63 @@
-"""The fused blocks and head, put together behind the interface of `steering.passes`."""
+"""The packed path behind the interface that training and recording use."""
 
 from collections.abc import Sequence
 
-import psutil
 import torch
 from torch import Tensor
 
-from steering.model.architecture import find_blocks, is_plain_llama
-from steering.model.language_model import MAX_SENTENCE_TOKENS, LanguageModel
-from steering.passes.packed.block import Block, Saved, only
-from steering.passes.packed.head import Head
-from steering.passes.packed.norm import normalise, normalise_backward
-from steering.passes.packing import Packing, Rows, TokenScores, pack_rows
-
-MAX_POSITIONS = MAX_SENTENCE_TOKENS + 16  # with room for any start context
-CPU = torch.device("cpu")
+from steering.model.language_model import LanguageModel
+from steering.passes.cross_entropy import Sparsity
+from steering.passes.interface import Prefill, TokenScores
+from steering.passes.packed.attention import PackedAttention
+from steering.passes.packed.stack import Stack
+from steering.passes.packing import Packing, Rows, pack_rows
 
 
 class PackedModel:
-    @staticmethod
-    def fits(lm: LanguageModel) -> bool:
-        """The laid-out weights are copies, and take up to twice the model's memory again."""
-        weights = list(lm.model.parameters())
-        is_whole = all(w.is_cpu and w.dtype == torch.float32 and w.numel() for w in weights)  # sharded ones are empty
-        has_room = 4 * sum(w.nbytes for w in weights) < psutil.virtual_memory().available
-        return is_whole and has_room and is_plain_llama(lm.model, MAX_POSITIONS)
+    name, is_packed = "packed", True
+
+    def __init__(self, lm: LanguageModel, layers: Sequence[int], *, int8_backward: bool = False) -> None:
+        self._stack, self._layers = Stack(lm, int8_backward=int8_backward), layers
 
     @torch.no_grad()
-    def __init__(self, lm: LanguageModel, layers: Sequence[int]) -> None:
-        decoder, config = lm.model.get_decoder(), lm.model.config
-        cos, sin = decoder.rotary_emb(torch.empty(0), torch.arange(MAX_POSITIONS)[None])
-        rope = torch.complex(cos, sin)[0, :, : cos.shape[-1] // 2]
-        self._layers, self._epsilon = layers, config.rms_norm_eps
-        self._embedding, self._final_norm = lm.model.get_input_embeddings().weight, decoder.norm.weight
-        self._blocks = [Block(block, config, rope) for block in find_blocks(lm.model)]
-        self._head = Head(lm.model.get_output_embeddings().weight)
+    def prefill(self, rows: Rows, *, record: bool = False) -> Prefill:
+        stack, layers = self._stack, self._layers if record else self._layers[:1]
+        packing = Packing.sharing(rows, [None] * len(rows), stack.device)
+        x, attend = stack.embed(packing.ids(rows)), PackedAttention(packing)
+        steps = stack.run(x, packing.position, attend, range(layers[-1] + 1), {}, packing.row)
+        outputs = [output for layer, (output, _) in enumerate(steps) if layer in layers]
+        return Prefill(packing.split(outputs[0]), packing.split(torch.stack(outputs, dim=1).float()) if record else [])
 
     @torch.no_grad()
-    def residuals(self, rows: Rows) -> Sequence[Tensor]:
-        return self._unsteered(rows, self._layers)
+    def score(
+        self, rows: Rows, prefix_states: Sequence[Tensor], vectors: Tensor, targets: Rows, sparsity: Sparsity
+    ) -> TokenScores:
+        stack, first, counts = self._stack, self._layers[0], [len(row) for row in targets]
+        is_steered = vectors.flatten(1).any(dim=1).tolist()  # rows on their first step have no vector yet
+        packing = Packing.sharing(rows, [row if own else None for row, own in enumerate(is_steered)], stack.device)
+        added = dict(zip(self._layers, vectors.to(stack.dtype).unbind(1), strict=True))
+        upper, backwards = range(first + 1, stack.depth), []
 
-    @torch.no_grad()
-    def prefix_states(self, rows: Rows) -> Sequence[Tensor]:
-        return [row[:, 0] for row in self._unsteered(rows, self._layers[:1])]
-
-    @torch.no_grad()
-    def score(self, rows: Rows, prefix: Sequence[Tensor], vectors: Tensor, targets: Rows, cutoff: float) -> TokenScores:
-        packing, counts = Packing([len(row) for row in rows], CPU), [len(row) for row in targets]
-        first, added = self._layers[0], dict(zip(self._layers, vectors.unbind(1), strict=True))
-        x, saved = torch.cat(list(prefix)), dict[int, Saved]()
-        for layer in range(first, len(self._blocks)):
-            if layer > first:
-                x, saved[layer] = self._blocks[layer].forward(x, packing)
-            if layer in added:
-                x += added[layer].index_select(0, packing.row)
-        normed, scale = normalise(x[packing.last(counts)], self._epsilon)
-        target_ids, target_packing = pack_rows(targets, CPU)
-        losses, is_first_choice, head_gradient = self._head.read(normed * self._final_norm, target_ids, cutoff)
+        x = packing.join(prefix_states) + added[first].index_select(0, packing.row)
+        for output, backward in stack.run(x, packing.position, PackedAttention(packing), upper, added, packing.row):
+            x = output
+            backwards.append(backward)
+        normed, norm_backward = stack.final_norm(x.index_select(0, packing.last(counts)))
+        target_ids, by_target = pack_rows(targets, stack.device)
+        loss = stack.head.cross_entropy(normed, target_ids)
 
         @torch.no_grad()
         def gradient(chosen: list[int]) -> Tensor:
-            going, tokens = packing.only(chosen)
-            _, own = target_packing.only(chosen)
-            grad = torch.zeros(len(tokens), x.shape[1])
-            grad[going.last([counts[row] for row in chosen])] = normalise_backward(
-                head_gradient(own) * self._final_norm, normed[own], scale[own]
-            )
+            going, own = packing.only(chosen), by_target.only(chosen)
+            grad = x.new_zeros(len(going.tokens), x.shape[1])
+            d_normed = stack.head.backward(loss, own.tokens, sparsity)
+            grad[going.packing.last(own.packing.lengths)] = norm_backward(d_normed, own)
             gradients = []
-            for layer in reversed(range(first, len(self._blocks))):
+            for layer in reversed(range(first, stack.depth)):
                 if layer in added:
-                    gradients.append(going.pad_with_zeros(grad).sum(dim=1))
+                    gradients.append(going.packing.sum_rows(grad.float()))
                 if layer > first:
-                    kept = only(saved.pop(layer), torch.tensor(chosen), tokens)
-                    grad = self._blocks[layer].backward(grad, kept, going)
+                    grad = backwards.pop()(grad, going)
             return torch.stack(gradients[::-1], dim=1)
 
-        return TokenScores(losses, is_first_choice, gradient)
-
-    def _unsteered(self, rows: Rows, layers: Sequence[int]) -> Sequence[Tensor]:
-        ids, packing = pack_rows(rows, CPU)
-        x, outputs = self._embedding[ids], []
-        for layer, block in enumerate(self._blocks[: layers[-1] + 1]):
-            x, _ = block.forward(x, packing)
-            if layer in layers:
-                outputs.append(x)
-        return torch.stack(outputs, dim=1).split(packing.lengths)
+        return TokenScores(loss.losses, loss.is_first_choice, gradient)

@@ -91,6 +91,13 @@ def save_every_step():
     saving.FIRST_GAP_SECONDS = saving.LONGEST_GAP_SECONDS = 0
 
 
+def write_in_background():
+    """As on a GPU."""
+    from jobs.work import writer
+
+    writer.writes_in_background = lambda _: True
+
+
 def signal_after(number, steps=0, sentences=0):
     """The worker signals itself, so that it stops at a known place."""
     seen, advance = [], Progress.advance

@@ -33,6 +33,8 @@ def test_the_order_depends_on_neither_row_order_nor_label_spelling():
     assert [row.id for row in take(respelled)] == [row.id for row in take(ROWS)]
 
 
-def test_max_chars_passes_over_long_rows_and_leaves_the_order_as_it_is():
+def test_max_chars_applies_before_the_classes_take_turns():
     rows = rows_of("a", 100, 49) + rows_of("b", 10, 49) + rows_of("b", 90, 50)
-    assert take(rows, limit=20, max_chars=50) == [row for row in take(rows) if len(row.text) == 49][:20]
+    sample = take(rows, limit=20, max_chars=50)
+    assert "".join(row.label for row in sample) == "ab" * 10
+    assert sample == take([row for row in rows if len(row.text) == 49], limit=20)

@@ -8,11 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import LlamaConfig, PreTrainedModel
 
 import steering
 from steering import InputError
-from tests.tiny import tiny_tokenizer
+from steering.evaluation.encoders import load_embedder
+from tests.tiny import SENTENCES, tiny_model, tiny_tokenizer
 
 
 @pytest.fixture
@@ -38,6 +39,36 @@ def test_a_model_too_large_for_memory_gets_its_size_and_the_ways_out_before_any_
     tiny_tokenizer().save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"4402\.2 billion weights.*GB.*--dtype.*--device-map.*--zero3"):
         steering.load(tmp_path)
+
+
+@pytest.mark.parametrize("load", [steering.load, lambda name: load_embedder(str(name), torch.device("cpu"))])
+def test_weights_go_straight_to_their_device_and_no_hub_kernel_is_fetched(model_dir, load, monkeypatch):
+    asked, original = {}, PreTrainedModel.from_pretrained.__func__
+    noting = classmethod(lambda kind, *args, **options: asked.update(options) or original(kind, *args, **options))
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", noting)
+    load(model_dir)
+    assert asked["use_kernels"] is False and list(asked["device_map"]) == [""]
+
+
+def test_a_folder_whose_only_tokenizer_file_is_sentencepieces_loads(folder):
+    import sentencepiece
+
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    with (folder / "tokenizer.model").open("wb") as file:
+        texts = (text for text, _ in SENTENCES)
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=texts, model_writer=file, model_type="bpe", vocab_size=60, minloglevel=2
+        )
+    lm = steering.load(folder)
+    assert lm.tokenizer.decode(lm.encode(["the soup was great"])[0]) == "the soup was great"
+
+
+@pytest.mark.parametrize(("configured", "first"), [(0, "<s>"), (None, "</s>"), (40, "</s>"), (50256, "</s>")])
+def test_a_tokenizer_with_no_bos_takes_the_configs_if_that_is_a_control_token(configured, first):
+    lm = steering.LanguageModel(tiny_model("qwen2", bos_token_id=configured), tiny_tokenizer(bos_token=None))
+    assert lm.tokenizer.decode(lm.first_token()) == first
 
 
 def test_a_gguf_file_gets_the_advice_to_name_its_hub_model(tmp_path):

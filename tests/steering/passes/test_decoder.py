@@ -4,17 +4,19 @@ import torch
 from steering.model.continuation import continue_rows
 from steering.model.hooks import adding
 from steering.model.prompts import prompt_ids
+from steering.passes.batching import BATCH_TOKENS
 from steering.passes.decoder import Decoder
-from tests.tiny import tiny_lm
+from steering.passes.general_decoder import GeneralDecoder, PlainDecoder
+from steering.passes.packed.decoder import PackedDecoder
+from tests.tiny import VARIANTS, roughened, tiny_lm
 
 PROMPTS = ["the soup was", "our room was so good and my coat was a mess", "the band", "the soup was", "a day out was"]
 LAYERS = [2, 3]
 MODELS = {
-    "llama": {},
-    "gpt2": {},
-    "gpt_neox": {},
-    "mistral": {"sliding_window": 6},
-    "gemma2": {"sliding_window": 6, "head_dim": 32, "tie_word_embeddings": False},
+    **{name: (*variant, "packed") for name, variant in VARIANTS.items()},
+    "gpt2": ("gpt2", {}, "general"),
+    "gpt_neox": ("gpt_neox", {}, "general"),
+    "sliding, general": ("mistral", {"sliding_window": 6, "hidden_act": "gelu"}, "general"),
 }
 
 
@@ -32,29 +34,33 @@ def one_at_a_time(lm, prompts, vectors):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_a_shared_batch_gives_the_answers_of_each_row_alone(kind):
-    lm = tiny_lm(kind, **MODELS[kind])
+def test_a_shared_batch_gives_the_answers_of_each_row_alone(kind, monkeypatch):
+    monkeypatch.setitem(BATCH_TOKENS, "cpu", 20)  # so that the prompts are read in several passes
+    kind, changes, path = MODELS[kind]
+    lm = roughened(tiny_lm(kind, **changes))
     prompts, vectors = rows_for(lm)
     lm.model.generation_config.eos_token_id = [1, one_at_a_time(lm, prompts, vectors)[0][-1]]  # so that rows end early
     expected = one_at_a_time(lm, prompts, vectors)
 
     decoder = Decoder(lm)
 
-    assert decoder.has_shortcuts
+    assert decoder.path.name == path
     assert len(set(map(len, expected))) > 1
     assert decoder.answers(prompts, LAYERS, vectors, 12) == expected
 
 
-def test_prompts_with_nothing_in_common_are_answered_too(lm):
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_prompts_with_nothing_in_common_are_answered_too(kind):
+    lm = tiny_lm(kind)
     prompts, vectors = rows_for(lm, template="none")
     assert Decoder(lm).answers(prompts, LAYERS, vectors, 12) == one_at_a_time(lm, prompts, vectors)
 
 
-@pytest.mark.parametrize("has_shortcuts", [True, False])
-def test_losses_are_those_of_the_models_own_forward_pass(lm, has_shortcuts):
+@pytest.mark.parametrize("path", [PackedDecoder, GeneralDecoder, PlainDecoder])
+def test_losses_are_those_of_the_models_own_forward_pass(lm, path):
     prompt, answers = prompt_ids(lm, "the soup"), [[5], [9, 200, 31, 7], [300, 12]]
     decoder = Decoder(lm)
-    decoder.has_shortcuts = has_shortcuts
+    decoder.path = path(lm)
 
     expected = [
         lm.model(torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])).loss.item()
@@ -74,7 +80,27 @@ def test_a_model_whose_rows_do_not_survive_the_shortcuts_gets_the_plain_way(lm, 
 
     decoder = Decoder(lm)
 
-    assert "plain, slower" in caplog.text
+    assert decoder.path.name == "plain"
+    assert "the general path disagrees" in caplog.text
     with adding(lm.model, LAYERS, vectors):
         expected = continue_rows(lm, prompts, 12)
     assert decoder.answers(prompts, LAYERS, vectors, 12) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", MODELS)
+def test_half_precision_keeps_its_fast_path_even_where_two_tokens_nearly_tie(kind, dtype):
+    kind, changes, path = MODELS[kind]
+    lm = tiny_lm(kind, **{**changes, "initializer_range": 0.05})
+    with torch.no_grad():
+        twins = lm.model.get_output_embeddings().weight.view(2, -1, lm.width)
+        twins[1] = twins[0] * (1 + 0.003 * torch.randn_like(twins[0]))
+    lm.model.to(dtype)
+    assert Decoder(lm).path.name == path
+
+
+def test_answers_that_outgrow_a_short_rope_are_the_models_own():
+    kind, changes = VARIANTS["phi3, longrope"]
+    lm = tiny_lm(kind, **{**changes, "original_max_position_embeddings": 20})
+    prompts, vectors = rows_for(lm)
+    assert Decoder(lm).answers(prompts[:1], LAYERS, vectors[:1], 12) == one_at_a_time(lm, prompts[:1], vectors[:1])

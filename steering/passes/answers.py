@@ -1,0 +1,29 @@
+"""The answers of a batch while they are decoded greedily."""
+
+from collections.abc import Collection, Sequence
+
+from torch import Tensor
+
+
+class Answers:
+    def __init__(self, rows: int, ends: Collection[int], max_new_tokens: int, *, keep_logits: bool = False) -> None:
+        self.max_new_tokens, self._ends, self._keep_logits = max_new_tokens, ends, keep_logits
+        self.tokens: list[list[int]] = [[] for _ in range(rows)]
+        self.logits: list[list[Tensor]] = [[] for _ in range(rows)]  # for the self-check
+        self.ended: set[int] = set()
+
+    def extend(self, rows: Sequence[int], logits: Tensor) -> None:
+        """Give each of these rows its first choice, from [row, vocabulary]."""
+        for place, (row, token) in enumerate(zip(rows, logits.argmax(dim=-1).tolist(), strict=True)):
+            if self._keep_logits:
+                self.logits[row].append(logits[place].clone())
+            if token not in self._ends:
+                self.tokens[row].append(token)
+            if token in self._ends or len(self.tokens[row]) >= self.max_new_tokens:
+                self.ended.add(row)
+
+    def going(self, rows: Sequence[int]) -> list[int]:
+        """The places in `rows` of those that have not ended, in the order in which the fewest move in a KV cache."""
+        places = [place for place, row in enumerate(rows) if row not in self.ended]
+        last = [place for place in places if place >= len(places)]
+        return [last.pop() if rows[place] in self.ended else place for place in range(len(places))]

@@ -1,0 +1,95 @@
+"""The loss at the output head, and its gradient with respect to the logits. Every path uses this one rule."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+FP32_LOGITS_AT_A_TIME = {"cpu": 1 << 19, "other": 1 << 26}  # to stay in a CPU's cache; to keep a GPU busy
+GROUP = 32  # the likeliest rivals are sought among the groups with the highest peaks
+
+
+class Sparsity(NamedTuple):
+    """How the gradient approximates. A target's *rivals* are all other tokens.
+
+    The exact gradient lowers each rival by its probability. This one first takes a floor off every probability, and
+    scales what is left back up. Few rivals remain, and none enters with a jump, so rounding has little effect.
+    """
+
+    cutoff: float = 0.0  # the floor, as a share of the likeliest rival's probability
+    max_rivals: int | None = None  # the floor rises until no more remain, which bounds the head's backward pass
+
+
+EXACT = Sparsity()
+
+
+class CrossEntropy:
+    """The losses are exact whatever the sparsity."""
+
+    def __init__(self, logits: Tensor, targets: Tensor, softcap: float | None = None) -> None:
+        """Overwrites `logits`, [target, vocabulary]. With `softcap`, the gradient is that from before the cap."""
+        self._targets, self._softcap = targets[:, None], softcap
+        own = (torch.arange(len(targets), device=targets.device), targets)  # a CPU's `scatter_` would copy all to fp32
+        self._own = logits[own][:, None].float()
+        self._rivals = logits.index_put_(own, logits.new_tensor(-torch.inf))
+        self._stride = max(1, FP32_LOGITS_AT_A_TIME["cpu" if logits.is_cpu else "other"] // logits.shape[1])
+        self._peaks, self._best, totals = _summary(logits, self._stride)
+        self._lead = self._best + totals.log() - self._own  # the log odds of all rivals together
+        self.losses = softplus(self._lead)[:, 0]
+        self.is_first_choice = (self._own > self._best)[:, 0]  # half precision makes ties, and a tie is no win
+
+    def sparse_grad(self, chosen: Tensor, sparsity: Sparsity) -> tuple[Tensor, Tensor]:
+        """For the `chosen` targets, some tokens and the gradient at their logits: two of [chosen, rival + 1]."""
+        assert sparsity.max_rivals
+        logits, tokens = self._likeliest(chosen, sparsity.max_rivals + 1)
+        odds = (logits - self._best[chosen]).exp()
+        floor = odds[:, -1:].clamp(sparsity.cutoff, 0.999)  # under 1, so that rivals which all tie still count
+        weights = (odds[:, :-1] - floor).relu()
+        missing = self._lead[chosen].sigmoid()  # the rivals' probability
+        grad = torch.cat([weights * (missing / weights.sum(dim=1, keepdim=True)), -missing], dim=1)
+        logits = torch.cat([logits[:, :-1], self._own[chosen]], dim=1)
+        return torch.cat([tokens[:, :-1], self._targets[chosen]], dim=1), self._uncapped(grad, logits)
+
+    def dense_grad(self, chosen: Tensor, sparsity: Sparsity) -> Tensor:
+        """The same as [chosen, vocabulary], in the logits' dtype."""
+        dense = self._rivals.new_zeros(len(chosen), self._rivals.shape[1])
+        if sparsity.max_rivals:
+            tokens, grad = self.sparse_grad(chosen, sparsity)
+            rows = torch.arange(len(chosen), device=chosen.device)[:, None]
+            return dense.index_put_((rows, tokens), grad.to(dense.dtype), accumulate=True)
+        for part, rows in zip(dense.split(self._stride), chosen.split(self._stride), strict=True):
+            logits, targets, missing = self._rivals[rows].float(), self._targets[rows], self._lead[rows].sigmoid()
+            weights = (logits - self._best[rows]).exp_().sub_(sparsity.cutoff).relu_()
+            grad = weights.mul_(missing / weights.sum(dim=1, keepdim=True)).scatter_(1, targets, -missing)
+            part.copy_(self._uncapped(grad, logits.scatter_(1, targets, self._own[rows])))
+        return dense
+
+    def _likeliest(self, chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """`topk` of the rivals' logits, which over a whole vocabulary would cost a CPU as much as the head itself."""
+        vocabulary, groups = self._rivals.shape[1], self._peaks.shape[1]
+        best = self._peaks[chosen].topk(min(count, groups), sorted=False).indices
+        grouped = _grouped(self._rivals)[chosen[:, None], :, best].flatten(1)
+        candidates = torch.cat([grouped, self._rivals[chosen, groups * GROUP :]], dim=1)
+        logits, order = candidates.float().topk(min(count, vocabulary))
+        in_group = best.gather(1, (order // GROUP).clamp(max=best.shape[1] - 1)) + groups * (order % GROUP)
+        return logits, torch.where(order < grouped.shape[1], in_group, order - grouped.shape[1] + groups * GROUP)
+
+    def _uncapped(self, grad: Tensor, logits: Tensor) -> Tensor:
+        return grad * (1 - (logits / self._softcap).square().clamp(max=1)) if self._softcap else grad
+
+
+def _grouped(logits: Tensor) -> Tensor:
+    """A view as [target, member, group], less the last few tokens. Strided groups make their peaks quick to find."""
+    members = min(GROUP, logits.shape[1])
+    return logits[:, : logits.shape[1] // members * members].unflatten(1, (members, -1))
+
+
+def _summary(logits: Tensor, stride: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each group's peak, the highest logit, and the sum of the odds against that one."""
+    peaks = _grouped(logits).amax(dim=1)
+    best = peaks.amax(dim=1, keepdim=True).maximum(logits[:, -GROUP:].amax(dim=1, keepdim=True)).float()
+    buffer, totals = torch.empty_like(logits[:stride], dtype=torch.float32), torch.empty_like(best)
+    for part, own_best, total in zip(*(t.split(stride) for t in (logits, best, totals)), strict=True):
+        torch.sum(buffer[: len(part)].copy_(part).sub_(own_best).exp_(), dim=1, keepdim=True, out=total)
+    return peaks, best, totals

@@ -1,0 +1,68 @@
+"""Decoding on the packed path. Prompts are read in one pass, and what they share under one vector is read once."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from steering.model.devices import without_cudnn_attention
+from steering.model.language_model import LanguageModel
+from steering.passes.answers import Answers
+from steering.passes.batching import BATCH_TOKENS
+from steering.passes.packed.attention import Attend, PackedAttention
+from steering.passes.packed.kv_cache import PackedKVCache
+from steering.passes.packed.stack import Stack
+from steering.passes.packing import Packing, Rows, pack_rows
+
+PREFILL_BATCHES = 4  # a prefill takes so many batches of padded tokens, since most of those are shared
+
+
+class PackedDecoder:
+    name = "packed"
+
+    def __init__(self, lm: LanguageModel) -> None:
+        self._stack = Stack(lm)
+
+    @without_cudnn_attention()
+    def answer(self, prompts: Rows, layers: Sequence[int], vectors: Tensor, answers: Answers) -> None:
+        stack, groups = self._stack, vectors.cpu().unique(dim=0, return_inverse=True)[1].tolist()
+        live = sorted(range(len(prompts)), key=lambda row: (groups[row], list(prompts[row])))
+
+        def added(rows: list[int]) -> dict[int, Tensor]:
+            return dict(zip(layers, vectors[rows].to(stack.dtype).unbind(1), strict=True))
+
+        lengths = [len(prompts[row]) for row in live]
+        cache = PackedKVCache(lengths, answers.max_new_tokens, stack.dtype, stack.device)
+        stride = max(1, PREFILL_BATCHES * BATCH_TOKENS[stack.device.type] // max(lengths))
+        for start in range(0, len(live), stride):
+            rows = live[start : start + stride]
+            texts = [prompts[row] for row in rows]
+            packing = Packing.sharing(texts, [groups[row] for row in rows], stack.device)
+            attend = PackedAttention(packing, keep=partial(cache.fill, start))
+            x = self._final_states(packing.ids(texts), packing.position, attend, added(rows), packing.row)
+            answers.extend(rows, stack.head.logits(x[packing.last([1] * len(rows))]))
+
+        while going := answers.going(live):
+            cache.keep(going)
+            live = [live[place] for place in going]
+            ids = torch.tensor([answers.tokens[row][-1] for row in live], device=stack.device)
+            x = self._final_states(ids, cache.positions, cache.attend, added(live), cache.rows)
+            answers.extend(live, stack.head.logits(x))
+            cache.advance()
+
+    def losses(self, prompt: Sequence[int], answers: Rows) -> list[float]:
+        stack, rows = self._stack, [[*prompt, *answer[:-1]] for answer in answers]
+        packing = Packing.sharing(rows, [None] * len(rows), stack.device)
+        x = self._final_states(packing.ids(rows), packing.position, PackedAttention(packing), {}, packing.row)
+        targets, by_answer = pack_rows(answers, stack.device)
+        sums = by_answer.sum_rows(stack.head.cross_entropy(x[packing.last(by_answer.lengths)], targets).losses)
+        return [total / length for total, length in zip(sums.tolist(), by_answer.lengths, strict=True)]
+
+    def _final_states(
+        self, ids: Tensor, positions: Tensor, attend: Attend, added: Mapping[int, Tensor], rows: Tensor
+    ) -> Tensor:
+        stack = self._stack
+        [(x, _)] = deque(stack.run(stack.embed(ids), positions, attend, range(stack.depth), added, rows), maxlen=1)
+        return stack.final_norm(x)[0]

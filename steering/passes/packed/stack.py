@@ -1,0 +1,50 @@
+"""A model's embedding, blocks and head, on packed tokens. Training, recording and decoding all run on this."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from steering.model.architecture import find_blocks
+from steering.model.language_model import LanguageModel
+from steering.passes.packed.attention import Attend, Rope
+from steering.passes.packed.block import Block
+from steering.passes.packed.families import FAMILIES
+from steering.passes.packed.head import Head
+from steering.passes.packed.int8 import Int8Backward
+from steering.passes.packed.norm import Backward, RMSNorm
+from steering.passes.packed.tuning import fastest_products
+
+
+class Stack:
+    @torch.no_grad()
+    def __init__(self, lm: LanguageModel, *, int8_backward: bool = False) -> None:
+        model, config = lm.model, lm.model.config.get_text_config()
+        family, decoder, head = FAMILIES[config.model_type], model.get_decoder(), model.get_output_embeddings()
+        exact = fastest_products(model).linear
+        linear = partial(Int8Backward, exact=exact) if int8_backward else exact
+        self.device, self.dtype, self.depth = lm.device, head.weight.dtype, lm.depth
+        self.embed = model.get_input_embeddings()
+        self._rotary = decoder.rotary_emb
+        self._blocks = [Block(block, layer, config, linear) for layer, block in enumerate(find_blocks(model))]
+        self.final_norm = RMSNorm(decoder.norm, config.rms_norm_eps, family.norm_offset)
+        softcap = getattr(model.config, "final_logit_softcapping", None) if family.caps_logits else None
+        self.head = Head(head, softcap, exact)
+
+    def run(
+        self, x: Tensor, positions: Tensor, attend: Attend, layers: range, added: Mapping[int, Tensor], rows: Tensor
+    ) -> Iterator[tuple[Tensor, Backward]]:
+        """Each layer's output and backward pass. `added` has [row, hidden] by layer, and `rows` is each token's row."""
+        ropes = {kind: self._rope(x, positions, kind) for kind in {block.rope_kind for block in self._blocks}}
+        for layer in layers:
+            block = self._blocks[layer]
+            x, backward = block(x, ropes[block.rope_kind], attend)
+            if layer in added:
+                x += added[layer].index_select(0, rows)
+            yield x, backward
+
+    def _rope(self, x: Tensor, positions: Tensor, kind: str | None) -> Rope:
+        """From the model's own module, whose tables hold each angle twice."""
+        tables = self._rotary(x, positions[None], *([kind] if kind else []))
+        return Rope(*(table[0, :, None, : table.shape[-1] // 2].float().contiguous() for table in tables))

@@ -1,0 +1,124 @@
+"""What a GPU runs, on the pretend one of `tests.pretend_gpu`."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import steering
+import trainer
+from steering.evaluation.answering import Answerer, Question
+from steering.model.sentences import Sentence, numbered, tokenised
+from steering.passes.batching import Queue, bytes_per_token, default_batch_tokens
+from steering.passes.packed import tuning
+from tests.pretend_gpu import GPU, PretendGpu, WrongDevice, is_on_gpu, marked, tensors_in
+from tests.tiny import SENTENCES, VARIANTS, tiny_lm
+from trainer.engine import Engine
+from trainer.prefixes import Recorder
+from trainer.recipes import make_plan
+
+FEW = SENTENCES[:6]
+MODELS = {**{name: VARIANTS[name] for name in ("llama, biases", "gemma2", "gemma3", "phi3")}, "gpt2": ("gpt2", {})}
+
+
+@pytest.fixture
+def free(monkeypatch):
+    """The pretend GPU's bytes: those that the driver has free, and those in torch's cache."""
+    sizes = {"driver": 1 << 30, "cached": 0}
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (sizes["driver"], None))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: sizes["cached"] + 7)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 7)
+    return sizes
+
+
+def on_gpu(lm):
+    marked([*lm.model.parameters(), *lm.model.buffers()])
+    return lm
+
+
+def test_the_pretend_gpu_finds_a_tensor_on_the_wrong_device():
+    with PretendGpu():
+        there = torch.ones(3, device=GPU)
+        assert ((there + there.new_ones(3) * torch.tensor(2)).device, there.cpu().is_cpu) == (GPU, True)
+        for mistake in (lambda: there + torch.ones(3), lambda: torch.ones(3)[there.long()], there.numpy):
+            with pytest.raises(WrongDevice):
+                mistake()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("model", MODELS)
+def test_training_resuming_recording_and_answering_keep_every_tensor_on_its_device(model, dtype, free, caplog):
+    lm = tiny_lm(MODELS[model][0], **MODELS[model][1])
+    lm.model.to(dtype)
+    on_gpu(lm)
+    with PretendGpu():
+        assert lm.device == GPU
+        plan, recorder = make_plan(lm, max_steps=2), Recorder("mean", {"0", "1"})
+        sentences = list(tokenised(lm, numbered(FEW), plan.start_ids))
+        first = Engine(lm, plan, sentences, batch_tokens=12, recorder=recorder)
+        next(iter(first))
+        results = [result for ended in Engine(lm, plan, sentences, saved=first.unfinished()) for result in ended]
+        results += trainer.train(lm, FEW, recipe="paper", max_steps=1)
+        style = steering.style_vectors(steering.record(lm, FEW, layers=[2]))["positive"]
+        questions = [Question(text, size * style.vector) for text, _ in FEW[1:4] for size in (0, 1)]
+        replies = Answerer(lm, [2], None, None, 4, {}).replies(questions)
+
+    assert first.path.passes.name == ("general" if model == "gpt2" else "packed")
+    assert "slower" not in caplog.text
+    assert (len(results), len(replies)) == (12, 6)
+    assert not any(is_on_gpu(item.vector) for item in [*results, *recorder.activations, style])
+
+
+def test_a_gpu_holds_no_copy_of_the_weights_and_its_batch_follows_its_free_memory(lm, free):
+    on_gpu(lm)
+    with PretendGpu():
+        assert tuning.fastest_products(lm.model) == tuning.Products()
+        free["driver"] = 10_000_000
+        small = default_batch_tokens(lm, [1])
+        assert 5_000_000 < small * bytes_per_token(lm, [1]) < 10_000_000
+        assert default_batch_tokens(lm, [4]) > small  # fewer blocks are saved for the backward pass
+        free["cached"] = 10_000_000
+        assert default_batch_tokens(lm, [1]) == pytest.approx(2 * small, abs=1)
+        free["driver"] = 1 << 40
+        assert default_batch_tokens(lm, [1]) == 16384
+
+
+class PeakBytes(TorchDispatchMode):
+    def __init__(self, model):
+        super().__init__()
+        self.peak = 0
+        self._weights, self._live = {w.untyped_storage() for w in model.parameters()}, weakref.WeakSet()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self._live.update({tensor.untyped_storage() for tensor in tensors_in(result)} - self._weights)
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._live))
+        return result
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("gemma3_text", {}), ("llama", {"hidden_act": "gelu"})])
+def test_the_estimate_of_a_tokens_memory_covers_a_real_step(kind, changes, monkeypatch):
+    monkeypatch.setattr(tuning, "half_precision_products", lambda _: tuning.Products())
+    shape = {"num_hidden_layers": 16, "intermediate_size": 448, "vocab_size": 4000, "head_dim": 32}  # as in an 8B
+    lm = tiny_lm(kind, **shape, **changes, initializer_range=0.02)
+    lm.model.bfloat16()
+    sentences = [(f"{text}, {other}", "a") for (text, _), (other, _) in zip(SENTENCES, SENTENCES[::-1], strict=True)]
+    results = trainer.train(lm, sentences, layers=[2, 3, 4], max_steps=2, batch_tokens=900)
+    with PeakBytes(lm.model) as memory:
+        next(results)
+    assert 0.4 < memory.peak / (900 * bytes_per_token(lm, [2, 3, 4])) < 1.2
+
+
+def sentences_of(*lengths):
+    return [Sentence(str(place), "", "", [5] * length) for place, length in enumerate(lengths)]
+
+
+@pytest.mark.parametrize(("is_packed", "taken"), [(True, 11), (False, 5)])
+def test_a_long_row_among_short_ones_costs_the_packed_path_only_the_padding_of_attention(is_packed, taken):
+    assert len(Queue(sentences_of(*[2] * 50), 0, is_packed).take(60, beside=sentences_of(10))) == taken
+
+
+def test_the_sort_window_grows_with_the_batch():
+    batch = Queue(sentences_of(*[1, 9] * 10_000), 0, is_packed=True).take(8000)
+    assert [len(sentence.token_ids) for sentence in batch].count(1) == 4000

@@ -1,0 +1,105 @@
+"""Every matrix product, whichever this processor would choose."""
+
+import gc
+from functools import partial
+
+import pytest
+import torch
+
+import trainer
+from steering.passes.packed import int8, linear, tuning
+from steering.passes.packed.int8 import Int8Backward
+from steering.passes.packed.linear import FrozenLinear, UpcastLinear
+from steering.passes.packed.tuning import Products
+from tests.tiny import SENTENCES, tiny_lm
+
+HALF = [torch.bfloat16, torch.float16]
+WAYS = {"native": FrozenLinear, "upcast": UpcastLinear, "int8": Int8Backward}
+if tuning.has_onednn():
+    WAYS["upcast, oneDNN"] = partial(UpcastLinear, product=linear.onednn)
+
+
+@pytest.fixture(autouse=True)
+def uneven_pieces(monkeypatch):
+    monkeypatch.setattr(linear, "PIECE", 3000)
+    monkeypatch.setattr(int8, "PIECE", 1000)
+
+
+def errors(found, true):
+    return (found.double() - true).norm(dim=1) / true.norm(dim=1)
+
+
+@pytest.mark.parametrize("dtype", HALF)
+@pytest.mark.parametrize("way", WAYS)
+def test_both_directions_are_right_for_rows_of_any_size(way, dtype):
+    torch.manual_seed(0)
+    weight, bias = (torch.randn(100, 72) * torch.logspace(-2, 0, 100)[:, None]).to(dtype), torch.randn(100).to(dtype)
+    weight[7] = 0
+    x, grad = ((torch.randn(40, size) * torch.logspace(-3, 1, 40)[:, None]).to(dtype) for size in (72, 100))
+    product = WAYS[way](weight, bias)
+    forward, backward = product.forward(x), product.backward(grad)
+    assert forward.dtype == backward.dtype == dtype
+    assert errors(forward, x.double() @ weight.double().T + bias).max() < 0.005
+    assert errors(backward, grad.double() @ weight.double()).max() < (0.03 if way == "int8" else 0.005)
+
+
+def test_an_int8_row_that_is_zero_or_not_finite_harms_no_other():
+    product, grad = Int8Backward(torch.randn(64, 32).bfloat16(), None), torch.randn(4, 64).bfloat16()
+    clean = product.backward(grad)
+    grad[0], grad[1, 3] = 0, torch.nan
+    found = product.backward(grad)
+    assert not found[0].any() and found[1].isnan().all() and torch.equal(found[2:], clean[2:])
+
+
+@pytest.fixture
+def int8_calls(monkeypatch):
+    """As on a processor where converting and int8 both pay."""
+    monkeypatch.setattr(tuning, "half_precision_products", lambda _: Products(UpcastLinear, int8_pays=True))
+    calls, backward = [], Int8Backward.backward
+    monkeypatch.setattr(Int8Backward, "backward", lambda *args: calls.append(1) or backward(*args))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("dtype", "recipe", "uses_int8"),
+    [(torch.bfloat16, "fast", True), (torch.bfloat16, "paper", False), (torch.float32, "fast", False)],
+)
+def test_only_the_fast_recipe_in_half_precision_rounds_to_int8(lm, dtype, recipe, uses_int8, int8_calls):
+    lm.model.to(dtype)
+    results = trainer.train(lm, SENTENCES[:4], recipe=recipe, max_steps=30)
+    int8_calls.clear()
+    assert all(result.exact or recipe == "paper" for result in list(results))
+    assert bool(int8_calls) == uses_int8
+
+
+def test_an_int8_gradient_that_is_too_coarse_is_not_used_and_the_path_stays_packed(lm, int8_calls, monkeypatch, caplog):
+    monkeypatch.setattr(int8, "_peaks", lambda matrix: 100 * matrix.abs().amax(dim=1, keepdim=True))
+    lm.model.bfloat16()
+    results = trainer.train(lm, SENTENCES[:4])
+    int8_calls.clear()
+    assert all(result.exact for result in results)
+    assert not int8_calls and not caplog.text
+
+
+@pytest.mark.parametrize("kind", ["llama", "phi3"])
+def test_half_precision_weights_are_held_once(kind, int8_calls):
+    def held():
+        gc.collect()
+        tensors = (t for t in gc.get_objects() if issubclass(type(t), torch.Tensor) and t.layout == torch.strided)
+        return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
+
+    lm = tiny_lm(kind, hidden_size=256, intermediate_size=1024)
+    lm.model.bfloat16()
+    before, results = held(), trainer.train(lm, SENTENCES[:2], layers=[0], max_steps=2)
+    next(results)
+    assert held() - before < 0.1 * sum(weight.nbytes for weight in lm.model.parameters())
+
+
+def test_a_torch_without_the_private_products_says_so_and_goes_on(monkeypatch, caplog):
+    monkeypatch.delattr(torch, "_int_mm")
+    assert not tuning.half_precision_products.__wrapped__(torch.bfloat16).int8_pays
+    assert "int8 product failed" in caplog.text
+    if tuning.has_onednn():
+        monkeypatch.setattr(tuning, "prepack", lambda weight: torch.ops.mkldnn.withdrawn(weight))
+        assert not tuning.has_onednn.__wrapped__()
+        assert "oneDNN product failed" in caplog.text
