@@ -38,6 +38,9 @@ def surface():
     for name, command in build_parser()[1].items():
         words = (word for action in command._actions for word in action.option_strings or [action.dest])
         found[f"stylevec {name}"] = sorted(words)
+        flags = (action for action in command._actions if action.dest != "help")
+        defaults = {(action.option_strings or [action.dest])[-1]: action.default for action in flags}
+        found[f"stylevec {name} defaults"] = json.loads(json.dumps(defaults))
     return found
 
 
