@@ -16,9 +16,9 @@ import trainer
 from benchmarks.baselines import Attempt, paper_steps, plain_loop
 from benchmarks.measuring import Measured, measure, product_rates
 from benchmarks.random_model import random_7b, random_sentences
-from jobs.console import table
+from jobs.cli.console import table
+from jobs.cli.flags import DEFAULT_MODEL, add_model_flags, positive_int
 from jobs.corpus import add_corpus_flags, add_selection_flags, corpus_from, select
-from jobs.flags import DEFAULT_MODEL, add_model_flags, positive_int
 from jobs.models import load_model
 from steering.model.architecture import find_blocks
 from steering.model.devices import choose_device, choose_dtype

@@ -7,18 +7,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from jobs.cli.comparison_summary import summary
+from jobs.compare.cache import ComparisonCache
+from jobs.compare.candidates import Candidate, contrast_method, stored_methods
 from jobs.compare.contest import contest, recommend
 from jobs.compare.costs import answering_cost, losses, making_cost
-from jobs.compare.files import write_answers, write_json
 from jobs.compare.geometry import geometry
-from jobs.compare.memory import Memory
-from jobs.compare.methods import Method, contrast_method, stored_methods
 from jobs.compare.notes import notes_on
 from jobs.compare.probing import probe_run
 from jobs.compare.protocol import Protocol, check_flags
-from jobs.compare.report import write_report
-from jobs.compare.terminal import summary
 from jobs.models import load_model
+from jobs.report.files import write_answers, write_json
+from jobs.report.html import write_report
 from jobs.run.folder import Run
 from jobs.run.tally import training_tally
 from steering.errors import InputError
@@ -42,11 +42,11 @@ def compare(run: Run, args: Namespace, loaded: Callable[[], LanguageModel] | Non
             f"{run.path} is unfinished and has no style vectors yet. Resume it, or make them from what it has with "
             "`stylevec aggregate`."
         )
-    memory = Memory(run.path)
-    memory.save()  # a folder that cannot be written fails here, before the long work
+    cache = ComparisonCache(run.path)
+    cache.save()  # a folder that cannot be written fails here, before the long work
     lm = loaded() if loaded else load_model(args, manifest.model, manifest.revision, manifest.dtype)
     layers = sorted({*manifest.layers, *(layer for method in methods for layer in method.run.manifest.layers)})
-    answerer = Answerer(lm, layers, args.prompt_template, args.system, args.max_new_tokens, memory.replies, memory.save)
+    answerer = Answerer(lm, layers, args.prompt_template, args.system, args.max_new_tokens, cache.replies, cache.save)
     prompts = [prompt for own in protocol.prompts for prompt in own.sweep + own.test]
     answerer.require_room(prompts, list(protocol.requests.values()))
 
@@ -58,7 +58,7 @@ def compare(run: Run, args: Namespace, loaded: Callable[[], LanguageModel] | Non
 
     log.info("Comparing %s on %s (%s)", ", ".join(method.name for method in methods), lm.device, manifest.dtype)
     findings, answers = contest(run, methods, answerer, protocol, args)
-    findings |= probe_run(run, methods, lm, memory)
+    findings |= probe_run(run, methods, lm, cache)
     findings |= {"geometry": geometry(methods), "losses": losses(run), "cost": _cost_rows(costs, answers)}
     findings["notes"] = notes_on(run, methods, protocol, findings["judges"]) + findings["notes"]
     comparison = _heading(run, methods, protocol, args) | findings
@@ -72,7 +72,7 @@ def compare(run: Run, args: Namespace, loaded: Callable[[], LanguageModel] | Non
     print(summary(run.path, comparison), flush=True)
 
 
-def _heading(run: Run, methods: Sequence[Method], protocol: Protocol, args: Namespace) -> dict[str, Any]:
+def _heading(run: Run, methods: Sequence[Candidate], protocol: Protocol, args: Namespace) -> dict[str, Any]:
     return {
         "format": FORMAT,
         **{name: getattr(run.manifest, name) for name in ("model", "revision", "dtype", "layers", "recipe")},

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from jobs.compare.candidates import Candidate
 from jobs.compare.judging import load_judges
-from jobs.compare.methods import Method
 from jobs.compare.protocol import Protocol
 from jobs.compare.results import Row, score_rows, verdict
 from jobs.run.folder import Run
@@ -21,7 +21,7 @@ from steering.style import StyleVector, as_metadata
 
 
 def contest(
-    run: Run, methods: Sequence[Method], answerer: Answerer, protocol: Protocol, args: Namespace
+    run: Run, methods: Sequence[Candidate], answerer: Answerer, protocol: Protocol, args: Namespace
 ) -> tuple[dict[str, Any], list[Answer]]:
     """Its part of compare.json, and all the answers."""
     embed = load_embedder(args.embedding_model, answerer.lm.device)
@@ -55,7 +55,7 @@ def contest(
     return {**findings, "judges": accuracies}, swept + tested
 
 
-def recommend(run: Run, methods: Sequence[Method], best: Sequence[Row]) -> None:
+def recommend(run: Run, methods: Sequence[Candidate], best: Sequence[Row]) -> None:
     """Write each strength into its style vector's file, for `generate`. Other runs are left as they are."""
     own = {method.name: method for method in methods if method.run is run}
     for row in best:
@@ -66,7 +66,7 @@ def recommend(run: Run, methods: Sequence[Method], best: Sequence[Row]) -> None:
                 replace(style, metadata={**style.metadata, **as_metadata(strength=row["strength"])}).save(path)
 
 
-def _distinct(methods: Sequence[Method]) -> tuple[dict[Arm, StyleVector], dict[Arm, str]]:
+def _distinct(methods: Sequence[Candidate]) -> tuple[dict[Arm, StyleVector], dict[Arm, str]]:
     """The vectors to sweep, and for every vector the first method that has it."""
     styles: dict[Arm, StyleVector] = {}
     firsts, sizes = {}, dict[Arm, StyleVector]()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jobs.compare.methods import Method, loss_limit
+from jobs.compare.candidates import Candidate, loss_limit
 from jobs.run.folder import Run
 from jobs.run.tally import recording_tally, training_tally
 from steering.evaluation.scores import Answer
@@ -15,7 +15,7 @@ from steering.evaluation.scores import Answer
 BINS_UNDER_THE_LIMIT = 20
 
 
-def making_cost(method: Method) -> dict[str, Any]:
+def making_cost(method: Candidate) -> dict[str, Any]:
     """Training reads a sentence once for each step, kept or not. Recording's time is shared out by tokens."""
     run = method.run
     if method.parts is run.sentences:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from jobs.compare.methods import Method
+from jobs.compare.candidates import Candidate
 from jobs.run.tables import vectors_of
 from steering.evaluation.geometry import cosine, sentences_to_settle
 from steering.means import ClassSums
 
 
-def geometry(methods: Sequence[Method]) -> dict[str, list[dict[str, Any]]]:
+def geometry(methods: Sequence[Candidate]) -> dict[str, list[dict[str, Any]]]:
     vectors = []
     for method in methods:
         agreements = _agreements(method)
@@ -45,7 +45,7 @@ def geometry(methods: Sequence[Method]) -> dict[str, list[dict[str, Any]]]:
     }
 
 
-def _agreements(method: Method) -> dict[str, float | None]:
+def _agreements(method: Candidate) -> dict[str, float | None]:
     """By label, the cosine between the style vectors of two halves. All rows count, and none is held."""
     if not method.parts:
         return {}

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from jobs.compare.methods import Method
+from jobs.compare.candidates import Candidate
 from jobs.compare.protocol import Protocol
 from jobs.compare.results import Row
-from jobs.corpus import printable
 from jobs.run.folder import Run
+from jobs.wording import printable
 from steering.evaluation.prompt_sets import ENOUGH_TEST_PROMPTS
 
 WEAK_JUDGE = 0.3  # of the way from chance to no mistakes
 
 
-def notes_on(run: Run, methods: Sequence[Method], protocol: Protocol, judges: Sequence[Row]) -> list[str]:
+def notes_on(run: Run, methods: Sequence[Candidate], protocol: Protocol, judges: Sequence[Row]) -> list[str]:
     notes = []
     if not run.manifest.pooling:
         notes.append("The run has no activation vectors to compare with. `stylevec activations` adds them.")

@@ -8,11 +8,11 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from jobs.compare.memory import Memory
-from jobs.compare.methods import ACTIVATION, Method
-from jobs.corpus import printable
+from jobs.compare.cache import ComparisonCache
+from jobs.compare.candidates import ACTIVATION, Candidate
 from jobs.run.folder import Run
 from jobs.run.tables import sentences_of, vectors_of
+from jobs.wording import printable
 from steering.evaluation.probes import TOO_FEW, Probe, every_layer
 from steering.model.language_model import LanguageModel
 
@@ -24,13 +24,13 @@ EVERY_LAYER_SENTENCES = 600
 Findings = dict[str, list[Any]]  # `probe`, `roc` and `notes` of compare.json
 
 
-def probe_run(run: Run, methods: Sequence[Method], lm: LanguageModel, memory: Memory) -> Findings:
+def probe_run(run: Run, methods: Sequence[Candidate], lm: LanguageModel, cache: ComparisonCache) -> Findings:
     found = [_stored(method) for method in methods if method.parts and method.name != ACTIVATION]
-    found.append(_every_layer(run, lm, memory))
+    found.append(_every_layer(run, lm, cache))
     return {name: [item for findings in found for item in findings[name]] for name in found[0]}
 
 
-def _stored(method: Method) -> Findings:
+def _stored(method: Candidate) -> Findings:
     assert method.parts
     rows, vectors = method.rows.slice(0, STORED_SENTENCES), dict[str, torch.Tensor]()
     for table in method.parts.rows(rows["id"].to_pylist()):
@@ -42,17 +42,17 @@ def _stored(method: Method) -> Findings:
     return _findings(method.name, probe, rows, layers, layers[len(layers) // 2])
 
 
-def _every_layer(run: Run, lm: LanguageModel, memory: Memory) -> Findings:
+def _every_layer(run: Run, lm: LanguageModel, cache: ComparisonCache) -> Findings:
     manifest, rows = run.manifest, run.activation_selection.slice(0, EVERY_LAYER_SENTENCES)
     pooling = manifest.pooling or "last"
     key = hashlib.sha256(repr((pooling, rows["id"].to_pylist())).encode()).hexdigest()[:24]
-    if key not in memory.probes:
+    if key not in cache.probes:
         log.info("Probing %d layers on %d sentences", lm.depth, len(rows))
         probe = every_layer(lm, sentences_of(rows, lm, manifest.start_ids), manifest.start_ids, pooling)
         middle = manifest.layers[len(manifest.layers) // 2]
-        memory.probes[key] = _findings(ACTIVATION, probe, rows, range(lm.depth), middle)
-        memory.save()
-    return memory.probes[key]
+        cache.probes[key] = _findings(ACTIVATION, probe, rows, range(lm.depth), middle)
+        cache.save()
+    return cache.probes[key]
 
 
 def _findings(method: str, probe: Probe, rows: pa.Table, layers: Sequence[int], shown: int) -> Findings:

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from jobs.corpus import printable
-from jobs.corpus.wording import listed
 from jobs.run import corpus_file, manifest
 from jobs.run.folder import Run
 from jobs.run.styles import read_styles
+from jobs.wording import listed, printable
 from steering.errors import InputError
 from steering.evaluation.baselines import default_request
 from steering.evaluation.encoders import classifier_labels, encoder_config

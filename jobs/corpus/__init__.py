@@ -3,7 +3,7 @@
 from jobs.corpus.corpus import Corpus, Row
 from jobs.corpus.flags import add_corpus_flags, add_selection_flags, corpus_from, reading_flags_given
 from jobs.corpus.selection import select
-from jobs.corpus.wording import printable
+from jobs.wording import printable
 
 __all__ = [
     "Corpus",

@@ -10,10 +10,10 @@ from sentencex import segment
 
 from jobs.corpus import limits
 from jobs.corpus.corpus import Corpus, Row, skip_lines
-from jobs.corpus.doubts import doubts_about
 from jobs.corpus.options import Options
 from jobs.corpus.source import Place, Source
-from jobs.corpus.wording import listed, quoted
+from jobs.corpus.warnings import warnings_about
+from jobs.wording import listed, quoted
 from steering.errors import InputError
 
 
@@ -37,7 +37,7 @@ def combine(sources: Sequence[Source], options: Options) -> Corpus:
     notices = [notice for source in sources for notice in source.notices]
     notices += _case_notices(names for label, names in spellings.items() if label not in excluded)
     described = [f"{source.name} ({', '.join(source.facts)})" for source in sources]
-    return Corpus(kept, described, skip_lines(sources), notices + doubts_about(kept, options))
+    return Corpus(kept, described, skip_lines(sources), notices + warnings_about(kept, options))
 
 
 def _texts(source: Source, excluded: dict[str, str], options: Options) -> Iterator[tuple[Place, str, str]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jobs.corpus.source import Source
-from jobs.corpus.wording import counted, excerpt, listed
+from jobs.wording import counted, excerpt, listed
 
 
 class Row(NamedTuple):

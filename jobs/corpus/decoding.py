@@ -8,7 +8,7 @@ from charset_normalizer import from_bytes
 
 from jobs.corpus import limits
 from jobs.corpus.source import Source
-from jobs.corpus.wording import quoted
+from jobs.wording import quoted
 from steering.errors import InputError
 
 _MARKS = {

@@ -6,7 +6,7 @@ from io import BytesIO
 from pathlib import Path
 
 from jobs.corpus import limits
-from jobs.corpus.wording import cause, printable
+from jobs.wording import cause, printable
 from steering.errors import InputError
 
 _GZIP = b"\x1f\x8b"

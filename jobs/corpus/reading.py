@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from jobs.corpus import paper
 from jobs.corpus.decoding import decode
-from jobs.corpus.delimited import read_delimited
 from jobs.corpus.files import name_of, read_bytes, unpacked_name
-from jobs.corpus.json_tables import read_json
 from jobs.corpus.options import Options
-from jobs.corpus.plain_text import read_documents, read_folder, read_lines, read_text
+from jobs.corpus.readers import paper
+from jobs.corpus.readers.delimited import read_delimited
+from jobs.corpus.readers.json_tables import read_json
+from jobs.corpus.readers.plain_text import read_documents, read_folder, read_lines, read_text
 from jobs.corpus.source import Source
-from jobs.corpus.wording import cause, printable, quoted
+from jobs.wording import cause, printable, quoted
 from steering.errors import InputError
 
 _SAMPLE = Path(__file__).with_name("sample.tsv")
@@ -40,7 +40,7 @@ def _read_sample(options: Options) -> Source:
 
 def _read_argument(argument: str, options: Options) -> list[Source]:
     if _is_data_set(argument):
-        from jobs.corpus.hub import read_hub, read_saved
+        from jobs.corpus.readers.hub import read_hub, read_saved
 
         if argument.startswith("hf:"):
             return [read_hub(argument.removeprefix("hf:"), options)]
@@ -62,11 +62,11 @@ def _read_file(path: Path, options: Options, label: str | None) -> list[Source]:
     """The content decides the format where it can, since names are often wrong and a pipe has none."""
     name, data, suffix = name_of(path), read_bytes(path), unpacked_name(path).suffix.lower()
     if data.startswith(b"PAR1"):
-        from jobs.corpus.arrow import read_parquet
+        from jobs.corpus.readers.arrow import read_parquet
 
         return [read_parquet(name, data, options, label)]
     if data.startswith(b"PK\x03\x04"):
-        from jobs.corpus.excel import read_workbook
+        from jobs.corpus.readers.excel import read_workbook
 
         return read_workbook(name, data, options, label)
     file = decode(name, data, options.encoding)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, time
 from functools import lru_cache
 
-from jobs.corpus.wording import quoted
+from jobs.wording import quoted
 
 Place = int | str  # a line, row or record number, or a file's name
 

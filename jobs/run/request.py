@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from jobs.cli.flags import DEFAULT_MODEL
 from jobs.corpus import Corpus, corpus_from, printable, reading_flags_given, select
-from jobs.flags import DEFAULT_MODEL
 from jobs.run import corpus_file, manifest
 from jobs.run.fingerprint import fingerprint
 from jobs.run.folder import Run
 from jobs.run.manifest import Manifest
-from jobs.run.settings import NAMES, reconciled
+from jobs.run.resuming import NAMES, reconciled
 from steering.errors import InputError
 from steering.model import architecture
 from steering.model.devices import choose_device, dtype_name
@@ -69,7 +69,7 @@ class Request:
         revision = cached_commit(model, args.revision)
         return cls(args.out, flags, args.data, found, corpus, model, revision, args.dtype, None)
 
-    def foreseen(self, *, trust_remote_code: bool) -> Run:
+    def preview(self, *, trust_remote_code: bool) -> Run:
         """The run as far as it is known without weights or tokenizer, for checks before a job is queued."""
         if self.run:
             return self.run

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jobs.console import duration
+from jobs.cli.console import duration
 from jobs.slurm.options import limit_seconds
 from steering.errors import InputError
 

@@ -6,15 +6,16 @@ import shlex
 from argparse import Namespace
 
 from jobs.cli import parse
-from jobs.commands import compare
-from jobs.commands.run import drop_unused_flags
+from jobs.cli.commands import compare
+from jobs.cli.commands.run import drop_unused_flags
 from jobs.compare.protocol import Protocol
 from jobs.run.manifest import Manifest
 from jobs.run.request import Request
-from jobs.slurm import client, script
+from jobs.slurm import script
 from jobs.slurm.directives import directives
 from jobs.slurm.disk import require_room
 from jobs.slurm.fetching import fetch_model
+from jobs.work import slurm_client
 from jobs.work.launch import require_one_way_to_spread
 from jobs.work.zero3 import require_deepspeed
 from steering.errors import InputError
@@ -30,7 +31,7 @@ def submit(args: Namespace) -> None:
     run = command.run if command.command == "compare" else command.out
     if run is None:
         raise InputError("Name the run's folder with --out RUN.")
-    if args.array and (most := client.largest_array()) and args.array.shards > most:
+    if args.array and (most := slurm_client.largest_array()) and args.array.shards > most:
         log.warning(
             "An array may have %d tasks here, so the run gets %d shards, not %d.", most, most, args.array.shards
         )
@@ -39,7 +40,7 @@ def submit(args: Namespace) -> None:
     folder = run.absolute() / "slurm"
     text = script.render(args, command, run, directives(args, others, command, folder))
     if not args.dry_run:
-        client.call("sbatch", "--test-only", stdin=text)
+        slurm_client.call("sbatch", "--test-only", stdin=text)
     model, revision = _checked(command)
     if args.dry_run:
         print(text, end="")
@@ -50,7 +51,7 @@ def submit(args: Namespace) -> None:
     for name in compare.models_needed(command) if command.command in ("compare", "run") else []:
         fetch_model(name)
     path = script.save(text, folder, command.command)
-    job = client.call("sbatch", "--parsable", str(path)).strip().partition(";")[0]
+    job = slurm_client.call("sbatch", "--parsable", str(path)).strip().partition(";")[0]
     print(f"Submitted batch job {job}", flush=True)
     log.info("Its script is %s. Follow it with: %s", path, shlex.join(["stylevec", "status", str(run)]))
 
@@ -96,7 +97,7 @@ def _checked(command: Namespace) -> tuple[str, str | None]:
     request = Request.checked(command)  # reading a hub data set fetches it
     if request.corpus:
         log.info("%s", request.corpus.brief())
-    run = request.foreseen(trust_remote_code=command.trust_remote_code)
+    run = request.preview(trust_remote_code=command.trust_remote_code)
     if command.command == "run":
         Protocol.checked(run, command)
     require_room(run, trains="max_loss" in command, records="pooling" in command)

@@ -8,11 +8,11 @@ from functools import cached_property
 import pyarrow as pa
 import torch
 
+from jobs.cli.summary import warn_of_skipped
 from jobs.models import load_model
 from jobs.run.folder import Run
 from jobs.run.request import Request
 from jobs.run.tables import sentences_of
-from jobs.summary import warn_of_skipped
 from jobs.work import zero3
 from jobs.work.launch import launch, workers_to_start
 from jobs.work.ranks import Worker

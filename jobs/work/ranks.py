@@ -42,10 +42,10 @@ class Worker:
 
     def share(self, rows: pa.Table, shard: tuple[int, int] | None) -> pa.Table:
         """This worker's part of its shard. Pass the whole selection: what is left differs with who starts when."""
-        return deal(deal(rows, *shard or (0, 1)), self.rank, self.count)
+        return shard_of(shard_of(rows, *shard or (0, 1)), self.rank, self.count)
 
 
-def deal(rows: pa.Table, hand: int, hands: int) -> pa.Table:
+def shard_of(rows: pa.Table, hand: int, hands: int) -> pa.Table:
     """Deal the rows out by length, so that hands differ by at most one sentence's tokens. Their order stays."""
     if hands == 1:
         return rows

@@ -7,13 +7,13 @@ from functools import partial
 
 import pyarrow as pa
 
+from jobs.cli.summary import print_summary
 from jobs.run.folder import Run
 from jobs.run.manifest import Manifest
 from jobs.run.state import load_state, prune_state, save_state
 from jobs.run.styles import aggregate
 from jobs.run.tables import activation_table, sentence_table
 from jobs.run.tally import recording_tally, training_tally
-from jobs.summary import print_summary
 from jobs.work.job import Job
 from jobs.work.progress import Progress
 from jobs.work.saving import work_through

@@ -11,9 +11,9 @@ from importlib.util import find_spec
 import torch
 import torch.distributed as dist
 
-from jobs.slurm.client import first_address
 from jobs.work.launch import free_port
 from jobs.work.ranks import Worker
+from jobs.work.slurm_client import first_address
 from steering.errors import InputError
 from steering.model.language_model import LanguageModel
 from steering.passes.lockstep import Lockstep

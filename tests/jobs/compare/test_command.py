@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jobs.cli import parse
-from jobs.commands.compare import EMBEDDING_MODEL, models_needed
+from jobs.cli.commands.compare import EMBEDDING_MODEL, models_needed
 from tests.jobs.compare.conftest import COLD, WARM, read_answers, read_json
 from tests.tiny import save, tiny_lm
 

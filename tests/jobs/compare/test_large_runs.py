@@ -4,9 +4,9 @@ import pyarrow as pa
 import pytest
 import torch
 
+from jobs.compare.cache import ComparisonCache
+from jobs.compare.candidates import Candidate
 from jobs.compare.geometry import geometry
-from jobs.compare.memory import Memory
-from jobs.compare.methods import Method
 from jobs.compare.probing import STORED_SENTENCES, probe_run
 from jobs.run.folder import Run
 from jobs.run.parts import Parts
@@ -27,9 +27,9 @@ def test_a_probe_takes_a_sample_while_the_halves_take_every_row(run, lm):
     parts.refresh()
     facts = {"count": str(ROWS // 2), "residual_share": "1"}
     style = StyleVector(label="a", method="many", model="", layers=(4,), vector=vectors[0], metadata=facts)
-    method = Method("many", folder, {"a": style}, pa.table({"id": ids, "text": ids, "label": labels}), parts)
+    method = Candidate("many", folder, {"a": style}, pa.table({"id": ids, "text": ids, "label": labels}), parts)
 
-    [probe, *_] = probe_run(folder, [method], lm, Memory(run))["probe"]
+    [probe, *_] = probe_run(folder, [method], lm, ComparisonCache(run))["probe"]
     [vector] = geometry([method])["vectors"]
 
     assert probe["sentences"] == STORED_SENTENCES

@@ -8,10 +8,10 @@ from typing import Any
 
 import jinja2
 
-from jobs.compare.drawing import colours_for, svg
-from jobs.compare.figures import Figures
-from jobs.compare.terminal import generate_command
-from jobs.console import duration
+from jobs.cli.comparison_summary import generate_command
+from jobs.cli.console import duration
+from jobs.report.drawing import colours_for, svg
+from jobs.report.figures import Figures
 from steering.evaluation.geometry import SETTLED_COSINE
 from steering.evaluation.scores import Answer
 from steering.evaluation.sweep import LADDER
@@ -20,7 +20,7 @@ from steering.files import atomic_write
 
 def write_report(run: Path, comparison: dict[str, Any], answers: Sequence[Answer]) -> None:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("jobs.compare", "page"),
+        loader=jinja2.PackageLoader("jobs.report", "page"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

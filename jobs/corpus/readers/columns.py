@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jobs.corpus.options import Options
 from jobs.corpus.source import Source
-from jobs.corpus.wording import listed, quoted
+from jobs.wording import listed, quoted
 from steering.errors import InputError
 
 # An earlier group wins over a later one. Two names of the same group leave the choice to the user.

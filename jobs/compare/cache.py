@@ -13,7 +13,7 @@ NAME = "compare-cache.json"
 FORMAT = 1
 
 
-class Memory:
+class ComparisonCache:
     def __init__(self, run: Path) -> None:
         self._path = run / NAME
         self.replies: dict[str, Any] = {}

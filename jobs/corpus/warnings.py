@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from jobs.corpus.corpus import Row, class_sizes
 from jobs.corpus.options import Options
-from jobs.corpus.wording import counted, listed, quoted
+from jobs.wording import counted, listed, quoted
 
 _MANY_CLASSES = 100
 _LONG_CHARS = 200
@@ -18,7 +18,7 @@ _UNSEEN = {
 }
 
 
-def doubts_about(rows: Sequence[Row], options: Options) -> list[str]:
+def warnings_about(rows: Sequence[Row], options: Options) -> list[str]:
     return [*_about_classes(class_sizes(rows)), *_about_texts([row.text for row in rows], options)]
 
 

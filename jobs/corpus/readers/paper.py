@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from jobs.corpus.delimited import split_rows
 from jobs.corpus.files import name_of
 from jobs.corpus.options import Options
-from jobs.corpus.plain_text import read_lines, read_text
+from jobs.corpus.readers.delimited import split_rows
+from jobs.corpus.readers.plain_text import read_lines, read_text
 from jobs.corpus.source import Source
 from steering.errors import InputError
 

@@ -17,7 +17,7 @@ TRAINED, MATCHED, ACTIVATION = "trained", "activation-matched", "activation"
 
 
 @dataclass(frozen=True)
-class Method:
+class Candidate:
     name: str
     run: Run
     styles: dict[str, StyleVector]  # by label; too few kept sentences leave none
@@ -28,30 +28,30 @@ class Method:
         return style_path(self.run.path, self.styles[label].method, label)
 
 
-def stored_methods(run: Run, protocol: Protocol) -> list[Method]:
+def stored_methods(run: Run, protocol: Protocol) -> list[Candidate]:
     styles, methods = read_styles(run.path), []
     kept = _kept(run)
     if run.manifest.max_loss:
-        methods.append(Method(TRAINED, run, styles.get(TRAINED, {}), kept, run.sentences))
+        methods.append(Candidate(TRAINED, run, styles.get(TRAINED, {}), kept, run.sentences))
     if run.manifest.pooling:
         recorded = run.recorded_ids()
         for name, rows in ((ACTIVATION, run.activation_selection), (MATCHED, kept)):
             if name == ACTIVATION or run.manifest.max_loss:
-                methods.append(Method(name, run, styles.get(name, {}), _among(rows, recorded), run.activations))
+                methods.append(Candidate(name, run, styles.get(name, {}), _among(rows, recorded), run.activations))
     for name, other in protocol.others.items():
         shared = {label: style for label, style in read_styles(other.path)[TRAINED].items() if label in protocol.labels}
-        methods.append(Method(name, other, shared, _kept(other), other.sentences))
+        methods.append(Candidate(name, other, shared, _kept(other), other.sentences))
     return methods
 
 
-def contrast_method(run: Run, lm: LanguageModel, texts: dict[str, str]) -> Method:
+def contrast_method(run: Run, lm: LanguageModel, texts: dict[str, str]) -> Candidate:
     manifest = run.manifest
     styles = contrast_vectors(lm, texts, manifest.layers, manifest.start_ids)
     for label, style in styles.items():
         share = residual_share(run, style)
         facts = as_metadata(complete=True, revision=manifest.revision, residual_share=share, pooling="last")
         styles[label] = replace(style, model=manifest.model, metadata={**style.metadata, **facts})
-    return Method(CONTRAST, run, styles, run.corpus.slice(0, 0), None)
+    return Candidate(CONTRAST, run, styles, run.corpus.slice(0, 0), None)
 
 
 def loss_limit(run: Run) -> float | None:

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
 
-from jobs.flags import add_device_flags, add_prompt_flags, finite_float, model_name, positive_int
+from jobs.cli.flags import add_device_flags, add_prompt_flags, finite_float, model_name, positive_int
 from jobs.work.signals import exiting_on_signal
 
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"

@@ -6,7 +6,7 @@ from jobs.corpus.decoding import Decoded, decode
 from jobs.corpus.files import name_of, read_bytes, unpacked_name
 from jobs.corpus.options import Options
 from jobs.corpus.source import Source
-from jobs.corpus.wording import counted, listed, quoted
+from jobs.wording import counted, listed, quoted
 from steering.errors import InputError
 
 _NOT_DATA = {"readme", "license", "licence"}

@@ -6,11 +6,11 @@ from typing import Any
 import datasets
 
 from jobs.corpus import limits
-from jobs.corpus.arrow import BATCH_ROWS, read_arrow
 from jobs.corpus.files import name_of
 from jobs.corpus.options import Options
+from jobs.corpus.readers.arrow import BATCH_ROWS, read_arrow
 from jobs.corpus.source import Source
-from jobs.corpus.wording import cause, listed, printable, quoted
+from jobs.wording import cause, listed, printable, quoted
 from steering.errors import InputError
 
 

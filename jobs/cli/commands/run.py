@@ -8,8 +8,8 @@ import shlex
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING
 
-from jobs.commands.compare import add_comparison_flags, check
-from jobs.flags import add_job_flags, add_recording_flags, add_training_flags
+from jobs.cli.commands.compare import add_comparison_flags, check
+from jobs.cli.flags import add_job_flags, add_recording_flags, add_training_flags
 from jobs.work.signals import exiting_on_signal
 from steering.errors import InputError
 

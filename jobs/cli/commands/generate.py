@@ -8,7 +8,7 @@ from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jobs.flags import DEFAULT_MODEL, add_model_flags, add_prompt_flags, finite_float, positive_float, positive_int
+from jobs.cli.flags import DEFAULT_MODEL, add_model_flags, add_prompt_flags, finite_float, positive_float, positive_int
 from steering.errors import InputError
 
 if TYPE_CHECKING:

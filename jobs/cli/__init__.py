@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from jobs.config import apply_config
-from jobs.console import logging_to_stderr
+from jobs.cli.config import apply_config
+from jobs.cli.console import logging_to_stderr
 from jobs.work.signals import EXIT_STOPPED, STOPPED_MESSAGE, Stopped
 from steering.errors import InputError
 
@@ -36,7 +36,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     commands = {}
     for name in COMMANDS:
-        module = import_module(f"jobs.commands.{name}")
+        module = import_module(f"jobs.cli.commands.{name}")
         summary = (module.__doc__ or "").partition("\n")[0]
         commands[name] = subparsers.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(commands[name])

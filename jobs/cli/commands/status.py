@@ -16,9 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from jobs.cli.summary import counts_text, warn_of_skipped
     from jobs.run.folder import Run
     from jobs.run.tally import recording_tally, saved_steps, training_tally
-    from jobs.summary import counts_text, warn_of_skipped
 
     folder = Run.open(args.run)
     manifest = folder.manifest

@@ -9,10 +9,10 @@ from itertools import islice
 
 from jobs.corpus import limits
 from jobs.corpus.decoding import Decoded
-from jobs.corpus.grid import HEAD_ROWS, Line, find_header, is_blank, read_grid
 from jobs.corpus.options import Options
+from jobs.corpus.readers.grid import HEAD_ROWS, Line, find_header, is_blank, read_grid
 from jobs.corpus.source import Source
-from jobs.corpus.wording import counted
+from jobs.wording import counted
 from steering.errors import InputError
 
 # Rarest in prose first, which settles a tie.

@@ -4,9 +4,9 @@ import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from jobs.console import table
+from jobs.cli.console import table
+from jobs.cli.flags import DEFAULT_MODEL, add_model_flags
 from jobs.corpus import add_corpus_flags, add_selection_flags, corpus_from, select
-from jobs.flags import DEFAULT_MODEL, add_model_flags
 from steering.errors import InputError
 from steering.model.layers import choose_layers
 

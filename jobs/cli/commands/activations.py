@@ -5,7 +5,7 @@ With no DATA, it records an existing run's own sentences. The same command resum
 
 from argparse import ArgumentParser, Namespace
 
-from jobs.flags import add_job_flags, add_recording_flags
+from jobs.cli.flags import add_job_flags, add_recording_flags
 from jobs.work.signals import exiting_on_signal
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from statistics import mode
 
-from jobs.corpus import columns
 from jobs.corpus.options import Options
+from jobs.corpus.readers import columns
 from jobs.corpus.source import Source
 from steering.errors import InputError
 

@@ -5,7 +5,7 @@ The same command resumes a run. On an existing run, a flag that is left out take
 
 from argparse import ArgumentParser, Namespace
 
-from jobs.flags import add_job_flags, add_training_flags
+from jobs.cli.flags import add_job_flags, add_training_flags
 from jobs.work.signals import exiting_on_signal
 
 

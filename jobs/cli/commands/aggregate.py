@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from jobs.flags import positive_float
+from jobs.cli.flags import positive_float
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -12,9 +12,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from jobs.cli.summary import print_summary
     from jobs.run.folder import Run
     from jobs.run.styles import aggregate
-    from jobs.summary import print_summary
 
     folder = Run.open(args.run)
     print_summary(folder, aggregate(folder, args.max_loss), args.max_loss)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jobs.corpus import columns, limits
+from jobs.corpus import limits
 from jobs.corpus.options import Options
+from jobs.corpus.readers import columns
 from jobs.corpus.source import Source
-from jobs.corpus.wording import cause
+from jobs.wording import cause
 from steering.errors import InputError
 
 BATCH_ROWS = 256

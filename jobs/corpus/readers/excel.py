@@ -10,11 +10,11 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from jobs.corpus import limits
-from jobs.corpus.columns import UnclearColumns
-from jobs.corpus.grid import Line, read_grid
 from jobs.corpus.options import Options
+from jobs.corpus.readers.columns import UnclearColumns
+from jobs.corpus.readers.grid import Line, read_grid
 from jobs.corpus.source import Source, cell_text
-from jobs.corpus.wording import cause, listed, quoted
+from jobs.wording import cause, listed, quoted
 from steering.errors import InputError
 
 

@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from jobs.console import duration, table
-from jobs.corpus import printable
+from jobs.cli.console import duration, table
 from jobs.run.folder import Run
 from jobs.run.tally import Tally, recording_tally, training_tally
+from jobs.wording import printable
 
 if TYPE_CHECKING:
     from jobs.run.styles import Styles

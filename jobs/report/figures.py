@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from jobs.compare.drawing import COLOURS, FAINT, INK, Panel, caption, colours_for
 from jobs.compare.results import Row
+from jobs.report.drawing import COLOURS, FAINT, INK, Panel, caption, colours_for
 from steering.evaluation.baselines import PROMPTED, UNSTEERED
 
 

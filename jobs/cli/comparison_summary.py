@@ -4,10 +4,10 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from jobs.cli.console import table
+from jobs.cli.summary import EXAMPLE_PROMPT
 from jobs.compare.results import Row
-from jobs.console import table
-from jobs.corpus import printable
-from jobs.summary import EXAMPLE_PROMPT
+from jobs.wording import printable
 
 
 def summary(run: Path, comparison: dict[str, Any]) -> str:

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate, chain, islice
 from typing import Any
 
-from jobs.corpus import columns, limits
+from jobs.corpus import limits
 from jobs.corpus.decoding import Decoded
-from jobs.corpus.grid import HEAD_ROWS, read_grid
 from jobs.corpus.options import Options
+from jobs.corpus.readers import columns
+from jobs.corpus.readers.grid import HEAD_ROWS, read_grid
 from jobs.corpus.source import Source, cell_text
 from steering.errors import InputError
 

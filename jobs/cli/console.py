@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from jobs.corpus import printable
+from jobs.wording import printable
 
 PACKAGES = ("jobs", "steering", "trainer")
 

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jobs.corpus import printable
+from jobs.wording import printable
 from steering.errors import InputError
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from io import TextIOWrapper
 from statistics import median_low
 
 from jobs.corpus import Corpus, Row, add_corpus_flags, add_selection_flags, corpus_from, select
-from jobs.corpus.wording import counted, excerpt
+from jobs.wording import counted, excerpt
 from steering.errors import InputError
 
 log = logging.getLogger(__name__)

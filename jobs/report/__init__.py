@@ -1,0 +1,1 @@
+"""What a comparison leaves in its run: compare.json, answers.csv, the HTML page and its figures."""
