@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 # Tolerances, in roundings of the dtype. On SmolLM2 two right paths differ by about 1 and 6.
 FORWARD_ROUNDINGS, BACKWARD_ROUNDINGS = 8, 32
+MOST_GRADIENT_ERROR = 1 / 3
 DIRECTIONS = 24  # the most, of the finite differences
 
 
@@ -72,9 +73,14 @@ class Sample:
             self._true_scores = self._scores(self._plain, sparsity)
         (losses, gradient), (true_losses, true_gradient) = self._scores(passes, sparsity), self._true_scores
         dtype = self._lm.model.dtype
-        return agree(losses, true_losses, dtype) and agree(
-            gradient, true_gradient, rounded_like or dtype, BACKWARD_ROUNDINGS
-        )
+        if not agree(losses, true_losses, dtype):
+            return False
+        if agree(gradient, true_gradient, rounded_like or dtype, BACKWARD_ROUNDINGS):
+            return True
+        # Sharp attention amplifies rounding, so ask how far the model's own gradient moves with such a forward error.
+        _, nudged = self._scores(self._plain, sparsity, nudge=FORWARD_ROUNDINGS * torch.finfo(dtype).eps)
+        allowed = min((nudged - true_gradient).norm(), MOST_GRADIENT_ERROR * true_gradient.norm())
+        return bool((gradient - true_gradient).norm() <= allowed)
 
     def require_true_gradient(self, passes: Passes) -> None:
         """Paths that use autograd share its faults, such as a kernel with no backward pass. Finite differences do not.
@@ -101,10 +107,10 @@ class Sample:
                 "wrong or missing backward pass. Load the model unquantised and without inference kernels."
             )
 
-    def _scores(self, passes: Passes, sparsity: Sparsity) -> tuple[Tensor, Tensor]:
+    def _scores(self, passes: Passes, sparsity: Sparsity, nudge: float = 0) -> tuple[Tensor, Tensor]:
         """Losses and gradients."""
         inputs, targets = [row[:-1] for row in self._rows], [row[2:] for row in self._rows]
-        vectors = 0.05 * self._noise(len(inputs))
+        vectors = 0.05 * self._noise(len(inputs)) + nudge * self._noise(len(inputs)).flip(0)
         scores = passes.score(inputs, passes.prefill(inputs).prefix_states, vectors, targets, sparsity)
         return scores.losses, scores.gradient(list(range(len(inputs))))
 

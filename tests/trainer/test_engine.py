@@ -89,10 +89,15 @@ def test_lower_blocks_run_once_for_a_sentence_and_the_batch_is_refilled_within_i
     lm, lower, upper = tiny_lm("gpt2"), [], []
     results = trainer.train(lm, SENTENCES, layers=[2], batch_tokens=60)
     lm.model.transformer.h[2].mlp.register_forward_pre_hook(lambda _, args: lower.append(len(args[0])))
-    lm.model.transformer.h[3].mlp.register_forward_pre_hook(lambda _, args: upper.append(args[0].shape[:2].numel()))
-    assert len(list(results)) == sum(lower) == len(SENTENCES)
-    assert max(upper) <= 60
-    assert min(upper[: len(upper) // 2]) > 50
+    ended = []
+    lm.model.transformer.h[3].mlp.register_forward_pre_hook(lambda _, x: upper.append((len(ended), *x[0].shape[:2])))
+    for result in results:
+        ended.append(len(result.start_ids) + len(result.token_ids) - 1)
+    assert len(ended) == sum(lower) == len(SENTENCES)
+    assert max(rows * positions for _, rows, positions in upper) <= 60
+    # While any sentence waits, the shortest of them does not fit beside the batch.
+    with_next = [(rows + 1) * sorted(ended)[done + rows] for done, rows, _ in upper if done + rows < len(ended)]
+    assert len(with_next) > len(upper) // 2 and min(with_next) > 60
 
 
 @pytest.mark.parametrize("tokens", [{"bos_token": None}, {"bos_token": None, "eos_token": None}])
