@@ -12,7 +12,7 @@ import trainer
 from benchmarks.measuring import measure
 from benchmarks.random_model import random_model, random_sentences
 from jobs.cli.console import table
-from jobs.cli.flags import dtype, positive_int
+from jobs.settings.values import dtype, positive_int
 from steering import LanguageModel
 from steering.model.devices import choose_device, choose_dtype
 from steering.passes.packed.families import FAMILIES

@@ -6,6 +6,7 @@ python -m benchmarks.speed --random-7b --limit 8000
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
 from statistics import mean
 
@@ -17,12 +18,14 @@ from benchmarks.baselines import Attempt, paper_steps, plain_loop
 from benchmarks.measuring import Measured, measure, product_rates
 from benchmarks.random_model import random_7b, random_sentences
 from jobs.cli.console import table
-from jobs.cli.flags import DEFAULT_MODEL, add_model_flags, positive_int
-from jobs.corpus import add_corpus_flags, add_selection_flags, corpus_from, select
+from jobs.cli.flags import add_flags
 from jobs.models import load_model
+from jobs.settings import DEFAULT_MODEL, ModelSettings, SampleSettings
+from jobs.settings.values import positive_int
 from steering.model.architecture import find_blocks
 from steering.model.devices import choose_device, choose_dtype
-from trainer.recipes import PAPER, Plan, make_plan
+from trainer.plan import Plan, make_plan
+from trainer.recipes import PAPER
 
 Sentences = list[tuple[str, str]]
 PAPER_STEPS_TIMED = 3
@@ -30,25 +33,29 @@ FIXED_STEPS = 5
 RECORDING_BATCH = 32
 
 
+@dataclass(frozen=True, kw_only=True)
+class Subject(ModelSettings, SampleSettings):
+    pass
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add_corpus_flags(parser)
-    add_selection_flags(parser)
-    add_model_flags(parser, default=DEFAULT_MODEL)
+    add_flags(parser, Subject)
     parser.add_argument("--random-7b", type=positive_int, nargs="?", const=32, metavar="BLOCKS", help="default: 32")
     parser.add_argument("--batch-tokens", type=positive_int)
     parser.add_argument("--plain", type=positive_int, default=48, help="sentences for the plain loop (default: 48)")
     parser.add_argument("--tenth", action="store_true", help="also time a tenth of the sentences")
     args = parser.parse_args()
+    subject = Subject(**args.given)
 
     if args.random_7b:
-        device = choose_device(args.device)
-        lm = random_7b(args.random_7b, device, choose_dtype(args.dtype, device))
-        sentences = random_sentences(args.limit or 8000)
+        device = choose_device(subject.device)
+        lm = random_7b(args.random_7b, device, choose_dtype(subject.dtype, device))
+        sentences = random_sentences(subject.limit or 8000)
         plan = make_plan(lm, max_loss=1e-30, max_steps=FIXED_STEPS)  # no sentence ends early
     else:
-        lm = load_model(args, args.model or DEFAULT_MODEL, args.revision, args.dtype)
-        rows = select(corpus_from(args).rows, seed=args.seed or 0, limit=args.limit, max_chars=args.max_chars)
+        lm = load_model(subject, subject.model or DEFAULT_MODEL, subject.revision, subject.dtype)
+        rows = subject.sample(subject.read_corpus())
         sentences, plan = [(row.text, row.label) for row in rows], make_plan(lm)
     print(f"{lm.name} on {lm.device} ({lm.model.dtype}, {torch.get_num_threads()} threads), layers {plan.layers}")
     compare_training(lm, plan, sentences, args)

@@ -1,15 +1,15 @@
 """Loading a model for a command."""
 
 import sys
-from argparse import Namespace
 
 from transformers.utils import logging as transformers_logging
 
+from jobs.settings import DeviceSettings
 from steering.model.language_model import LanguageModel
 from steering.model.loading import load
 
 
-def load_model(args: Namespace, name: str, revision: str | None, dtype: str | None) -> LanguageModel:
+def load_model(settings: DeviceSettings, name: str, revision: str | None, dtype: str | None) -> LanguageModel:
     """On the device that the flags name."""
     if not sys.stderr.isatty():
         transformers_logging.disable_progress_bar()
@@ -17,7 +17,7 @@ def load_model(args: Namespace, name: str, revision: str | None, dtype: str | No
         name,
         revision=revision,
         dtype=dtype,
-        device=args.device,
-        device_map=args.device_map,
-        trust_remote_code=args.trust_remote_code,
+        device=settings.device,
+        device_map=settings.device_map,
+        trust_remote_code=settings.trust_remote_code,
     )

@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Collection
 from itertools import islice
 
+EXAMPLE_PROMPT = "Write a short review of the cafe on the corner."
+
 # Controls, lone surrogates, line separators, and the marks that reorder what follows them.
 _UNSAFE_CATEGORIES = {"Cc", "Cs", "Zl", "Zp"}
 _DIRECTION_MARKS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
@@ -41,3 +43,9 @@ def listed(items: Collection[str], most: int = 12) -> str:
 def cause(error: BaseException) -> str:
     """A library's error, fit to go inside one of our sentences."""
     return excerpt(" ".join(str(error).split()), 400).rstrip(".") or type(error).__name__
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -35,9 +35,16 @@ def record(
     pooling: str = "last",
     batch_tokens: int | None = None,
 ) -> Iterator[Activation]:
-    """An activation for each (text, label): at its last token, or with `pooling="mean"` the mean over its tokens.
+    """An activation for each sentence.
 
     They come grouped by length. Each one's `id` is the sentence's place in the input, as a string.
+
+    Args:
+        lm: The frozen model.
+        sentences: Pairs of text and label, which are read lazily.
+        layers: The blocks whose output is recorded, from 0. By default three, at 60% of the depth.
+        pooling: "last" takes a sentence's last token, and "mean" the mean over its tokens.
+        batch_tokens: The size of a batch. By default it suits the device.
     """
     if pooling not in POOLINGS:
         raise InputError(f"Unknown pooling {pooling!r}. Choose from: {', '.join(POOLINGS)}.")

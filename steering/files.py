@@ -1,11 +1,14 @@
 """Writing a file so that readers, and a crash, see all of it or none."""
 
+import errno
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from steering.errors import InputError
 
 DRAFT_PATTERN = ".*.draft"
 
@@ -36,6 +39,19 @@ def atomic_path(path: Path, *, first_wins: bool = False) -> Iterator[Path]:
         raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def explaining_file_errors() -> Iterator[None]:
+    """Turn a fault of the file system into its cause and cure."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cure = "What was saved is whole: make room" if is_full else "Check the path and its permissions"
+        raise InputError(f"{error.strerror}: {error.filename}. {cure}, and give the same command again.") from error
 
 
 def _link(draft: Path, path: Path) -> None:

@@ -17,9 +17,15 @@ def generate(
     max_new_tokens: int = 128,
     **options: Any,
 ) -> str:
-    """The model's answer. A text prompt goes into the template; token ids are read as they are.
+    """The model's answer.
 
-    Decoding is greedy unless `options`, which go to transformers' `generate`, say otherwise.
+    Args:
+        lm: The model.
+        prompt: A text, which goes into the template, or token ids, which are read as they are.
+        template: "alpaca", "none", or a file that holds {prompt}. By default, the model's chat template.
+        system: A system prompt.
+        max_new_tokens: The most tokens of the answer.
+        options: Go to transformers' `generate`. Decoding is greedy unless they say otherwise.
     """
     ids = prompt_ids(lm, prompt, template, system) if isinstance(prompt, str) else prompt
     [answer] = continue_rows(lm, [ids], max_new_tokens, **options)

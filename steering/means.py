@@ -39,7 +39,7 @@ class ClassSums:
             return {}
         total = torch.stack(list(self._sums.values())).sum(dim=0)
         styles = {}
-        for label, count in sorted(self.counts.items()):
+        for label, count in sorted(self.counts.items(), key=lambda item: (str(type(item[0])), item[0])):
             own, others = self._sums[label], self.counts.total() - count
             styles[label] = StyleVector(
                 label=label,
@@ -53,7 +53,11 @@ class ClassSums:
 
 
 def style_vectors(vectors: Iterable[LabelledVector]) -> dict[str, StyleVector]:
-    """A style vector for each label, from a stream of sentence vectors or of activations."""
+    """A style vector for each label: the mean of its class minus the mean of all other vectors.
+
+    Args:
+        vectors: What `trainer.train` or `steering.record` yields, filtered as you like. Only sums are held.
+    """
     sums, origin = ClassSums(), None
     for item in vectors:
         own = (item.method, item.model, item.layers)

@@ -66,17 +66,19 @@ class StyleVector(LabelledVector):
         return replace(self, label=label, method="combined", layers=layers, vector=vector, metadata=metadata)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file, whole or not at all."""
+        """Write a safetensors file at `path`, whole or not at all. The label is stored as text."""
         rows = self.vector.detach().to("cpu", torch.float32)
         tensors = {f"layer.{layer}": row.clone() for layer, row in zip(self.layers, rows, strict=True)}
-        own = {"format": str(FORMAT), "model": self.model, "method": self.method, "label": self.label}
-        with atomic_write(Path(path)) as file:
-            file.write(safetensors.torch.save(tensors, {**self.metadata, **own}))
+        own = {"format": str(FORMAT), "model": self.model, "method": self.method, "label": str(self.label)}
+        with atomic_write(Path(path).expanduser()) as file:
+            file.write(safetensors.torch.save(tensors, as_metadata(**{**self.metadata, **own})))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read the file at `path`, which `save` or a run wrote."""
+        path = Path(path).expanduser()
         cure = "Name a file from a run's styles folder, such as RUN/styles/trained/LABEL.safetensors."
-        if not Path(path).is_file():
+        if not path.is_file():
             raise InputError(f"There is no file {path}. {cure}")
         try:
             with safetensors.safe_open(path, "pt") as file:
@@ -84,6 +86,7 @@ class StyleVector(LabelledVector):
                 version = int(metadata.pop("format"))
                 if version <= FORMAT:
                     names = {key: metadata.pop(key) for key in ("model", "method", "label")}
+                    float(metadata.get("strength", 1))  # refused here, where the file has a name
                     layers = tuple(sorted(int(key.removeprefix("layer.")) for key in file.keys()))  # noqa: SIM118
                     vector = torch.stack([file.get_tensor(f"layer.{layer}") for layer in layers]).float()
         except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError) as error:
@@ -93,8 +96,8 @@ class StyleVector(LabelledVector):
         return cls(**names, layers=layers, vector=vector, metadata=metadata)
 
 
-def _grouped(label: str) -> str:
-    return f"({label})" if " + " in label or " - " in label else label
+def _grouped(label: object) -> str:
+    return f"({label})" if " + " in str(label) or " - " in str(label) else str(label)
 
 
 def as_metadata(**values: object) -> dict[str, str]:

@@ -29,9 +29,12 @@ class LabelledVector:
     def apply(
         self, model: Any, strength: float | Sequence[float] = 1.0, *, answer_only: bool = False
     ) -> AbstractContextManager[None]:
-        """Steer a transformers model inside a `with` block. A list of strengths has one for each row of the batch.
+        """Steer a model inside a `with` block.
 
-        With `answer_only`, `generate` reads the prompt unsteered, but for the last token, which chooses the first word.
+        Args:
+            model: A transformers model, such as `lm.model`.
+            strength: The vector's factor, or a list with one for each row of the batch.
+            answer_only: Steer only the answer: the last prompt token and the generated tokens.
         """
         self.require_fit(model.config, model.name_or_path)
         if model.name_or_path and model.name_or_path != self.model:

@@ -2,7 +2,7 @@
 
 from benchmarks import speed
 from benchmarks.random_model import random_sentences
-from trainer.recipes import make_plan
+from trainer.plan import make_plan
 
 
 def test_the_speed_benchmark_prints_all_three_ways(model_dir, corpus_csv, monkeypatch, capsys):

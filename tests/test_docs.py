@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jobs.cli.flags import DEFAULT_MODEL
+from jobs.settings import DEFAULT_MODEL
 from tests.tiny import SENTENCES, write_csv
 
 ROOT = Path(__file__).parents[1]

@@ -53,15 +53,43 @@ def test_heavy_imports_wait_until_they_are_needed(code, absent):
     assert "steering" in loaded and not absent & set(loaded)
 
 
-@pytest.mark.parametrize(
-    ("package", "above"), [("steering", {"trainer", "jobs"}), ("trainer", {"jobs"}), ("jobs", set())]
-)
-def test_imports_go_one_way(package, above):
-    imported = set()
-    for file in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                imported |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                imported.add(node.module)
-    assert imported and not {name.partition(".")[0] for name in imported} & {*above, "tests", "benchmarks"}
+# From the top down. A module belongs to the longest name that fits it.
+LEVELS = """
+    jobs.__main__ jobs.cli jobs.slurm jobs.api jobs.run_result jobs.work jobs.compare jobs.models jobs.run jobs.report
+    jobs.settings jobs.corpus jobs.wording jobs trainer steering.evaluation steering steering.passes steering.model
+    steering.errors steering.files steering.noise steering.text_files
+""".split()  # noqa: SIM905
+SOURCES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_text())
+    for package in ("jobs", "steering", "trainer")
+    for file in (ROOT / package).rglob("*.py")
+}
+
+
+def level(module):
+    return LEVELS.index(max((name for name in LEVELS if f"{module}.".startswith(f"{name}.")), key=len))
+
+
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_a_folder_imports_only_those_below_it():
+    pairs = [(module, name) for module, tree in SOURCES.items() for name in imports(tree)]
+    own = [(module, name) for module, name in pairs if name.partition(".")[0] in LEVELS]
+    leaves = level("steering.errors")
+    assert own
+    assert [(module, name) for module, name in own if level(name) < min(level(module), leaves)] == []
+    assert not {name.partition(".")[0] for _, name in pairs} & {"tests", "benchmarks"}
+
+
+def test_only_the_command_line_parses_arguments_and_prints():
+    def talks(tree):
+        names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        return "print" in names or any(name.startswith("argparse") for name in imports(tree))
+
+    assert {LEVELS[level(module)] for module, tree in SOURCES.items() if talks(tree)} == {"jobs.cli"}

@@ -11,11 +11,17 @@ import torch
 
 import steering
 import trainer
+from jobs import api
 from jobs.cli import build_parser
 from tests.jobs.runs import rows, styles
 
 FIXTURES = Path(__file__).with_name("fixtures")
-METHODS = {"StyleVector": ("apply", "save", "load"), "SentenceVector": ("apply",), "LanguageModel": ("__init__",)}
+METHODS = {
+    "RunResult": ("sentences",),
+    "StyleVector": ("apply", "save", "load"),
+    "SentenceVector": ("apply",),
+    "LanguageModel": ("__init__",),
+}
 
 
 def parameters(function):
@@ -29,7 +35,7 @@ def parameters(function):
 
 def surface():
     found = {}
-    for package in (steering, trainer):
+    for package in (steering, trainer, api):
         for name in package.__all__:
             thing, key = getattr(package, name), f"{package.__name__}.{name}"
             fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []

@@ -4,7 +4,20 @@ The method is in `recipes` (the settings), `objective` (the loss) and `update` (
 `batch` and `engine` only make it fast.
 """
 
-from trainer.api import train
-from trainer.result import SentenceVector
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainer.api import train
+    from trainer.result import SentenceVector
 
 __all__ = ["SentenceVector", "train"]
+
+_MODULES = {"SentenceVector": "result", "train": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    # Names load on first use, so that settings and `status` can read the recipes and not wait for torch.
+    if name not in _MODULES:
+        raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+    return getattr(import_module(f"trainer.{_MODULES[name]}"), name)

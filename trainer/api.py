@@ -6,7 +6,8 @@ from itertools import chain
 from steering.model.language_model import LanguageModel
 from steering.model.sentences import numbered, tokenised
 from trainer.engine import Engine
-from trainer.recipes import FAST, MAX_LOSS, make_plan
+from trainer.plan import make_plan
+from trainer.recipes import FAST, MAX_LOSS
 from trainer.result import SentenceVector
 
 
@@ -21,9 +22,19 @@ def train(
     seed: int = 0,
     batch_tokens: int | None = None,
 ) -> Iterator[SentenceVector]:
-    """A sentence vector for each (text, label), whatever its loss.
+    """A sentence vector for each sentence, whatever its loss.
 
     They come as they finish. Each one's `id` is the sentence's place in the input, as a string.
+
+    Args:
+        lm: The frozen model.
+        sentences: Pairs of text and label, which are read lazily.
+        layers: The blocks to steer, from 0. By default three, at 60% of the depth.
+        recipe: "fast", or "paper" for the settings of Konen et al.
+        max_loss: Under `fast`, a sentence trains until it is reproduced with a summed loss below this, in nats.
+        max_steps: The most for one sentence. By default 100, or 400 under `paper`.
+        seed: Decides the random start of `paper`. `fast` starts from zero.
+        batch_tokens: The size of a batch. By default it suits the device.
     """
     plan = make_plan(lm, recipe, layers, max_loss, max_steps, seed)
     return chain.from_iterable(Engine(lm, plan, tokenised(lm, numbered(sentences), plan.start_ids), batch_tokens))

@@ -13,8 +13,8 @@ from steering.passes.lockstep import ALONE, Lockstep
 from steering.passes.selection import for_training
 from trainer.batch import Batch, moved, pick, stack
 from trainer.objective import score
+from trainer.plan import Plan
 from trainer.prefixes import Prefixes, Recorder
-from trainer.recipes import Plan
 from trainer.result import SentenceVector
 from trainer.update import State, adam_step, initial_state, update_best
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from steering.passes.interface import Passes
 from steering.passes.packing import Packing, Rows
-from trainer.recipes import Plan
+from trainer.plan import Plan
 
 
 class Score(NamedTuple):

@@ -11,7 +11,7 @@ from steering.model.language_model import LanguageModel
 from steering.model.sentences import Sentence
 from steering.passes.interface import Passes
 from trainer.objective import teacher_forced
-from trainer.recipes import Plan
+from trainer.plan import Plan
 
 
 @dataclass

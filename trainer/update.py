@@ -8,7 +8,7 @@ from torch import Tensor
 
 from steering.noise import seeded_noise
 from trainer.objective import Score
-from trainer.recipes import Plan
+from trainer.plan import Plan
 
 REGROWTH = 1.25  # of a step that has backed off, each time the loss falls
 EPSILON = 1e-8

@@ -1,17 +1,15 @@
 """Train style vectors for a frozen language model, and steer it with them."""
 
 import argparse
-import errno
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from jobs.cli.config import apply_config
-from jobs.cli.console import logging_to_stderr
-from jobs.work.signals import EXIT_STOPPED, STOPPED_MESSAGE, Stopped
+from jobs.cli.console import ReaderGone, logging_to_stderr, standard_streams
+from jobs.work.signals import EXIT_BAD_INPUT, EXIT_STOPPED, Stopped
 from steering.errors import InputError
+from steering.files import explaining_file_errors
 
 COMMANDS = (
     "train",
@@ -26,7 +24,6 @@ COMMANDS = (
     "submit",
     "data",
 )
-EXIT_BAD_INPUT = 2
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -45,40 +42,34 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser, commands = build_parser()
+    parser, _ = build_parser()
     args, unknown = parser.parse_known_args(argv)
     if hasattr(args, "passed_on"):
         args.passed_on = unknown
     elif unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    if getattr(args, "config", None):
-        apply_config(args.config, commands[args.command], commands.values())
-        args = parser.parse_args(argv)
     args.argv = list(argv)
     return args
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        with logging_to_stderr():
-            args = parse(sys.argv[1:] if argv is None else argv)
-            status = args.function(args) or 0
-            sys.stdout.flush()
-            return status
-    except Stopped:
-        print(STOPPED_MESSAGE, file=sys.stderr)
-        return EXIT_STOPPED
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-    except OSError as error:
-        if error.filename is None:
-            raise
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        cure = "What was saved is whole: make room" if is_full else "Check the path and its permissions"
-        print(f"error: {error.strerror}: {error.filename}. {cure}, and give the same command again.", file=sys.stderr)
-    return EXIT_BAD_INPUT
+    with standard_streams(), logging_to_stderr():
+        try:
+            with explaining_file_errors():
+                try:
+                    args = parse(sys.argv[1:] if argv is None else argv)
+                    args.function(args)
+                finally:
+                    sys.stdout.flush()
+        except ReaderGone:  # a command prints only when its work is done, or when printing is its work
+            pass
+        except Stopped as stop:
+            if not stop.is_logged:
+                print(stop, file=sys.stderr)
+            return EXIT_STOPPED
+        except KeyboardInterrupt:
+            return 130
+        except (InputError, ChildProcessError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return EXIT_BAD_INPUT if isinstance(error, InputError) else 1
+    return 0

@@ -1,10 +1,13 @@
 """`compare-cache.json`: the slow results so far, each under a digest of what decides it. It is safe to delete."""
 
-import json
 import logging
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
+import msgspec
+
+from jobs.report.comparison import LayerProbe, RocCurve
 from steering.files import atomic_write
 
 log = logging.getLogger(__name__)
@@ -13,20 +16,40 @@ NAME = "compare-cache.json"
 FORMAT = 1
 
 
+@dataclass(frozen=True)
+class Probing:
+    probe: list[LayerProbe] = field(default_factory=list)
+    roc: list[RocCurve] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+class _Reply(TypedDict):
+    token_ids: list[int]
+    seconds: float
+    perplexity: NotRequired[float | None]
+
+
+@dataclass
+class _File:
+    format: int
+    replies: dict[str, _Reply]
+    probes: dict[str, Probing]
+
+
 class ComparisonCache:
     def __init__(self, run: Path) -> None:
         self._path = run / NAME
         self.replies: dict[str, Any] = {}
-        self.probes: dict[str, Any] = {}
+        self.probes: dict[str, Probing] = {}
         try:
-            stored = json.loads(self._path.read_bytes())
-            if stored["format"] == FORMAT:
-                self.replies, self.probes = stored["replies"], stored["probes"]
+            stored = msgspec.json.decode(self._path.read_bytes(), type=_File)
+            if stored.format == FORMAT:
+                self.replies, self.probes = stored.replies, stored.probes
         except FileNotFoundError:
             pass
-        except (ValueError, KeyError, TypeError):
+        except ValueError:
             log.warning("%s is damaged, so its work is done again.", self._path)
 
     def save(self) -> None:
         with atomic_write(self._path) as file:
-            file.write(json.dumps({"format": FORMAT, "replies": self.replies, "probes": self.probes}).encode())
+            file.write(msgspec.json.encode(_File(FORMAT, self.replies, self.probes)))

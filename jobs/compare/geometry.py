@@ -1,64 +1,50 @@
-"""`geometry` in compare.json: each vector's size and steadiness, and the cosines between vectors."""
+"""Each vector's size and stability, and the cosines between vectors."""
 
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import combinations
-from typing import Any
 
-import torch
+import numpy as np
+import pyarrow as pa
 
 from jobs.compare.candidates import Candidate
-from jobs.run.tables import vectors_of
+from jobs.report.comparison import ClassCosine, Geometry, MethodCosine, VectorSize
 from steering.evaluation.geometry import cosine, sentences_to_settle
-from steering.means import ClassSums
 
 
-def geometry(methods: Sequence[Candidate]) -> dict[str, list[dict[str, Any]]]:
+def geometry(candidates: Sequence[Candidate]) -> Geometry:
     vectors = []
-    for method in methods:
-        agreements = _agreements(method)
-        for label, style in method.styles.items():
+    for candidate in candidates:
+        agreements = _split_half_cosines(candidate)
+        for label, style in candidate.styles.items():
+            count, share = int(style.metadata["count"]), float(style.metadata["residual_share"])
             halves = agreements.get(label)
-            vectors.append(
-                {
-                    "method": method.name,
-                    "label": label,
-                    "sentences": int(style.metadata["count"]),
-                    "residual_share": float(style.metadata["residual_share"]),
-                    "halves_cosine": halves,
-                    "sentences_to_settle": halves and sentences_to_settle(halves, int(style.metadata["count"])),
-                }
-            )
-    return {
-        "vectors": vectors,
-        "between_methods": [
-            {"label": label, "first": first.name, "second": second.name, "cosine": cosine(style, second.styles[label])}
-            for first, second in combinations(methods, 2)
-            for label, style in first.styles.items()
-            if label in second.styles
-        ],
-        "between_classes": [
-            {"method": method.name, "first": first.label, "second": second.label, "cosine": cosine(first, second)}
-            for method in methods
-            for first, second in combinations(method.styles.values(), 2)
-        ],
-    }
+            enough = sentences_to_settle(halves, count) if halves else None
+            vectors.append(VectorSize(candidate.name, label, count, share, halves, enough))
+    between_methods = [
+        MethodCosine(label, first.name, second.name, cosine(style, second.styles[label]))
+        for first, second in combinations(candidates, 2)
+        for label, style in first.styles.items()
+        if label in second.styles
+    ]
+    between_classes = [
+        ClassCosine(candidate.name, first.label, second.label, cosine(first, second))
+        for candidate in candidates
+        for first, second in combinations(candidate.styles.values(), 2)
+    ]
+    return Geometry(vectors, between_methods, between_classes)
 
 
-def _agreements(method: Candidate) -> dict[str, float | None]:
-    """By label, the cosine between the style vectors of two halves. All rows count, and none is held."""
-    if not method.parts:
+def _split_half_cosines(candidate: Candidate) -> dict[str, float | None]:
+    """By label, the cosine between the style vectors of two halves. Each class's rows alternate between them."""
+    if not (method := candidate.method):
         return {}
-    seen, places = Counter[str](), {}
-    for key, label in zip(method.rows["id"].to_pylist(), method.rows["label"].to_pylist(), strict=True):
-        seen[label] += 1
-        places[key] = (label, seen[label] % 2)
-    halves = ClassSums(), ClassSums()
-    for table in method.parts.rows(places):
-        labels, sides = zip(*(places[key] for key in table["id"].to_pylist()), strict=True)
-        for side, sums in enumerate(halves):
-            own = [label for label, other in zip(labels, sides, strict=True) if other == side]
-            sums.add(own, vectors_of(table)[torch.tensor(sides) == side])
-    manifest = method.run.manifest
-    first, second = (sums.styles(method=method.name, model=manifest.model, layers=manifest.layers) for sums in halves)
+    stored, labels = candidate.stored, candidate.stored.rows["label"].to_numpy()
+    is_odd = np.zeros(len(labels), bool)
+    for label in set(labels):
+        is_odd[np.flatnonzero(labels == label)[1::2]] = True
+    halves = (
+        replace(stored, rows=stored.rows.filter(pa.array(side.tolist(), pa.bool_()))) for side in (is_odd, ~is_odd)
+    )
+    first, second = (method.reduce(half, candidate.name, candidate.run) for half in halves)
     return {label: cosine(first[label], second[label]) for label in first.keys() & second.keys()}

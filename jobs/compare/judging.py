@@ -1,13 +1,12 @@
 """A run's judges, fitted and tested as far as possible on corpus rows that no vector has seen."""
 
-from argparse import Namespace
-from typing import Any
+from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from jobs.compare.protocol import Protocol
+from jobs.report.comparison import JudgeAccuracy, Protocol
 from jobs.run.folder import Run
 from steering.evaluation.encoders import Reader
 from steering.evaluation.judges import EMBEDDING, Judge, embedding_judge, pretrained_judge
@@ -18,9 +17,8 @@ HELD_OUT_ONE_IN = 5
 
 
 def load_judges(
-    run: Run, protocol: Protocol, args: Namespace, embed: Reader, device: torch.device
-) -> tuple[list[Judge], list[dict[str, Any]]]:
-    """The judges, and `judges` of compare.json."""
+    run: Run, protocol: Protocol, names: Sequence[str], embed: Reader, device: torch.device
+) -> tuple[list[Judge], list[JudgeAccuracy]]:
     fitted: list[tuple[str, str]] = []
     held_out: list[tuple[str, str]] = []
     is_used, borrowed = pc.field("id").isin(run.recording_selection["id"].combine_chunks()), 0
@@ -36,17 +34,11 @@ def load_judges(
         embedding_judge(embed, fitted)
         if name == EMBEDDING
         else pretrained_judge(name, protocol.labels, protocol.judge_labels, device)
-        for name in dict.fromkeys(args.judge)
+        for name in dict.fromkeys(names)
     ]
     return judges, [
-        {
-            "name": judge.name,
-            "accuracy": judge.accuracy(held_out),
-            "held_out": len(held_out),
-            "fitted_on": len(fitted) if judge.name == EMBEDDING else 0,
-            "from_the_run": borrowed,
-        }
-        for judge in judges
+        JudgeAccuracy(own.name, own.accuracy(held_out), len(held_out), len(fitted) * (own.name == EMBEDDING), borrowed)
+        for own in judges
     ]
 
 

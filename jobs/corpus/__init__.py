@@ -1,17 +1,9 @@
 """Labelled text in, clean rows out. Every reader fills a `Source`, and `combine` makes one `Corpus` of them."""
 
 from jobs.corpus.corpus import Corpus, Row
-from jobs.corpus.flags import add_corpus_flags, add_selection_flags, corpus_from, reading_flags_given
+from jobs.corpus.options import Options
+from jobs.corpus.readers.in_memory import is_in_memory
+from jobs.corpus.reading import read_corpus
 from jobs.corpus.selection import select
-from jobs.wording import printable
 
-__all__ = [
-    "Corpus",
-    "Row",
-    "add_corpus_flags",
-    "add_selection_flags",
-    "corpus_from",
-    "printable",
-    "reading_flags_given",
-    "select",
-]
+__all__ = ["Corpus", "Options", "Row", "is_in_memory", "read_corpus", "select"]

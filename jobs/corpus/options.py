@@ -1,6 +1,6 @@
 """What a user can say about how to read a corpus."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 
 @dataclass(frozen=True)
@@ -14,3 +14,7 @@ class Options:
     encoding: str | None = None
     subset: str | None = None
     split: str | None = None
+
+    def given(self) -> list[tuple[str, object]]:
+        """Each flag as it is typed, such as `--text-column`, with its value."""
+        return [(f"--{name.replace('_', '-')}", value) for name, value in asdict(self).items() if value is not None]

@@ -4,15 +4,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from jobs.corpus.decoding import decode
+from jobs.corpus.combining import combine
+from jobs.corpus.corpus import Corpus
 from jobs.corpus.files import name_of, read_bytes, unpacked_name
 from jobs.corpus.options import Options
 from jobs.corpus.readers import paper
 from jobs.corpus.readers.delimited import read_delimited
+from jobs.corpus.readers.in_memory import read_in_memory
 from jobs.corpus.readers.json_tables import read_json
 from jobs.corpus.readers.plain_text import read_documents, read_folder, read_lines, read_text
 from jobs.corpus.source import Source
+from jobs.corpus.text_file import TextFile
 from jobs.wording import cause, printable, quoted
 from steering.errors import InputError
 
@@ -21,11 +25,13 @@ _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
-def read_sources(data: Sequence[str], options: Options) -> list[Source]:
+def read_corpus(data: Sequence[Any], options: Options) -> Corpus:
+    """`data` has DATA arguments and data in memory. With neither, the corpus is the bundled sample."""
     try:
         if (options.subset or options.split) and not any(map(_is_data_set, data)):
             raise InputError("--subset and --split apply only to hf:OWNER/NAME and saved data sets. Leave them out.")
-        return [source for argument in data for source in _read_argument(argument, options)] or [_read_sample(options)]
+        sources = [source for argument in data for source in _read_argument(argument, options)]
+        return combine(sources or [_read_sample(options)], options)
     except OSError as error:
         raise InputError(
             f"{printable(str(error.filename or 'A source'))} cannot be read: {error.strerror or cause(error)}. "
@@ -38,7 +44,9 @@ def _read_sample(options: Options) -> Source:
     return replace(read_delimited(file, options, None), facts=["model-written and model-labelled"])
 
 
-def _read_argument(argument: str, options: Options) -> list[Source]:
+def _read_argument(argument: Any, options: Options) -> list[Source]:
+    if not isinstance(argument, str):
+        return [read_in_memory(argument, options)]
     if _is_data_set(argument):
         from jobs.corpus.readers.hub import read_hub, read_saved
 
@@ -53,12 +61,12 @@ def _read_argument(argument: str, options: Options) -> list[Source]:
         if not label.strip() or not file:
             raise InputError(f"{quoted(argument)} lacks a label or a file. Write LABEL=FILE, with no spaces.")
         path = _path(file)
-        return [read_documents(path, label, options)] if path.is_dir() else _read_file(path, options, label)
+        return [read_documents(path, label, options)] if path.is_dir() else read_file(path, options, label)
     path = _path(argument)
-    return read_folder(path, options) if path.is_dir() else _read_file(path, options, None)
+    return read_folder(path, options) if path.is_dir() else read_file(path, options, None)
 
 
-def _read_file(path: Path, options: Options, label: str | None) -> list[Source]:
+def read_file(path: Path, options: Options, label: str | None, *, is_table: bool = False) -> list[Source]:
     """The content decides the format where it can, since names are often wrong and a pipe has none."""
     name, data, suffix = name_of(path), read_bytes(path), unpacked_name(path).suffix.lower()
     if data.startswith(b"PAR1"):
@@ -69,17 +77,19 @@ def _read_file(path: Path, options: Options, label: str | None) -> list[Source]:
         from jobs.corpus.readers.excel import read_workbook
 
         return read_workbook(name, data, options, label)
-    file = decode(name, data, options.encoding)
+    file = TextFile.of(name, data, options.encoding)
     if not file.text or file.text.isspace():
         raise InputError(f"{name} is empty. Export or fetch it again.")
     if suffix in _JSON_SUFFIXES or _JSON_START.match(file.text):
         return [read_json(file, options, label)]
-    if label is None or suffix in (".csv", ".tsv"):
+    if is_table or label is None or suffix in (".csv", ".tsv"):
         return [read_delimited(file, options, label)]
     return [read_lines(file, label)]
 
 
-def _is_data_set(argument: str) -> bool:
+def _is_data_set(argument: Any) -> bool:
+    if not isinstance(argument, str):
+        return hasattr(argument, "column_names")
     marks = (_path(argument) / name for name in ("dataset_dict.json", "dataset_info.json"))
     return argument.startswith("hf:") or any(mark.exists() for mark in marks)
 

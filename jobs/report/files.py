@@ -5,18 +5,34 @@ import io
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-from steering.evaluation.scores import Answer
+import msgspec
+
+from jobs.report.comparison import Comparison
+from steering.errors import InputError
+from steering.evaluation.scores import Answer, Estimate
 from steering.files import atomic_write
 
 FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # some spreadsheets take the full-width forms too
 
 
-def write_json(run: Path, comparison: dict[str, Any]) -> None:
+def write_json(run: Path, comparison: Comparison) -> None:
+    values = {name: value for name, value in vars(comparison).items() if name != "answers"}
     with atomic_write(run / "compare.json") as file:
-        file.write(json.dumps(_plain(comparison), indent=2).encode() + b"\n")
+        file.write(json.dumps(_plain(values), indent=2).encode() + b"\n")
+
+
+def read_favoured(run: Path) -> dict[str, str]:
+    """By label, the method that the last comparison favoured. There is none before a comparison."""
+    path = run / "compare.json"
+    try:
+        verdicts = json.loads(path.read_bytes())["verdicts"] if path.exists() else []
+        return msgspec.convert({verdict["label"]: verdict["favoured"] for verdict in verdicts}, dict[str, str])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged. Run `stylevec compare` again, which reuses its answers.") from error
 
 
 def write_answers(run: Path, answers: Sequence[Answer]) -> None:
@@ -52,6 +68,8 @@ def _cell(value: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     """Five digits, and null for what is not finite, which JSON has no word for."""
+    if is_dataclass(value) or isinstance(value, Estimate):
+        value = value._asdict() if isinstance(value, Estimate) else vars(value)
     if isinstance(value, dict):
         return {key: item if key in ("strength", "strengths") else _plain(item) for key, item in value.items()}
     if isinstance(value, list):

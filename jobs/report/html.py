@@ -2,23 +2,23 @@
 
 import base64
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from jobs.cli.comparison_summary import generate_command
-from jobs.cli.console import duration
+from jobs.report.commands import generate_command
+from jobs.report.comparison import Comparison
 from jobs.report.drawing import colours_for, svg
 from jobs.report.figures import Figures
+from jobs.wording import duration
 from steering.evaluation.geometry import SETTLED_COSINE
 from steering.evaluation.scores import Answer
 from steering.evaluation.sweep import LADDER
 from steering.files import atomic_write
 
 
-def write_report(run: Path, comparison: dict[str, Any], answers: Sequence[Answer]) -> None:
+def write_report(run: Path, comparison: Comparison) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jobs.report", "page"),
         autoescape=True,
@@ -28,27 +28,27 @@ def write_report(run: Path, comparison: dict[str, Any], answers: Sequence[Answer
     )
     environment.filters |= {"number": _number, "duration": duration}
     page = environment.get_template("report.html").render(
-        **comparison,
+        **vars(comparison),
         name=run.resolve().name,
-        kinds=[prompts["kind"] for prompts in comparison["protocol"]["prompts"]],
-        colours=colours_for(comparison["methods"]),
-        commands=[generate_command(run, verdict, comparison["protocol"]) for verdict in comparison["verdicts"]],
+        kinds=comparison.protocol.kinds,
+        colours=colours_for(comparison.methods),
+        commands=[generate_command(run, verdict, comparison.protocol) for verdict in comparison.verdicts],
         figures=_write_figures(run / "figures", comparison),
-        explorer=_explorer(comparison, answers),
+        explorer=_explorer(comparison),
         settled_cosine=SETTLED_COSINE,
     )
     with atomic_write(run / "report.html") as file:
         file.write(page.encode(errors="replace"))
 
 
-def _write_figures(folder: Path, comparison: dict[str, Any]) -> dict[str, dict[str, str]]:
+def _write_figures(folder: Path, comparison: Comparison) -> dict[str, dict[str, str]]:
     """For the page, each as a data address, and one of several panels also in a single column for phones."""
     addresses = {}
     for name, panels in Figures(comparison).panels().items():
         if not panels:
             (folder / f"{name}.svg").unlink(missing_ok=True)  # an earlier comparison's
             continue
-        drawn = {"wide": svg(panels, columns=min(len(panels), 2 if len(comparison["labels"]) in (2, 4) else 3))}
+        drawn = {"wide": svg(panels, columns=min(len(panels), 2 if len(comparison.labels) in (2, 4) else 3))}
         if len(panels) > 1:
             drawn["narrow"] = svg(panels, columns=1)
         with atomic_write(folder / f"{name}.svg") as file:
@@ -57,14 +57,14 @@ def _write_figures(folder: Path, comparison: dict[str, Any]) -> dict[str, dict[s
     return addresses
 
 
-def _explorer(comparison: dict[str, Any], answers: Sequence[Answer]) -> dict[str, Any]:
+def _explorer(comparison: Comparison) -> dict[str, Any]:
     """What the page's script needs. The slider moves by strength if the user fixed those, and else by share."""
-    by_share = not comparison["protocol"]["strengths"]
-    rows = {(row["method"], row["label"], row["strength"]): row for row in comparison["sweep"]}
-    chosen = {(row["method"], row["label"], row["strength"]) for row in comparison["results"]}
+    by_share = not comparison.protocol.strengths
+    rows = {(row.method, row.label, row.strength): row for row in comparison.sweep}
+    chosen = {(row.method, row.label, row.strength) for row in comparison.results}
 
     def entry(answer: Answer) -> dict[str, Any]:
-        strength, share = answer.setting.strength, rows[answer.setting]["residual_share"]
+        strength, share = answer.setting.strength, rows[answer.setting].residual_share
         return {
             **answer.setting._asdict(),
             "share": share,
@@ -77,7 +77,8 @@ def _explorer(comparison: dict[str, Any], answers: Sequence[Answer]) -> dict[str
             "relevance": _number(answer.relevance),
         }
 
-    return {"by_share": by_share, "answers": [entry(answer) for answer in answers]}
+    prompts = [vars(own) for own in comparison.protocol.prompts]
+    return {"by_share": by_share, "prompts": prompts, "answers": [entry(answer) for answer in comparison.answers]}
 
 
 def _number(value: float | None, form: str = ".2f") -> str:

@@ -2,22 +2,22 @@
 
 import hashlib
 import os
-from argparse import Namespace
 from pathlib import Path
 
-from jobs.corpus import reading_flags_given
+from jobs.settings import SampleSettings
 
 MOST_FILES = 100
 MOST_BYTES = 1 << 30
 
 
-def fingerprint(args: Namespace) -> str | None:
+def fingerprint(settings: SampleSettings) -> str | None:
     """Of DATA's words, the reading flags and the files' bytes. None where only reading can tell, as for a pipe."""
-    flags = [(flag, getattr(args, flag[2:].replace("-", "_"))) for flag in reading_flags_given(args)]
-    files = [_files(word) for word in args.data]
+    files = [_files(word) if isinstance(word, str) else [] for word in settings.data]
     if not files or not all(files):
         return None
-    whole = hashlib.sha256(repr((args.data, flags, files)).encode(errors="backslashreplace"))
+    whole = hashlib.sha256(
+        repr((list(settings.data), settings.reading.given(), files)).encode(errors="backslashreplace")
+    )
     for path in (path for paths in files for path in paths):
         with path.open("rb") as file:
             whole.update(hashlib.file_digest(file, "sha256").digest())

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Container
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +14,10 @@ import pyarrow.compute as pc
 from jobs.corpus.selection import in_turns
 from jobs.run import corpus_file
 from jobs.run.manifest import Manifest
-from jobs.run.parts import Outcome, Parts
+from jobs.run.parts import Parts
+from jobs.settings import Stage
 from steering.files import DRAFT_PATTERN
+from trainer.recipes import VERSIONS
 
 ABANDONED_SECONDS = 3600
 
@@ -30,6 +33,15 @@ class Run:
     @classmethod
     def open(cls, path: Path) -> Self:
         return cls(path, Manifest.read(path))
+
+    @property
+    def stages(self) -> list[Stage]:
+        """Those that have begun."""
+        begun = {Stage.TRAINING: self.manifest.max_loss, Stage.RECORDING: self.manifest.pooling}
+        return [stage for stage in Stage if begun[stage]]
+
+    def parts(self, stage: Stage) -> Parts:
+        return self.sentences if stage is Stage.TRAINING else self.activations
 
     @cached_property
     def corpus(self) -> pa.Table:
@@ -69,9 +81,21 @@ class Run:
         """All that are recorded. `activation-matched` draws on the run's own."""
         return pa.concat_tables([self.selection, self.recorded_only])
 
+    def kept(self) -> pa.Table:
+        """The run's sentences that pass the loss filter."""
+        limit = self.manifest.loss_filter or 0
+        return among(self.selection, {key for key, outcome in self.sentences.refresh().items() if outcome.loss < limit})
+
     def trained_ids(self) -> set[str]:
         """The sentences that need no more training: not those that a larger `--max-steps` gives another try."""
-        return {key for key, outcome in self.sentences.refresh().items() if self._is_final(outcome)}
+        manifest, recipe = self.manifest, VERSIONS.get((self.manifest.recipe, self.manifest.recipe_version))
+        max_loss, max_steps = manifest.max_loss or 0, manifest.max_steps or 0
+        stops_when_exact = recipe and recipe.stops_when_exact
+        return {
+            key
+            for key, (loss, steps, exact) in self.sentences.refresh().items()
+            if loss < max_loss or steps >= max_steps or math.isinf(loss) or (exact and stops_when_exact)
+        }
 
     def recorded_ids(self) -> set[str]:
         return set(self.activations.refresh())
@@ -86,17 +110,12 @@ class Run:
                 if time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
                     draft.unlink()
 
-    def _is_final(self, outcome: Outcome) -> bool:
-        max_loss, max_steps = self.manifest.max_loss or 0, self.manifest.max_steps or 0
-        return (
-            outcome.loss < max_loss
-            or outcome.steps >= max_steps
-            or math.isinf(outcome.loss)
-            or (outcome.exact and self.manifest.recipe == "paper")
-        )
-
     def _fits(self) -> pc.Expression:
         return (pc.field("tokens") > 0) & (pc.field("tokens") <= self.manifest.max_sentence_tokens)
+
+
+def among(rows: pa.Table, ids: Container[str]) -> pa.Table:
+    return rows.filter(pa.array([key in ids for key in rows["id"].to_numpy()], pa.bool_()))
 
 
 def _first(rows: pa.Table, limit: int | None) -> pa.Table:

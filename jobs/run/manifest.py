@@ -1,15 +1,24 @@
 """`run.json`: the settings of a run, and what was measured on its model."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Literal, Self
 
+import msgspec
+import safetensors
+
+from jobs.wording import cause
 from steering.errors import InputError
 from steering.files import atomic_write
 
 FORMAT = 1
 NAME = "run.json"
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Index = Annotated[int, msgspec.Meta(ge=0)]
+Loss = Annotated[float, msgspec.Meta(gt=0)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,42 +28,48 @@ class Manifest:
     revision: str | None  # the hub's commit, which is what every resume loads
     revision_name: str | None  # as the user gave it
     dtype: str
-    layers: list[int]
+    layers: list[Index]
     recipe: str
     recipe_version: int
     seed: int
     corpus: str  # a digest of the rows' ids
     sources: list[str]
     fingerprint: str | None = None  # of the sources' bytes
-    max_chars: int | None
-    limit: int | None
+    max_chars: Count | None
+    limit: Count | None
     even_sample: bool = False  # whether the classes take turns after `max_chars`; a run without the key has them before
 
-    width: int
-    start_ids: list[int]
+    width: Count
+    start_ids: Annotated[list[Index], msgspec.Meta(min_length=1)]
     residual_rms: list[float]
     step_sizes: list[float]
-    max_sentence_tokens: int
+    max_sentence_tokens: Count
 
     # None until `train` first runs.
-    max_loss: float | None = None
-    max_steps: int | None = None
+    max_loss: Loss | None = None  # training goes on until the loss is under it
+    loss_filter: Loss | None = None  # a sentence is kept under it; `aggregate` may change it
+    max_steps: Count | None = None
     # None until `activations` first runs.
-    pooling: str | None = None
-    activation_limit: int | None = None
+    pooling: Literal["last", "mean"] | None = None
+    activation_limit: Count | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
             values = json.loads((folder / NAME).read_bytes())
             if values["format"] <= FORMAT:
-                return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
+                manifest = msgspec.convert(values, cls)
+                if not len(manifest.layers) == len(manifest.residual_rms) == len(manifest.step_sizes) > 0:
+                    raise ValueError("layers, residual_rms and step_sizes differ in length")
+                return manifest if "loss_filter" in values else replace(manifest, loss_filter=_filter(folder, manifest))
         except (FileNotFoundError, NotADirectoryError) as error:
             raise InputError(
                 f"{folder} is not a run: it has no {NAME}. Name the --out of a `stylevec train`."
             ) from error
         except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{folder / NAME} is not stylevec's, or is damaged. Name another folder.") from error
+            raise InputError(
+                f"{folder / NAME} is not stylevec's, or is damaged ({cause(error)}). Mend it, or name another folder."
+            ) from error
         raise InputError(
             f"{folder} is a run of format {values['format']}, and this stylevec reads up to {FORMAT}. Upgrade stylevec."
         )
@@ -62,3 +77,12 @@ class Manifest:
     def write(self, folder: Path, *, first_wins: bool = False) -> None:
         with atomic_write(folder / NAME, first_wins=first_wins) as file:
             file.write(json.dumps(asdict(self), indent=2).encode() + b"\n")
+
+
+def _filter(folder: Path, manifest: Manifest) -> float | None:
+    """A run without the key `loss_filter` has the filter of its last aggregation in its style vectors."""
+    for path in folder.glob("styles/trained/*.safetensors"):
+        with suppress(safetensors.SafetensorError, KeyError, OSError), safetensors.safe_open(path, "numpy") as file:
+            if (metadata := file.metadata() or {})["label"] == path.stem or "~" in path.stem:  # not a user's copy
+                return float(metadata["max_loss"])
+    return manifest.max_loss

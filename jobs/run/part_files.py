@@ -45,6 +45,10 @@ def spans_of(file: pq.ParquetFile) -> Spans:
     return {worker: (began, saved) for worker, (began, saved) in spans.items()}
 
 
+def paths_of(file: pq.ParquetFile) -> list[str]:
+    return json.loads((file.schema_arrow.metadata or {}).get(b"paths", b"[]"))
+
+
 def set_aside(path: Path) -> None:
     """Move a torn file to RUN/torn, where no reader looks."""
     target = path.parent.parent / "torn" / f"{path.parent.name}-{path.name}.torn"
@@ -54,10 +58,10 @@ def set_aside(path: Path) -> None:
     log.warning("%s is torn and was moved to %s. Resuming the run does its work again.", path, target)
 
 
-def write(path: Path, tables: Iterable[pa.Table], spans: Spans) -> None:
+def write(path: Path, tables: Iterable[pa.Table], spans: Spans, paths: Iterable[str]) -> None:
     groups = _regrouped(tables)
     first = next(groups)
-    schema = first.schema.with_metadata({"spans": json.dumps(spans)})
+    schema = first.schema.with_metadata({"spans": json.dumps(spans), "paths": json.dumps(sorted(paths))})
     with (
         arrow_writer(path) as file,
         pq.ParquetWriter(file, schema, use_dictionary=False, compression="none", write_page_checksum=True) as writer,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from jobs.run.part_files import Gone, Spans, groups_of, opened, spans_of, write
+from jobs.run.part_files import Gone, Spans, groups_of, opened, paths_of, spans_of, write
 
 MERGED_BYTES = 512 << 20  # a merged file's size, and so the spare room that a merge needs
 
@@ -31,11 +31,12 @@ class Parts:
         self.folder = folder
         self.outcomes: dict[str, Outcome] = {}
         self.spans: Spans = {}
+        self.paths: set[str] = set()  # the ways that its workers took through the model
         self._counted: set[Path] = set()
         self._repeated: set[str] = set()
 
-    def add(self, rows: pa.Table, spans: Spans) -> None:
-        write(self.folder / f"{uuid.uuid4().hex}.parquet", [rows], spans)
+    def add(self, rows: pa.Table, spans: Spans, paths: Iterable[str] = ()) -> None:
+        write(self.folder / f"{uuid.uuid4().hex}.parquet", [rows], spans, paths)
 
     def refresh(self) -> dict[str, Outcome]:
         """Bring `outcomes` and `spans` up to date. As long as no file has gone, only new ones are opened."""
@@ -86,7 +87,7 @@ class Parts:
 
     def _replace(self, sources: Sequence[Path], rows: Iterable[pa.Table]) -> None:
         name = hashlib.sha256(" ".join(path.name for path in sources).encode()).hexdigest()[:32]
-        write(target := self.folder / f"{name}.parquet", rows, self.spans)
+        write(target := self.folder / f"{name}.parquet", rows, self.spans, self.paths)
         for path in sources:
             path.unlink(missing_ok=True)
         self._counted = self._counted.difference(sources) | {target}
@@ -110,6 +111,7 @@ class Parts:
                         self._repeated.add(key)
                         outcome = min(outcome, other)._replace(steps=max(outcome.steps, other.steps))
                     self.outcomes[key] = outcome
+            self.paths.update(paths_of(file))
             for worker, span in spans_of(file).items():
                 self.spans[worker] = max(span, self.spans.get(worker, span))
         self._counted.add(path)

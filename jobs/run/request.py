@@ -1,26 +1,28 @@
 """What a command asks of a run, checked as far as is possible without the model's weights."""
 
-from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from jobs.cli.flags import DEFAULT_MODEL
-from jobs.corpus import Corpus, corpus_from, printable, reading_flags_given, select
+from jobs.corpus import Corpus
 from jobs.run import corpus_file, manifest
 from jobs.run.fingerprint import fingerprint
 from jobs.run.folder import Run
 from jobs.run.manifest import Manifest
-from jobs.run.resuming import NAMES, reconciled
+from jobs.run.resuming import reconciled
+from jobs.settings import DEFAULT_MODEL, JobSettings, Stage
+from jobs.wording import printable
 from steering.errors import InputError
 from steering.model import architecture
-from steering.model.devices import choose_device, dtype_name
+from steering.model.devices import choose_device
+from steering.model.dtype_names import dtype_name
 from steering.model.language_model import MAX_SENTENCE_TOKENS, LanguageModel
 from steering.model.layers import choose_layers
 from steering.model.loading import cached_commit, load_config
 from steering.model.start import residual_rms
-from trainer.recipes import FAST, MAX_LOSS, RECIPES, VERSIONS, make_plan
+from trainer.plan import make_plan
+from trainer.recipes import FAST, MAX_LOSS, RECIPES, VERSIONS
 
 # What may be in a folder before the run begins: `submit`'s script and logs.
 BEFORE_THE_RUN = ("slurm",)
@@ -30,59 +32,60 @@ BEFORE_THE_RUN = ("slurm",)
 class Request:
     """Making one writes nothing, so bad input leaves a run as it was."""
 
-    path: Path
-    flags: dict[str, Any]  # the run's settings as given, None where left out
-    sources: list[str]
+    settings: JobSettings
     fingerprint: str | None
-    corpus: Corpus | None  # None when the run's own serves
+    corpus: Corpus | None  # None when the run's own copy serves
     model: str
     revision: str | None
     dtype: str | None
-    run: Run | None  # the existing run, with the flags' extensions; None while run.json or its corpus is missing
+    run: Run | None = None  # the existing run as the settings extend it; None while run.json or its corpus is missing
 
     @classmethod
-    def checked(cls, args: Namespace) -> "Request":
-        """`args` has `max_loss` if the command trains and `pooling` if it records."""
-        if args.out is None:
-            raise InputError("Name the run's folder with --out RUN.")
-        flags = {name: getattr(args, name) for name in NAMES if hasattr(args, name)}
-        stored = _stored_manifest(args.out)
-        is_whole = stored is not None and corpus_file.is_whole(args.out)
-        if is_whole and not args.data and (given := reading_flags_given(args)):
-            raise InputError(f"{given[0]} says how to read DATA, and none was given. Leave it out, or name the DATA.")
-        found = fingerprint(args)
-        is_known = stored and is_whole and (not args.data or (found and found == stored.fingerprint))
-        corpus = None if is_known else corpus_from(args)
-        choose_device(args.device)
+    def checked(cls, settings: JobSettings) -> "Request":
+        stored = _stored_manifest(settings.out)
+        is_whole = stored is not None and corpus_file.is_whole(settings.out)
+        if is_whole and not settings.data and (given := settings.reading.given()):
+            raise InputError(f"{given[0][0]} says how to read DATA, and none was given. Leave it out, or name DATA.")
+        found = fingerprint(settings)
+        is_known = stored and is_whole and (not settings.data or (found and found == stored.fingerprint))
+        corpus = None if is_known else settings.read_corpus()
+        choose_device(settings.device)
 
         if stored:
-            request = cls(args.out, flags, args.data, found, corpus, stored.model, stored.revision, stored.dtype, None)
+            request = cls(settings, found, corpus, stored.model, stored.revision, stored.dtype)
             wished = request._applied_to(stored)
-            request.run = Run(args.out, wished) if is_whole else None
+            request.run = Run(settings.out, wished) if is_whole else None
             return request
 
         assert corpus
-        _require_two_classes(corpus, args)
-        model = args.model or DEFAULT_MODEL
-        config = load_config(model, revision=args.revision, trust_remote_code=args.trust_remote_code)
-        choose_layers(args.layers, architecture.depth(config))
-        revision = cached_commit(model, args.revision)
-        return cls(args.out, flags, args.data, found, corpus, model, revision, args.dtype, None)
+        _require_two_classes(corpus, settings)
+        model = settings.model or DEFAULT_MODEL
+        config = load_config(model, revision=settings.revision, trust_remote_code=settings.trust_remote_code)
+        choose_layers(settings.layers, architecture.depth(config))
+        return cls(settings, found, corpus, model, cached_commit(model, settings.revision), settings.dtype)
 
-    def preview(self, *, trust_remote_code: bool) -> Run:
+    @property
+    def path(self) -> Path:
+        return self.settings.out
+
+    @property
+    def sources(self) -> list[str]:
+        return [word if isinstance(word, str) else "data in memory" for word in self.settings.data]
+
+    def preview(self) -> Run:
         """The run as far as it is known without weights or tokenizer, for checks before a job is queued."""
         if self.run:
             return self.run
         assert self.corpus
-        config = load_config(self.model, revision=self.revision, trust_remote_code=trust_remote_code)
-        sketch = self._unmeasured(choose_layers(self.flags["layers"], architecture.depth(config)), config)
+        config = load_config(self.model, revision=self.revision, trust_remote_code=self.settings.trust_remote_code)
+        sketch = self._unmeasured(choose_layers(self.settings.layers, architecture.depth(config)), config)
         run = Run(self.path, self._applied_to(_stored_manifest(self.path) or sketch))
         run.corpus = corpus_file.table(self.corpus.rows, run.manifest.seed, lambda texts: [[0]] * len(texts))
         return run
 
     def measured(self, lm: LanguageModel) -> Manifest:
-        """The manifest of a new run. Under ZeRO-3 a worker that has found the run measures too, to keep step."""
-        plan = make_plan(lm, self.flags["recipe"] or FAST.name, self.flags["layers"])
+        """The manifest of a new run. Under ZeRO-3 a worker that has found the run measures too, to stay in lockstep."""
+        plan = make_plan(lm, self.settings.recipe or FAST.name, self.settings.layers)
         return replace(
             self._unmeasured(plan.layers, lm.model.config),
             dtype=dtype_name(lm.model.dtype),
@@ -96,7 +99,7 @@ class Request:
         """Create the run. Of workers that start together the first wins, and all go by what it wrote."""
         assert self.corpus
         self._applied_to(proposal).write(self.path, first_wins=True)
-        self.flags["dtype"] = proposal.dtype  # the winner may have chosen another for its device
+        self.settings = replace(self.settings, dtype=proposal.dtype)  # the winner may have chosen another
         wished = self._applied_to(Manifest.read(self.path))
         if not corpus_file.is_whole(self.path):
             corpus_file.write(self.path, self.corpus.rows, wished.seed, lm.encode)
@@ -109,21 +112,21 @@ class Request:
             wished.write(self.path)
 
     def _unmeasured(self, layers: Sequence[int], config: Any) -> Manifest:
-        recipe = RECIPES[self.flags["recipe"] or FAST.name]
+        recipe = RECIPES[self.settings.recipe or FAST.name]
         return Manifest(
             model=self.model,
             revision=self.revision,
-            revision_name=self.flags["revision"],
+            revision_name=self.settings.revision,
             dtype=self.dtype or "",
             layers=list(layers),
             recipe=recipe.name,
             recipe_version=recipe.version,
-            seed=self.flags["seed"] or 0,
+            seed=self.settings.seed or 0,
             corpus=corpus_file.digest(self.corpus.rows if self.corpus else []),
             sources=self.sources,
             fingerprint=self.fingerprint,
-            max_chars=self.flags["max_chars"],
-            limit=self.flags["limit"],
+            max_chars=self.settings.max_chars,
+            limit=self.settings.limit,
             even_sample=True,
             width=architecture.width(config),
             start_ids=[],
@@ -139,16 +142,16 @@ class Request:
                 f"{_named(self.sources)} has other rows (digest {digest[:8]}). Leave DATA out to resume with the "
                 "run's own copy, or give another --out."
             )
-        wished = reconciled(stored, self.flags, lambda: len(Run(self.path, stored).available))
-        if "max_loss" in self.flags:
+        wished = reconciled(stored, self.settings, lambda: len(Run(self.path, stored).available))
+        if Stage.TRAINING in self.settings.stages:
             if not (recipe := VERSIONS.get((wished.recipe, wished.recipe_version))):
                 raise InputError(
                     f"The run was trained with version {wished.recipe_version} of the {wished.recipe} recipe, which "
                     "this stylevec does not have. Go on with the stylevec that began it, or a new --out."
                 )
             max_loss, max_steps = wished.max_loss or MAX_LOSS, wished.max_steps or recipe.max_steps
-            wished = replace(wished, max_loss=max_loss, max_steps=max_steps)
-        return replace(wished, pooling=wished.pooling or "last") if "pooling" in self.flags else wished
+            wished = replace(wished, max_loss=max_loss, loss_filter=wished.loss_filter or max_loss, max_steps=max_steps)
+        return replace(wished, pooling=wished.pooling or "last") if Stage.RECORDING in self.settings.stages else wished
 
 
 def _stored_manifest(path: Path) -> Manifest | None:
@@ -165,9 +168,8 @@ def _stored_manifest(path: Path) -> Manifest | None:
     return None
 
 
-def _require_two_classes(corpus: Corpus, args: Namespace) -> None:
-    chosen = select(corpus.rows, seed=args.seed or 0, limit=args.limit, max_chars=args.max_chars)
-    labels = {row.label for row in chosen}
+def _require_two_classes(corpus: Corpus, settings: JobSettings) -> None:
+    labels = {row.label for row in settings.sample(corpus)}
     if len(labels) < 2:
         found = f"only one class, {printable(labels.pop())}" if labels else "no sentence"
         is_narrowed = len({row.label for row in corpus.rows}) > 1

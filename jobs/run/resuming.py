@@ -1,10 +1,11 @@
 """What a flag may do to an existing run: nothing, extend it, or be refused."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from jobs.run.manifest import Manifest
+from jobs.settings import JobSettings
 from steering.errors import InputError
 
 FIXED = ("model", "layers", "recipe", "dtype", "seed", "max_chars")
@@ -13,11 +14,12 @@ GROWING = ("limit", "max_steps", "activation_limit")
 NAMES = (*FIXED, *FIXED_ONCE_SET, *GROWING, "revision")
 
 
-def reconciled(manifest: Manifest, flags: Mapping[str, Any], available: Callable[[], int]) -> Manifest:
+def reconciled(manifest: Manifest, settings: JobSettings, available: Callable[[], int]) -> Manifest:
     """The run's settings with the flags' extensions. `available` counts the sentences that no limit would take."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for name in NAMES:
-        given, own = flags.get(name), getattr(manifest, name)
+        given: Any = getattr(settings, name, None)
+        given, own = list(given) if isinstance(given, tuple) else given, getattr(manifest, name)
         if given is None or given == own:
             continue
         if name == "revision" and given == (manifest.revision_name or "main"):

@@ -1,23 +1,25 @@
 """`styles/`: from a run's stored vectors to its style vectors, with no model."""
 
 import hashlib
+import logging
 import math
 import re
-import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import pyarrow as pa
 import torch
 
-from jobs.run.folder import Run
-from jobs.run.parts import Parts
-from jobs.run.tables import vectors_of
+from jobs.run.folder import Run, among
+from jobs.run.manifest import Manifest
+from jobs.run.methods import Method, methods_of
+from jobs.run.tally import tally
+from jobs.run.warnings import warn_of_yield
+from jobs.settings import Stage
 from steering.errors import InputError
-from steering.means import ClassSums
 from steering.style import StyleVector, as_metadata
+
+log = logging.getLogger(__name__)
 
 Styles = dict[str, dict[str, StyleVector]]  # by method, then by label
 
@@ -40,25 +42,18 @@ def read_styles(run: Path) -> Styles:
     return styles
 
 
-def aggregate(run: Run, max_loss: float | None = None) -> Styles:
-    """Write the style vectors of every method that the run has rows for. One filter serves them all."""
-    manifest, styles = run.manifest, {}
-    max_loss = max_loss or manifest.max_loss
-    if max_loss:
-        own = _labels(run.selection)
-        is_trained = run.trained_ids() >= own.keys()
-        outcomes = run.sentences.outcomes
-        kept = {key: label for key, label in own.items() if key in outcomes and outcomes[key].loss < max_loss}
-        styles["trained"] = _write(run, "trained", run.sentences, kept, is_trained, max_loss=max_loss)
-    if pooling := manifest.pooling:
-        run.activations.refresh()
-        chosen = _labels(run.activation_selection)
-        styles["activation"] = _write(run, "activation", run.activations, chosen, True, pooling=pooling)
-        if max_loss:
-            styles["activation-matched"] = _write(
-                run, "activation-matched", run.activations, kept, is_trained, max_loss=max_loss, pooling=pooling
-            )
-    return styles
+def aggregate(run: Run, loss_filter: float | None = None) -> None:
+    """Write the style vectors of every method that the run has begun. `loss_filter` replaces the run's own for good."""
+    stored = Manifest.read(run.path)  # its filter may have changed while a job ran
+    if loss_filter and not stored.loss_filter:
+        log.warning("%s has no trained sentences, so --max-loss has no effect.", run.path)
+    elif loss_filter and loss_filter != stored.loss_filter:
+        (stored := replace(stored, loss_filter=loss_filter)).write(run.path)
+    run.manifest = replace(run.manifest, loss_filter=run.manifest.max_loss and stored.loss_filter)
+    are_complete = [_write(run, method) for method in methods_of(run)]
+    warn_of_yield(run)
+    if not all(are_complete):
+        log.warning("Some vectors are of an unfinished run. `stylevec train` and `stylevec activations` resume it.")
 
 
 def residual_share(run: Run, style: StyleVector) -> float:
@@ -67,39 +62,35 @@ def residual_share(run: Run, style: StyleVector) -> float:
     return round(float((style.vector.norm(dim=-1) / residual_norms).mean()), 4)
 
 
-def _labels(rows: pa.Table) -> dict[str, str]:
-    """By id. All rows of a class share one string."""
-    labels = (sys.intern(label) for chunk in rows["label"].chunks for label in chunk.to_pylist())
-    return dict(zip(rows["id"].to_pylist(), labels, strict=True))
-
-
-def _write(
-    run: Run, method: str, parts: Parts, labels: Mapping[str, str], is_final: bool, **settings: object
-) -> dict[str, StyleVector]:
-    """Average the stored rows among `labels`. `is_final` says that no more sentences will join those."""
-    manifest, sums = run.manifest, ClassSums()
-    for rows in parts.rows(key for key in labels if key in parts.outcomes):
-        sums.add([labels[key] for key in rows["id"].to_pylist()], vectors_of(rows))
-    complete = is_final and sums.counts.total() + sums.non_finite == len(labels)
-
-    styles = sums.styles(method=method, model=manifest.model, layers=manifest.layers)
+def _write(run: Run, method: Method) -> bool:
+    """Returns whether every sentence that the method takes was there."""
+    manifest, stored = run.manifest, method.stored(run)
+    stored.parts.refresh()
+    styles = method.reduce(stored, method.name, run)
+    # These are counted after the reading, which may have shown a file to be torn.
+    complete = len(among(stored.rows, stored.parts.refresh())) == len(stored.rows)
+    complete &= Stage.TRAINING not in method.needs or tally(run, Stage.TRAINING).complete
+    facts = as_metadata(
+        complete=complete,
+        revision=manifest.revision,
+        max_loss=manifest.loss_filter if Stage.TRAINING in method.needs else None,
+        pooling=manifest.pooling if Stage.RECORDING in method.needs else None,
+    )
     for label, style in styles.items():
-        share = residual_share(run, style)
-        facts = as_metadata(complete=complete, revision=manifest.revision, residual_share=share, **settings)
-        styles[label] = _save(replace(style, metadata={**style.metadata, **facts}), style_path(run.path, method, label))
+        metadata = {**style.metadata, **facts, **as_metadata(residual_share=residual_share(run, style))}
+        _save(replace(style, metadata=metadata), style_path(run.path, method.name, label))
 
-    current = {style_path(run.path, method, label) for label in styles}
-    for stale in set(run.path.glob(f"styles/{method}/*.safetensors")) - current:
+    current = {style_path(run.path, method.name, label) for label in styles}
+    for stale in set(run.path.glob(f"styles/{method.name}/*.safetensors")) - current:
         stale.unlink(missing_ok=True)
-    return styles
+    return complete
 
 
-def _save(style: StyleVector, path: Path) -> StyleVector:
+def _save(style: StyleVector, path: Path) -> None:
     """A file that already holds this vector stays, with whatever has been added to its metadata."""
     with suppress(InputError):
         old = StyleVector.load(path)
         is_same = old.layers == style.layers and torch.allclose(old.vector, style.vector)
         if is_same and style.metadata.items() <= old.metadata.items():
-            return old
+            return
     style.save(path)
-    return style

@@ -1,15 +1,21 @@
 """From a run's tables to sentences and vectors, and back."""
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import torch
 from torch import Tensor
 
+from jobs.run.folder import Run
+from jobs.run.parts import Outcome
 from steering.activations import Activation
 from steering.model.language_model import LanguageModel
 from steering.model.sentences import Sentence, tokenised
 from trainer import SentenceVector
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 SENTENCE_COLUMNS = {
     "id": pa.string(),
@@ -31,6 +37,24 @@ def sentences_of(rows: pa.Table, lm: LanguageModel, start_ids: Sequence[int]) ->
 def sentence_table(results: Sequence[SentenceVector]) -> pa.Table:
     columns = {name: pa.array([getattr(r, name) for r in results], kind) for name, kind in SENTENCE_COLUMNS.items()}
     return pa.table({**columns, "vector": vector_column(torch.stack([r.vector for r in results]))})
+
+
+def sentence_frame(run: Run, *, vectors: bool) -> "pd.DataFrame":
+    table, outcomes = run.selection, run.sentences.refresh()
+    ids = table["id"].to_pylist()
+    if not (limit := run.manifest.loss_filter):
+        return table.to_pandas()
+    for name in Outcome._fields:
+        values = [getattr(outcomes[key], name) if key in outcomes else None for key in ids]
+        table = table.append_column(name, pa.array(values, SENTENCE_COLUMNS[name]))
+    frame = table.to_pandas().assign(kept=lambda rows: rows["loss"] < limit)
+    if vectors:
+        groups = run.sentences.rows(key for key in ids if key in outcomes)
+        found = dict(
+            pair for rows in groups for pair in zip(rows["id"].to_pylist(), vectors_of(rows).numpy(), strict=True)
+        )
+        frame["vector"] = [found.get(key) for key in ids]
+    return frame
 
 
 def activation_table(results: Sequence[Activation]) -> pa.Table:

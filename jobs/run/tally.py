@@ -10,6 +10,7 @@ from jobs.run.folder import Run
 from jobs.run.part_files import Spans
 from jobs.run.parts import Parts
 from jobs.run.state import unfinished_steps
+from jobs.settings import Stage
 
 
 @dataclass
@@ -42,11 +43,9 @@ class Tally(Counts):
         return self.seconds * (self.total_tokens / self.done_tokens - 1) if self.done_tokens else None
 
 
-def training_tally(run: Run, max_loss: float | None = None) -> Tally:
-    return _tally(run.selection, run.trained_ids(), run.sentences, max_loss or run.manifest.max_loss or 0)
-
-
-def recording_tally(run: Run) -> Tally:
+def tally(run: Run, stage: Stage) -> Tally:
+    if stage is Stage.TRAINING:
+        return _tally(run.selection, run.trained_ids(), run.sentences, run.manifest.loss_filter or 0)
     return _tally(run.recording_selection, run.recorded_ids(), run.activations, math.inf)
 
 

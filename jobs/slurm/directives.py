@@ -1,56 +1,48 @@
 """The `#SBATCH` lines of a job."""
 
 import re
-from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jobs.cli.console import duration
-from jobs.slurm.options import limit_seconds
+from jobs.settings import CompareSettings, JobSettings
+from jobs.slurm.options import SlurmSettings
 from steering.errors import InputError
 
 PLAIN = ("partition", "account", "time", "nodes", "mem", "gpus_per_node", "gpus", "gres", "ntasks", "ntasks_per_node")
-SHORTEST_ROUND_SECONDS = 120  # the warning may come a minute early, and a model must load
 
 
-def directives(args: Namespace, others: Sequence[str], command: Namespace, folder: Path) -> list[str]:
-    """`others` are the options that are passed on. They come last, so they win."""
-    _require_time_to_work(args)
-    words = [f"--job-name=stylevec-{command.command}"]
-    words += [f"--{name.replace('_', '-')}={value}" for name in PLAIN if (value := getattr(args, name))]
-    words += _tasks(args, others, command)
-    if args.array:
-        words.append(f"--array=0-{args.array.shards - 1}{args.array.at_once}")
+def directives(slurm: SlurmSettings, settings: JobSettings | CompareSettings, folder: Path) -> list[str]:
+    """The options that are passed on come last, so they win."""
+    words = [f"--job-name=stylevec-{settings.command}"]
+    words += [f"--{name.replace('_', '-')}={value}" for name in PLAIN if (value := getattr(slurm, name))]
+    words += _tasks(slurm, settings)
+    if slurm.array:
+        words.append(f"--array=0-{slurm.array.shards - 1}{slurm.array.at_once}")
     words += [
-        f"--output={args.output or _log_pattern(folder, is_array=bool(args.array))}",
+        f"--output={slurm.output or _log_pattern(folder, is_array=bool(slurm.array))}",
         "--open-mode=append",
         "--requeue",
-        f"--signal=B:{args.signal.name}@{args.signal.lead_seconds}",
+        f"--signal=B:{slurm.signal.name}@{slurm.signal.lead_seconds}",
     ]
-    return list(_lines([*words, *others]))
+    return list(_lines([*words, *slurm.passed_on]))
 
 
-def _require_time_to_work(args: Namespace) -> None:
-    limit, lead = limit_seconds(args.time or ""), args.signal.lead_seconds
-    if limit and limit < lead + SHORTEST_ROUND_SECONDS:
-        raise InputError(
-            f"--time {args.time} leaves no time to work: the job stops to save {duration(lead)} before its limit. "
-            f"Give --time {-(-(lead + SHORTEST_ROUND_SECONDS) // 60)} or more, or a later warning with --signal."
-        )
-
-
-def _tasks(args: Namespace, others: Sequence[str], command: Namespace) -> list[str]:
+def _tasks(slurm: SlurmSettings, settings: JobSettings | CompareSettings) -> list[str]:
     """A task is a worker. Unless the user has said how many, each GPU gets one."""
-    if args.ntasks or args.ntasks_per_node or any(word.startswith(("--ntasks", "--tasks")) for word in others):
+    if (
+        slurm.ntasks
+        or slurm.ntasks_per_node
+        or any(word.startswith(("--ntasks", "--tasks")) for word in slurm.passed_on)
+    ):
         return []
-    if command.command == "compare":
+    if isinstance(settings, CompareSettings):
         return ["--ntasks=1"]
-    if command.workers or command.device_map:
-        return [f"--ntasks-per-node={command.workers or 1}"]
-    if args.gpus:
+    if settings.workers or settings.device_map:
+        return [f"--ntasks-per-node={settings.workers or 1}"]
+    if slurm.gpus:
         return ["--ntasks-per-gpu=1"]
-    gres = [kind for kind in (args.gres or "").split(",") if kind.split(":")[0] == "gpu"]
-    counts = [kind.split(":")[-1] for kind in (args.gpus_per_node.split(",") if args.gpus_per_node else gres)]
+    gres = [kind for kind in (slurm.gres or "").split(",") if kind.split(":")[0] == "gpu"]
+    counts = [kind.split(":")[-1] for kind in (slurm.gpus_per_node.split(",") if slurm.gpus_per_node else gres)]
     return [f"--ntasks-per-node={sum(int(count) if count.isdecimal() else 1 for count in counts) or 1}"]
 
 

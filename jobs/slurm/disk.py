@@ -2,10 +2,12 @@
 
 import logging
 import shutil
+from collections.abc import Sequence
 
 from jobs.run.folder import Run
 from jobs.run.parts import MERGED_BYTES
-from jobs.run.tally import recording_tally, training_tally
+from jobs.run.tally import tally
+from jobs.settings import Stage
 from steering.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -13,9 +15,9 @@ log = logging.getLogger(__name__)
 ROW_BYTES = 100  # besides the vector: id, text and tokens
 
 
-def require_room(run: Run, *, trains: bool, records: bool) -> None:
-    tallies = [tally(run) for tally, is_asked in ((training_tally, trains), (recording_tally, records)) if is_asked]
-    vectors = sum(tally.total - tally.done for tally in tallies)
+def require_room(run: Run, stages: Sequence[Stage]) -> None:
+    tallies = [tally(run, stage) for stage in stages]
+    vectors = sum(own.total - own.done for own in tallies)
     growth = vectors * (4 * len(run.manifest.layers) * run.manifest.width + ROW_BYTES)
     spare = min(growth, MERGED_BYTES)
     path = run.path.absolute()

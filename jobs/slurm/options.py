@@ -2,11 +2,16 @@
 
 import re
 import signal
-from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from jobs.wording import duration
+from steering.errors import InputError
 
 WARNINGS = ("USR1", "USR2")
 LEAD_SECONDS = 120
+SHORTEST_ROUND_SECONDS = 120  # the warning may come a minute early, and a model must load
 
 
 class Array(NamedTuple):
@@ -19,33 +24,43 @@ class WarningSignal(NamedTuple):
     lead_seconds: int
 
 
-def add_sbatch_options(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("sbatch's own").add_argument
-    add("-p", "--partition", metavar="NAME")
-    add("-A", "--account", metavar="NAME")
-    add("-t", "--time", metavar="TIME", help="of one round: MINUTES, H:MM:SS or DAYS-H")
-    add("-N", "--nodes", metavar="N")
-    add("--mem", metavar="SIZE", help="for each node, such as 64G")
-    add("--gpus-per-node", metavar="[TYPE:]N", help="each GPU gets a worker, as with the next two")
-    add("-G", "--gpus", metavar="[TYPE:]N")
-    add("--gres", metavar="gpu[:TYPE]:N")
-    add("-n", "--ntasks", metavar="N", help="workers (default: one for each GPU, or else for each node)")
-    add("--ntasks-per-node", metavar="N")
-    add("-a", "--array", type=array, metavar="0-N[%K]", help="a shard for each index, at most K at a time")
-    add(
-        "--signal",
-        type=warning_signal,
-        default=WarningSignal(WARNINGS[0], LEAD_SECONDS),
-        metavar="NAME[@SECONDS]",
-        help=f"the warning before the time limit: {' or '.join(WARNINGS)} (default: {WARNINGS[0]}@{LEAD_SECONDS})",
-    )
-    add("-o", "--output", metavar="PATTERN", help="the log (default: RUN/slurm/JOB.log)")
+DEFAULT_WARNING = WarningSignal(WARNINGS[0], LEAD_SECONDS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmSettings:
+    """Each field is the flag of `stylevec submit` with the same name."""
+
+    partition: str | None = None
+    account: str | None = None
+    time: str | None = None
+    nodes: str | None = None
+    mem: str | None = None
+    gpus_per_node: str | None = None
+    gpus: str | None = None
+    gres: str | None = None
+    ntasks: str | None = None
+    ntasks_per_node: str | None = None
+    array: Array | None = None
+    signal: WarningSignal = DEFAULT_WARNING
+    output: str | None = None
+    passed_on: Sequence[str] = ()
+    setup: Sequence[str] = ()
+    max_requeues: int = 100
+
+    def __post_init__(self) -> None:
+        limit, lead = limit_seconds(self.time or ""), self.signal.lead_seconds
+        if limit and limit < lead + SHORTEST_ROUND_SECONDS:
+            raise InputError(
+                f"--time {self.time} leaves no time to work: the job stops to save {duration(lead)} before its limit. "
+                f"Give --time {-(-(lead + SHORTEST_ROUND_SECONDS) // 60)} or more, or a later warning with --signal."
+            )
 
 
 def array(text: str) -> Array:
     match = re.fullmatch(r"(\d+)-(\d+)(%[1-9]\d*)?", text)
     if not match or int(match[1]) > int(match[2]):
-        raise ArgumentTypeError(f"{text!r} is no plain range. Give an index for each shard, such as 0-7 or 0-7%2")
+        raise ValueError(f"{text!r} is no plain range. Give an index for each shard, such as 0-7 or 0-7%2")
     return Array(int(match[2]) - int(match[1]) + 1, match[3] or "")
 
 
@@ -53,7 +68,7 @@ def warning_signal(text: str) -> WarningSignal:
     name, _, lead = text.upper().removeprefix("B:").removeprefix("SIG").partition("@")
     name = {str(getattr(signal, f"SIG{known}").value): known for known in WARNINGS}.get(name, name)
     if name not in WARNINGS or (lead and not lead.isdecimal()):
-        raise ArgumentTypeError(f"{text!r} is not USR1 or USR2 with its seconds, such as USR2@300. TERM only saves")
+        raise ValueError(f"{text!r} is not USR1 or USR2 with its seconds, such as USR2@300. TERM only saves")
     return WarningSignal(name, int(lead or LEAD_SECONDS))
 
 

@@ -3,17 +3,18 @@
 import os
 import shlex
 import sys
-from argparse import Namespace
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
 import jinja2
 
+from jobs.settings import Settings
+from jobs.slurm.options import SlurmSettings
 from steering.files import atomic_write
 
 
-def render(args: Namespace, command: Namespace, run: Path, directives: Sequence[str]) -> str:
+def render(slurm: SlurmSettings, settings: Settings, run: Path, directives: Sequence[str]) -> str:
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters["quoted"] = lambda value: shlex.quote(str(value))
     return environment.from_string(files("jobs.slurm").joinpath("job.sbatch.j2").read_text()).render(
@@ -21,23 +22,17 @@ def render(args: Namespace, command: Namespace, run: Path, directives: Sequence[
         directory=Path.cwd(),
         python=sys.executable,
         run=run,
-        max_requeues=args.max_requeues,
-        shards=args.array and args.array.shards,
-        warning=args.signal.name,
-        setup=args.setup,
-        in_lockstep=getattr(command, "zero3", False),  # then the others would wait for a dead worker's weights
-        command_lines=_command_lines(command.argv, is_array=bool(args.array)),
+        max_requeues=slurm.max_requeues,
+        shards=slurm.array and slurm.array.shards,
+        warning=slurm.signal.name,
+        setup=slurm.setup,
+        in_lockstep=getattr(settings, "zero3", False),  # then the others would wait for a dead worker's weights
+        command_lines=_command_lines(settings, is_array=bool(slurm.array)),
     )
 
 
-def _command_lines(argv: Sequence[str], *, is_array: bool) -> list[str]:
-    """A flag a line."""
-    lines = [[argv[0]]]
-    for word in argv[1:]:
-        if word.startswith("--"):
-            lines.append([])
-        lines[-1].append(word)
-    quoted = [shlex.join(line) for line in lines]
+def _command_lines(settings: Settings, *, is_array: bool) -> list[str]:
+    quoted = [shlex.join(line) for line in settings.command_line()]
     if is_array:
         quoted.insert(1, '--shard "$SLURM_ARRAY_TASK_ID/$shards"')
     return quoted

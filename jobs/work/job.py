@@ -1,20 +1,18 @@
 """One worker's hold on a run: checked settings, and a model that loads only when there is work for it."""
 
 import logging
-from argparse import Namespace
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, partial
 
 import pyarrow as pa
 import torch
 
-from jobs.cli.summary import warn_of_skipped
 from jobs.models import load_model
 from jobs.run.folder import Run
 from jobs.run.request import Request
 from jobs.run.tables import sentences_of
 from jobs.work import zero3
-from jobs.work.launch import launch, workers_to_start
 from jobs.work.ranks import Worker
 from steering.model.devices import choose_dtype
 from steering.model.language_model import LanguageModel
@@ -25,51 +23,29 @@ from steering.passes.selection import Choice
 log = logging.getLogger(__name__)
 
 
-def run_job(args: Namespace, work: Callable[["Job"], object]) -> int:
-    """Do `work` in this process, or in one for each GPU. Returns the exit status."""
-    request = Request.checked(args)
-    if args.zero3:
-        zero3.require_deepspeed()
-    if (count := workers_to_start(args)) > 1:
-        return launch(args, count)
-    work(Job(args, request))
-    if args.zero3:
-        zero3.leave()
-    return 0
-
-
 class Job:
-    def __init__(self, args: Namespace, request: Request) -> None:
-        self.args, self._request = args, request
+    def __init__(self, request: Request) -> None:
+        self.settings, self._request = request.settings, request
         self.worker = Worker.from_environment()
-        self.device = self.worker.device(args.device)
+        self.device = self.worker.device(self.settings.device)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        self.lockstep = zero3.join(self.worker, self.device) if args.zero3 else ALONE
-        self.is_first = self.worker.rank == 0  # it speaks for all
-        self.has_worked = False
-        self.path: str | None = None  # through the model, in words
+        self.lockstep = zero3.join(self.worker, self.device) if self.settings.zero3 else ALONE
+        self.is_first = self.worker.rank == 0  # only this one logs and shows progress
+        self.has_worked = self.has_aggregated = False
         self._takes_all = False
-        if self.is_first and request.corpus:
-            log.info("%s", request.corpus.brief())
         self.run = self._open()
-        if self.is_first:
-            warn_of_skipped(self.run)
 
     @cached_property
     def lm(self) -> LanguageModel:
-        request = self._request
-        args = Namespace(**{**vars(self.args), "device": self.device})
+        request, settings = self._request, replace(self.settings, device=str(self.device))
+        load = partial(load_model, settings, request.model, request.revision, request.dtype)
+        return zero3.load_sharded(load, choose_dtype(request.dtype, self.device)) if settings.zero3 else load()
 
-        def load() -> LanguageModel:
-            return load_model(args, request.model, request.revision, request.dtype)
-
-        return zero3.load_sharded(load, choose_dtype(request.dtype, self.device)) if args.zero3 else load()
-
-    def own(self, rows: pa.Table, done: set[str]) -> pa.Table:
+    def rows_to_do(self, rows: pa.Table, done: set[str]) -> pa.Table:
         """This worker's part of `rows`, less what is done."""
-        share = rows if self._takes_all else self.worker.share(rows, self.args.shard)
-        return share.filter(pa.array([key not in done for key in share["id"].to_numpy()], pa.bool_()))
+        part = rows if self._takes_all else self.worker.part_of(rows, self.settings.shard)
+        return part.filter(pa.array([key not in done for key in part["id"].to_numpy()], pa.bool_()))
 
     def take_all(self) -> None:
         """From now on every sentence is this worker's own. For when the others have ended."""
@@ -88,12 +64,10 @@ class Job:
         self._request.commit()  # only now, so that a model which fails to load leaves the run as it was
         return has_work
 
-    def note_path(self, choice: Choice) -> None:
-        """The summary names the first that was taken. A slow one is named at once too, since a run may be long."""
-        if self.path is None:
-            self.path = str(choice)
-            if choice.why_slow and self.is_first:
-                log.info("Taking %s.", choice)
+    def warn_if_slow(self, path: Choice) -> None:
+        """The summary names the path too, but a run may be long."""
+        if path.why_slow and self.is_first:
+            log.info("Taking %s.", path)
 
     def sentences(self, rows: pa.Table) -> Iterator[Sentence]:
         return sentences_of(rows, self.lm, self.run.manifest.start_ids)

@@ -1,48 +1,61 @@
 """Starting one worker for each GPU when no launcher has."""
 
+import json
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-from argparse import Namespace
+from itertools import chain
+from pathlib import Path
 
 import torch
 
-from jobs.work.ranks import Worker
-from jobs.work.signals import EXIT_STOPPED, handling
+from jobs.corpus import Corpus
+from jobs.settings import JobSettings
+from jobs.work.ranks import OUR_WORKER, Worker
+from jobs.work.signals import EXIT_BAD_INPUT, EXIT_STOPPED, Stopped, handling
 from steering.errors import InputError
 from steering.model.devices import choose_device
 
 
-def require_one_way_to_spread(args: Namespace) -> None:
-    if args.device_map and (args.zero3 or (args.workers or 1) > 1):
-        raise InputError("--device-map spreads the model in one process. Leave out --zero3 and --workers, or it.")
-
-
-def workers_to_start(args: Namespace) -> int:
+def workers_to_start(settings: JobSettings) -> int:
     """1 means that this process does the work itself."""
-    require_one_way_to_spread(args)
-    if Worker.from_environment().is_launched or args.device_map:
+    if Worker.from_environment().is_launched or settings.device_map:
         return 1
-    return args.workers or (torch.cuda.device_count() if choose_device(args.device) == torch.device("cuda") else 1)
+    return settings.workers or (
+        torch.cuda.device_count() if choose_device(settings.device) == torch.device("cuda") else 1
+    )
 
 
-def launch(args: Namespace, count: int) -> int:
-    """Run the same command `count` times, pass signals on, and return the gravest exit status."""
+def launch(settings: JobSettings, count: int, corpus: Corpus | None) -> None:
+    """Run the job in `count` processes, and pass signals on to them. Data in memory reaches them through a file."""
+    if all(isinstance(word, str) for word in settings.data):
+        return _run_workers(settings, count)
+    assert corpus
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "data-in-memory.jsonl")
+        file.write_text("".join(json.dumps({"text": row.text, "label": row.label}) + "\n" for row in corpus.rows))
+        return _run_workers(settings.with_data(file), count)
+
+
+def _run_workers(settings: JobSettings, count: int) -> None:
     shared = {
         "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
         **os.environ,
+        OUR_WORKER: "1",
         "WORLD_SIZE": str(count),
         "LOCAL_WORLD_SIZE": str(count),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
     }
-    command = [sys.executable, "-P", "-m", "jobs", *args.argv]  # -P: a user's own jobs/ folder must not shadow ours
+    # With -P, a user's own jobs/ folder does not shadow ours.
+    command = [sys.executable, "-P", "-m", "jobs", *chain(*settings.command_line())]
     workers: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
 
-    def pass_on(number: int) -> None:
+    def pass_on(number: int, _: object) -> None:
         received.append(number)
         for worker in workers:
             worker.send_signal(number)
@@ -50,9 +63,9 @@ def launch(args: Namespace, count: int) -> int:
     with handling(pass_on):
         while len(workers) < count and not received:
             rank = str(len(workers))
-            workers.append(subprocess.Popen(command, env={**shared, "RANK": rank, "LOCAL_RANK": rank}))
+            workers.append(subprocess.Popen(command, stdout=2, env={**shared, "RANK": rank, "LOCAL_RANK": rank}))
         while None in (statuses := [worker.poll() for worker in workers]):
-            if args.zero3 and set(statuses) - {None, 0, EXIT_STOPPED}:  # the others would wait for its weights
+            if settings.zero3 and set(statuses) - {None, 0, EXIT_STOPPED}:  # the others would wait for its weights
                 for worker in workers:
                     worker.kill()
             time.sleep(0.1)
@@ -60,9 +73,12 @@ def launch(args: Namespace, count: int) -> int:
     # A worker that a signal met before its handlers were set had nothing to save.
     failures = [status for status in statuses if status and status != EXIT_STOPPED and -status not in received]
     if failures:
-        print(f"error: {len(failures)} of {count} workers failed. The same command resumes the run.", file=sys.stderr)
-        return max(*failures, 1)
-    return EXIT_STOPPED if received or any(statuses) else 0
+        message = f"{len(failures)} of {count} workers failed, as shown above. The same command resumes the run."
+        raise InputError(message) if set(failures) == {EXIT_BAD_INPUT} else ChildProcessError(message)
+    if received or any(statuses):
+        stop = Stopped(*received[:1])
+        stop.is_logged = EXIT_STOPPED in statuses
+        raise stop
 
 
 def free_port() -> int:

@@ -13,6 +13,7 @@ from jobs.work.job import Job
 from jobs.work.progress import Progress
 from jobs.work.signals import Stopped, noting_signals
 from jobs.work.writer import Write, Writer
+from steering.passes.selection import Choice
 from steering.vector import LabelledVector
 
 Result = TypeVar("Result", bound=LabelledVector)
@@ -25,6 +26,7 @@ MOST_HELD_BYTES = 16 << 20
 
 def work_through(
     job: Job,
+    path: Choice,
     steps: Iterable[list[Result]],
     parts: Parts,
     as_table: Callable[[Sequence[Result]], pa.Table],
@@ -36,12 +38,12 @@ def work_through(
     held: list[Result] = []
     began, gap = time.time(), FIRST_GAP_SECONDS
     due = time.monotonic() + gap
-    has_company = job.worker.count > 1 or job.args.shard
+    has_company = job.worker.count > 1 or job.settings.shard
 
     def rows() -> list[Write]:
         taken, spans = held.copy(), {job.worker.name: (began, time.time())}
         held.clear()
-        return [*other_rows(), *([lambda: parts.add(as_table(taken), spans)] if taken else [])]
+        return [*other_rows(), *([lambda: parts.add(as_table(taken), spans, [str(path)])] if taken else [])]
 
     def everything() -> list[Write]:
         recount = [partial(progress.recount, progress.own)] if has_company and not received else []
@@ -63,4 +65,4 @@ def work_through(
             finally:  # after an error too
                 writer.write(everything())
         if job.lockstep.any(bool(received)):  # under ZeRO-3, no worker leaves before all have saved
-            raise Stopped
+            raise Stopped(*received[:1])

@@ -16,9 +16,10 @@ from jobs.work.ranks import Worker
 from jobs.work.slurm_client import first_address
 from steering.errors import InputError
 from steering.model.language_model import LanguageModel
-from steering.passes.lockstep import Lockstep
+from steering.passes.lockstep import ALONE, Lockstep
 
 PATIENCE = timedelta(hours=1)  # the others wait while the first worker merges files
+_ADDED_VARIABLES: set[str] = set()  # left in place, they would make a later job take itself for a launched worker
 
 
 def require_deepspeed() -> None:
@@ -30,10 +31,12 @@ def join(worker: Worker, device: torch.device) -> Lockstep:
     """Form the process group."""
     if device.type == "mps":
         raise InputError("--zero3 runs on CUDA or the CPU, not on MPS. Leave it out.")
+    before = set(os.environ)
     os.environ.update(RANK=str(worker.rank), WORLD_SIZE=str(worker.count), LOCAL_RANK=str(device.index or 0))
     if "MASTER_ADDR" not in os.environ:
         os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = _meeting_point(worker)
     os.environ.setdefault("DS_ACCELERATOR", device.type)
+    _ADDED_VARIABLES.update(os.environ.keys() - before)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
 
     def poll(wish: bool) -> bool:
@@ -81,9 +84,13 @@ def load_sharded(load: Callable[[], LanguageModel], dtype: torch.dtype) -> Langu
     return lm
 
 
-def leave() -> None:
-    if dist.is_initialized():
+def leave(lockstep: Lockstep) -> None:
+    """A calling program's own process group stays."""
+    if lockstep is not ALONE:
         dist.destroy_process_group()
+        for name in _ADDED_VARIABLES:
+            del os.environ[name]
+        _ADDED_VARIABLES.clear()
 
 
 def _meeting_point(worker: Worker) -> tuple[str, str]:

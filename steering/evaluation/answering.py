@@ -4,9 +4,9 @@ import hashlib
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -49,13 +49,13 @@ class Answerer:
     template: str | None
     system: str | None
     max_new_tokens: int
-    memory: dict[str, Any]  # replies so far, as JSON, by all that decides them on this model
-    save: Callable[[], None] = lambda: None  # is called after each change to `memory`
+    cache: dict[str, Any]  # replies so far, as JSON, by all that decides them on this model
+    save: Callable[[], None] = lambda: None  # is called after each change to `cache`
 
     def __post_init__(self) -> None:
-        self._ids = cache(partial(prompt_ids, self.lm, template=self.template, system=self.system))
+        self._ids = lru_cache(None)(partial(prompt_ids, self.lm, template=self.template, system=self.system))
 
-    def require_room(self, prompts: Sequence[str], requests: Sequence[str]) -> None:
+    def require_room(self, prompts: Sequence[str], requests: Collection[str]) -> None:
         longest = max(len(self._ids(f"{prompt} {request}")) for prompt in prompts for request in requests)
         if (context := context_length(self.lm.model.config)) and longest + self.max_new_tokens > context:
             raise InputError(
@@ -66,15 +66,15 @@ class Answerer:
     def replies(self, questions: Sequence[Question]) -> list[Reply]:
         keys = [self._key(question) for question in questions]
         distinct = dict(zip(keys, questions, strict=True))
-        self._answer({key: question for key, question in distinct.items() if key not in self.memory})
+        self._answer({key: question for key, question in distinct.items() if key not in self.cache})
         unscored = defaultdict(list)
         for key, question in distinct.items():
-            if "perplexity" not in self.memory[key]:
+            if "perplexity" not in self.cache[key]:
                 unscored[question.prompt].append(key)
         with _bar("Scoring", sum(map(len, unscored.values()))) as bar:
             for prompt, own in unscored.items():
                 self._score(self._ids(prompt), own, bar)
-        return [Reply(key, decode(self.lm, self.memory[key]["token_ids"]), **self.memory[key]) for key in keys]
+        return [Reply(key, decode(self.lm, self.cache[key]["token_ids"]), **self.cache[key]) for key in keys]
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -103,7 +103,7 @@ class Answerer:
 
     def _score(self, prompt: list[int], keys: list[str], bar: tqdm) -> None:
         def work(keys: list[str]) -> list[dict[str, Any]]:
-            losses = self._decoder.losses(prompt, [self.memory[key]["token_ids"] for key in keys])
+            losses = self._decoder.losses(prompt, [self.cache[key]["token_ids"] for key in keys])
             return [{"perplexity": math.exp(min(loss, 50)) if math.isfinite(loss) else None} for loss in losses]
 
         self._in_batches(keys, work, default_batch_tokens(self.lm), len(prompt) + self.max_new_tokens, bar)
@@ -121,8 +121,8 @@ class Answerer:
                 continue
             seconds = (time.monotonic() - began) / len(batch)
             for key, result in zip(batch, results, strict=True):
-                before = self.memory.get(key, {"seconds": 0.0})
-                self.memory[key] = {**before, **result, "seconds": before["seconds"] + seconds}
+                before = self.cache.get(key, {"seconds": 0.0})
+                self.cache[key] = {**before, **result, "seconds": before["seconds"] + seconds}
             self.save()
             bar.update(len(batch))
             keys = keys[len(batch) :]

@@ -1,7 +1,7 @@
 """Putting the prompts to the model under many settings, and scoring each answer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -25,8 +25,8 @@ class Bench:
     prompts: Sequence[PromptSet]  # the kind that decides comes first
     judges: Sequence[Judge]
     embed: Reader
-    styles: Mapping[Arm, StyleVector]  # for `random`, the vector whose size it takes
     requests: Mapping[str, str]  # by label, for `prompted`
+    styles: Mapping[Arm, StyleVector] = field(default_factory=dict)  # for `random`, the vector whose size it takes
 
     def answers(self, settings: Sequence[Setting], stage: str) -> list[Answer]:
         cases = [

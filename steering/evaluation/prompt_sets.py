@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from steering.model.prompts import read_prompts
-
 BUNDLED = Path(__file__).with_name("prompts")
 SUBJECTIVE = "subjective"
 ENOUGH_TEST_PROMPTS = 16
@@ -21,14 +19,12 @@ class PromptSet:
     test: list[str]
 
 
-def prompt_sets(paths: Sequence[Path] = ()) -> list[PromptSet]:
-    """A file holds a prompt a line, and its name is their kind. The subjective kind decides, or else the first."""
+def prompt_sets(named: Sequence[tuple[str, list[str]]] = ()) -> list[PromptSet]:
+    """A list's name is its kind. The subjective kind decides, or else the first. By default, the bundled prompts."""
     kinds: dict[str, list[str]] = {}
-    for path in paths or [BUNDLED]:
-        for file in (sorted(path.glob("*.txt")) if path.is_dir() else []) or [path]:
-            kinds.setdefault(SUBJECTIVE if SUBJECTIVE in file.stem.lower() else file.stem, []).extend(
-                read_prompts(file)
-            )
+    bundled = ((file.stem, file.read_text("utf-8").splitlines()) for file in sorted(BUNDLED.glob("*.txt")))
+    for name, prompts in named or bundled:
+        kinds.setdefault(SUBJECTIVE if SUBJECTIVE in name.lower() else name, []).extend(prompts)
     order = sorted(kinds, key=lambda kind: kind != SUBJECTIVE)
     return [_split(kind, kinds[kind], decides=kind == order[0]) for kind in order]
 

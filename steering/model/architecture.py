@@ -2,12 +2,15 @@
 
 import math
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
 from torch import Tensor, nn
 
 from steering.errors import InputError
+
+_BLOCKS_NAME = WeakKeyDictionary[nn.Module, str]()  # by name, so that a model may still get new blocks
 
 
 def depth(config: Any) -> int:
@@ -63,11 +66,17 @@ def auto_class(config: Any, name: str) -> Any:
 
 def find_blocks(model: Any) -> nn.ModuleList:
     """The text decoder's blocks. The search starts at the decoder, since a vision tower may be just as deep."""
-    count = depth(model.config)
+    if model not in _BLOCKS_NAME:
+        _BLOCKS_NAME[model] = _name_of_blocks(model)
+    return model.get_submodule(_BLOCKS_NAME[model])
+
+
+def _name_of_blocks(model: Any) -> str:
+    count, names = depth(model.config), {module: name for name, module in model.named_modules()}
     for root in (model.get_decoder(), model):
         for module in root.modules():
             if isinstance(module, nn.ModuleList) and len(module) == count:
-                return module
+                return names[module]
     raise InputError(f"Found no list of {count} decoder blocks in {type(model).__name__}, so it cannot be steered.")
 
 

@@ -6,8 +6,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from steering.errors import InputError
+from steering.model.dtype_names import DTYPE_NAMES, dtype_name
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DTYPES = {name: getattr(torch, name) for name in DTYPE_NAMES.values()}
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
@@ -30,12 +31,8 @@ def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.
             return torch.float32
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     if dtype_name(name) not in DTYPES:
-        raise InputError(f"Unknown dtype {name!r}. Choose from: {', '.join(DTYPES)}.")
+        raise InputError(f"Unknown dtype {name!r}. Choose from: {', '.join(DTYPE_NAMES)}.")
     return DTYPES[dtype_name(name)]
-
-
-def dtype_name(dtype: str | torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def without_cudnn_attention() -> Any:

@@ -12,7 +12,12 @@ MAX_SENTENCE_TOKENS = 512
 
 
 class LanguageModel:
-    """Wraps a transformers model that is already in memory, and puts it in eval mode. `steering.load` makes one."""
+    """Wraps a model that is already in memory. `steering.load` makes one.
+
+    Args:
+        model: A decoder-only transformers model with its output head. It is put in eval mode.
+        tokenizer: Its tokenizer.
+    """
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.name: str = model.name_or_path or type(model).__name__

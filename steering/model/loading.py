@@ -15,7 +15,8 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from steering.errors import InputError
 from steering.model import architecture
-from steering.model.devices import choose_device, choose_dtype, dtype_name
+from steering.model.devices import choose_device, choose_dtype
+from steering.model.dtype_names import dtype_name
 from steering.model.language_model import LanguageModel
 from steering.model.memory import free_bytes, is_out_of_memory
 
@@ -31,8 +32,17 @@ def load(
     device_map: str | dict[str, Any] | None = None,
     trust_remote_code: bool = False,
 ) -> LanguageModel:
-    """Load a frozen model by hub name or folder. Device and dtype are chosen for this machine unless given."""
-    name = os.fspath(name)
+    """Load a frozen model with its tokenizer.
+
+    Args:
+        name: A hub name, or a saved model's folder.
+        revision: A branch, tag or commit of a hub model.
+        device: "cpu", "cuda", "cuda:N" or "mps". By default, the best that is here.
+        dtype: "fp32", "bf16", "fp16", or torch's own dtype or name. By default, bf16 on CUDA and fp32 elsewhere.
+        device_map: As in transformers: "auto" spreads the model over all devices.
+        trust_remote_code: Whether the code that comes with a model may run.
+    """
+    name = os.path.expanduser(name)  # noqa: PTH111, since a Path would rewrite a hub name
     chosen_device = choose_device(device)
     chosen_dtype = choose_dtype(dtype, chosen_device)
     config = load_config(name, revision=revision, trust_remote_code=trust_remote_code)

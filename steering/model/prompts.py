@@ -7,6 +7,7 @@ import jinja2
 
 from steering.errors import InputError
 from steering.model.language_model import LanguageModel
+from steering.text_files import read_text
 
 # The format that Alpaca was tuned on (Taori et al. 2023). Its tokenizer carries no chat template.
 ALPACA_SYSTEM = (
@@ -32,24 +33,12 @@ def prompt_ids(lm: LanguageModel, prompt: str, template: str | None = None, syst
 def read_template(template: str) -> str:
     if template in (built_in := {"none": "{prompt}", "alpaca": ALPACA}):
         return built_in[template]
-    try:
-        text = Path(template).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"The prompt template {template} is not alpaca, none or a readable UTF-8 file.") from error
+    if not (file := Path(template).expanduser()).exists():
+        raise InputError(f"The prompt template {template} is not alpaca, none or a file.")
+    text = read_text(file)
     if "{prompt}" not in text:
         raise InputError(f"The prompt template {template} has no {{prompt}}. Put that where the prompt goes.")
     return text
-
-
-def read_prompts(file: Path) -> list[str]:
-    cure = "--prompts takes a UTF-8 file with a prompt a line."
-    try:
-        lines = [line.strip() for line in file.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"Cannot read prompts from {file}. {cure}") from error
-    if not lines:
-        raise InputError(f"{file} holds no prompt. {cure}")
-    return lines
 
 
 def _chat(lm: LanguageModel, prompt: str, system: str | None) -> str:

@@ -31,4 +31,5 @@ def tokenised(lm: LanguageModel, rows: Iterable[tuple[str, str, str]], start_ids
 
 def numbered(pairs: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str, str]]:
     """Give each (text, label) its place in the input as an id."""
-    return ((str(place), text, label) for place, (text, label) in enumerate(pairs))
+    for place, (text, label) in enumerate(pairs):
+        yield str(place), text, label.item() if hasattr(label, "item") else label  # tensors hash by identity

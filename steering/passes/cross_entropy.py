@@ -1,27 +1,13 @@
 """The loss at the output head, and its gradient with respect to the logits. Every path uses this one rule."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from steering.passes.sparsity import Sparsity
+
 FP32_LOGITS_AT_A_TIME = {"cpu": 1 << 19, "other": 1 << 26}  # to stay in a CPU's cache; to keep a GPU busy
 GROUP = 32  # the likeliest rivals are sought among the groups with the highest peaks
-
-
-class Sparsity(NamedTuple):
-    """How the gradient approximates. A target's *rivals* are all other tokens.
-
-    The exact gradient lowers each rival by its probability. This one first takes a floor off every probability, and
-    scales what is left back up. Few rivals remain, and none enters with a jump, so rounding has little effect.
-    """
-
-    cutoff: float = 0.0  # the floor, as a share of the likeliest rival's probability
-    max_rivals: int | None = None  # the floor rises until no more remain, which bounds the head's backward pass
-
-
-EXACT = Sparsity()
 
 
 class CrossEntropy:

@@ -11,9 +11,10 @@ from steering.model.architecture import find_blocks, hidden_of, with_hidden
 from steering.model.devices import without_cudnn_attention
 from steering.model.hooks import adding, block_outputs, stack_residuals
 from steering.model.language_model import LanguageModel
-from steering.passes.cross_entropy import CrossEntropy, Sparsity
+from steering.passes.cross_entropy import CrossEntropy
 from steering.passes.interface import Prefill, TokenScores
 from steering.passes.packing import Packing, Rows, pack_rows
+from steering.passes.sparsity import Sparsity
 
 
 class PlainModel:

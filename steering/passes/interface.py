@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from steering.passes.cross_entropy import Sparsity
 from steering.passes.packing import Rows
+from steering.passes.sparsity import Sparsity
 
 
 class Prefill(NamedTuple):

@@ -7,13 +7,13 @@ import torch
 
 from steering.errors import InputError
 from steering.model.language_model import LanguageModel
-from steering.passes.cross_entropy import Sparsity
 from steering.passes.general import GeneralModel, PlainModel
 from steering.passes.interface import Passes
 from steering.passes.packed.families import why_not_packed
 from steering.passes.packed.model import PackedModel
 from steering.passes.packed.tuning import fastest_products
 from steering.passes.self_check import Sample, first_that_passes
+from steering.passes.sparsity import Sparsity
 
 
 class Choice(NamedTuple):

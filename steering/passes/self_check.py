@@ -12,8 +12,8 @@ from steering.model.language_model import LanguageModel
 from steering.model.memory import is_out_of_memory
 from steering.model.start import PLAIN_TEXT
 from steering.noise import seeded_noise
-from steering.passes.cross_entropy import EXACT, Sparsity
 from steering.passes.interface import Passes
+from steering.passes.sparsity import EXACT, Sparsity
 
 log = logging.getLogger(__name__)
 

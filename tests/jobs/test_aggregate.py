@@ -7,6 +7,9 @@ from statistics import median
 import pytest
 
 import steering
+from jobs import api
+from jobs.run.methods import METHODS, Method
+from jobs.settings import Stage
 from steering import StyleVector
 from tests.jobs.runs import assert_is_mean_difference, manifest, rows, styles
 from tests.tiny import SENTENCES
@@ -20,7 +23,9 @@ def sentences_of(run, max_loss=1e9):
     return [(row["text"], row["label"]) for row in rows(run) if row["loss"] < max_loss]
 
 
-def test_a_new_filter_changes_the_trained_and_matched_vectors_and_not_the_run(stylevec, small_run, model_dir):
+def test_a_new_filter_changes_the_trained_and_matched_vectors_and_not_the_limit_of_training(
+    stylevec, small_run, model_dir
+):
     limit, settings = median(row["loss"] for row in rows(small_run)), manifest(small_run)
     assert "all 12 24 24" in " ".join(stylevec("aggregate", small_run, "--max-loss", limit).out.split())
     kept = [(row["label"], row["vector"]) for row in rows(small_run) if row["loss"] < limit]
@@ -28,14 +33,33 @@ def test_a_new_filter_changes_the_trained_and_matched_vectors_and_not_the_run(st
     assert_is_mean_difference(small_run, "activation-matched", recorded(model_dir, sentences_of(small_run, limit)))
     assert_is_mean_difference(small_run, "activation", recorded(model_dir, sentences_of(small_run)))
     assert float(styles(small_run, "trained")["positive"][1]["max_loss"]) == limit
-    assert manifest(small_run) == settings
+    assert manifest(small_run) == {**settings, "loss_filter": limit}
 
 
 def test_a_filter_that_keeps_nothing_leaves_no_stale_vector_and_can_be_undone(stylevec, small_run):
     assert "Nothing was kept of negative, positive" in stylevec("aggregate", small_run, "--max-loss", 1e-9).err
     assert not styles(small_run, "trained") and not styles(small_run, "activation-matched")
-    stylevec("aggregate", small_run)
+    stylevec("aggregate", small_run, "--max-loss", 5)
     assert len(styles(small_run, "trained")) == 2
+
+
+@pytest.mark.parametrize("words", [["aggregate"], ["activations", "--out"], ["train", "--limit", 26, "--out"]])
+def test_a_new_filter_stays(stylevec, small_run, words):
+    limit = median(row["loss"] for row in rows(small_run))
+    stylevec("aggregate", small_run, "--max-loss", limit)
+    stylevec(*words, small_run)
+    kept = [(row["label"], row["vector"]) for row in rows(small_run) if row["loss"] < limit]
+    assert_is_mean_difference(small_run, "trained", kept)
+    assert json.loads(stylevec("status", small_run, "--json").out)["kept"] == len(kept)
+
+
+def test_a_new_method_is_one_row_of_the_table(stylevec, small_run, model_dir, monkeypatch):
+    first = Method("first-eight", (Stage.TRAINING,), lambda run: run.selection.slice(0, 8))
+    monkeypatch.setitem(METHODS, first.name, first)
+    assert "first-eight/positive.safetensors" in stylevec("aggregate", small_run).out
+    assert styles(small_run, first.name)["positive"][1]["count"] == "4"
+    comparison = api.compare(small_run, embedding_model=model_dir, strengths=[1], max_new_tokens=2)
+    assert first.name in {row.method for row in comparison.best} & {row.method for row in comparison.cost}
 
 
 def test_a_recommended_strength_lasts_as_long_as_its_vector(stylevec, small_run):

@@ -26,7 +26,9 @@ def test_no_command_hands_arrow_a_python_file_or_buffer(stylevec, model_dir, tmp
     stylevec("activations", "--out", "run")
 
     assert {type(source) for source in sources} == {pa.Buffer, pa.OSFile}
-    assert all(source.is_mutable for source in sources if isinstance(source, pa.Buffer))  # a view of bytes is not
+    assert {source.is_mutable for source in sources if isinstance(source, pa.Buffer)} == {
+        True
+    }  # a view of bytes is not
 
 
 def test_a_column_of_vectors_does_not_borrow_the_tensors_memory():

@@ -130,3 +130,19 @@ def test_a_folder_that_is_no_run(refused, tmp_path, command):
 def test_a_bad_config_file(refused, tmp_path, text, words):
     (tmp_path / "job.toml").write_text(text)
     assert words in refused("train", "--config", tmp_path / "job.toml", "--out", tmp_path / "new")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"layers": "3,4,5"}, {"limit": "24"}, {"max_loss": "5"}, {"width": None}, {"format": "1"}, {"layers": []}],
+)
+@pytest.mark.parametrize("words", [["status"], ["aggregate"], ["train", "--out"]])
+def test_a_wrong_type_in_the_manifest(refused, small_run, words, change):
+    (small_run / "run.json").write_text(json.dumps({**manifest(small_run), **change}))
+    assert "run.json" in refused(*words, small_run)
+
+
+@pytest.mark.parametrize("text", ['{"verdicts": [{"lab', "[]", '{"verdicts": [1]}', ""])
+def test_a_torn_comparison(refused, small_run, text):
+    (small_run / "compare.json").write_text(text)
+    assert "compare.json is damaged" in refused("export", small_run, "--label", "positive")

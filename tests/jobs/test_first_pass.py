@@ -5,9 +5,10 @@ import torch
 
 from jobs.cli import parse
 from jobs.run.folder import Run
-from jobs.run.tally import recording_tally, training_tally
+from jobs.run.tally import tally
+from jobs.settings import RunSettings, Stage
 from jobs.work import stages
-from jobs.work.job import run_job
+from jobs.work.running import run_job
 from tests.jobs.runs import rows
 from tests.tiny import save, tiny_lm
 
@@ -24,7 +25,7 @@ def recorded_apart(monkeypatch):
 
 def fill(*words):
     """`run`, less its comparison."""
-    run_job(parse(["run", *map(str, words)]), lambda job: stages.complete(job, trains=True, records=True))
+    run_job(RunSettings(**parse(["run", *map(str, words)]).given))
 
 
 def vectors(run, table):
@@ -64,4 +65,4 @@ def test_the_activations_are_not_charged_with_the_time_of_training(model_dir, co
     monkeypatch.setattr(stages.time, "time", lambda: 1000.0 * next(clock))
     fill(corpus_csv, "--model", model_dir, "--limit", 4, "--out", tmp_path / "run")
     run = Run.open(tmp_path / "run")
-    assert 0 < recording_tally(run).seconds < 1000 <= training_tally(run).seconds
+    assert 0 < tally(run, Stage.RECORDING).seconds < 1000 <= tally(run, Stage.TRAINING).seconds

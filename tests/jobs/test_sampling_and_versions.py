@@ -12,7 +12,8 @@ from steering.model.sentences import numbered, tokenised
 from tests.jobs.runs import manifest, rows
 from tests.tiny import SENTENCES, save, write_csv
 from trainer.engine import Engine
-from trainer.recipes import FAST_1, Plan
+from trainer.plan import Plan
+from trainer.recipes import FAST_1
 
 # Most negative sentences are too long for --max-chars 30.
 UNEVEN = [

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import steering
 from steering import InputError, style_vectors
 from steering.vector import LabelledVector
 
@@ -59,3 +60,12 @@ def test_fewer_than_two_classes_are_refused(labels):
 def test_vectors_of_different_origins_are_not_averaged(change):
     with pytest.raises(InputError, match="Cannot average"):
         style_vectors([labelled("a", torch.ones(2, 5)), labelled("b", torch.ones(2, 5), **change)])
+
+
+def test_labels_may_be_numbers(lm, tmp_path):
+    styles = steering.style_vectors(steering.record(lm, [("the soup", 0), ("my coat", 1)]))
+    assert styles.keys() == {0, 1}
+    (2 * styles[1] - styles[0]).save(tmp_path / "mixed.safetensors")
+    styles[0].save(tmp_path / "zero.safetensors")
+    assert steering.StyleVector.load(tmp_path / "zero.safetensors").label == "0"
+    torch.testing.assert_close(steering.StyleVector.load(tmp_path / "mixed.safetensors").vector, 3 * styles[1].vector)

@@ -12,7 +12,8 @@ from steering.model.sentences import numbered, tokenised
 from tests.memory import short_of_memory
 from tests.tiny import SENTENCES, tiny_lm, tiny_model, tiny_tokenizer
 from trainer.engine import Engine
-from trainer.recipes import PAPER, make_plan
+from trainer.plan import make_plan
+from trainer.recipes import PAPER
 
 FEW = SENTENCES[::7]
 KINDS = ["llama", "gpt2"]  # one on the packed path, one on the general

@@ -6,14 +6,15 @@ import pytest
 import torch
 
 from benchmarks.baselines import plain_score, steered
-from steering.passes.cross_entropy import EXACT, Sparsity
 from steering.passes.general import GeneralModel, PlainModel
 from steering.passes.packed import head, tuning
 from steering.passes.packed.families import FAMILIES, why_not_packed
 from steering.passes.packed.model import PackedModel
+from steering.passes.sparsity import EXACT, Sparsity
 from tests.tiny import VARIANTS, roughened, tiny_lm
 from trainer.objective import score, teacher_forced
-from trainer.recipes import FAST, FAST_1, make_plan
+from trainer.plan import make_plan
+from trainer.recipes import FAST, FAST_1
 
 TEXTS = ["the", "this film was a joy", "the old road was very sad and so bad", "my coat"]
 

@@ -6,7 +6,8 @@ import torch
 from steering.model.start import residual_rms
 from trainer.batch import stack
 from trainer.objective import Score
-from trainer.recipes import FAST, PAPER, Plan, make_plan
+from trainer.plan import Plan, make_plan
+from trainer.recipes import FAST, PAPER
 from trainer.update import adam_step, initial_state, update_best
 
 WIDTH = 512

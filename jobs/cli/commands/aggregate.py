@@ -1,20 +1,16 @@
 """Filter and aggregate a run's stored vectors again, with no model."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from jobs.cli.flags import positive_float
+from jobs import api
+from jobs.cli.flags import add_flags
+from jobs.cli.summary import print_summary
+from jobs.settings import AggregateSettings
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, finished or not")
-    parser.add_argument("--max-loss", type=positive_float, metavar="X", help="keep loss < X (default: the run's limit)")
+    add_flags(parser, AggregateSettings)
 
 
 def run(args: Namespace) -> None:
-    from jobs.cli.summary import print_summary
-    from jobs.run.folder import Run
-    from jobs.run.styles import aggregate
-
-    folder = Run.open(args.run)
-    print_summary(folder, aggregate(folder, args.max_loss), args.max_loss)
+    print_summary(api.aggregate(**args.given))

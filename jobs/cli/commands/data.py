@@ -6,10 +6,11 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Iterator
-from io import TextIOWrapper
 from statistics import median_low
 
-from jobs.corpus import Corpus, Row, add_corpus_flags, add_selection_flags, corpus_from, select
+from jobs.cli.flags import add_flags
+from jobs.corpus import Corpus, Row
+from jobs.settings import SampleSettings
 from jobs.wording import counted, excerpt
 from steering.errors import InputError
 
@@ -20,17 +21,18 @@ _ROWS_SHOWN = 6
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_corpus_flags(parser)
-    add_selection_flags(parser)
+    add_flags(parser, SampleSettings)
     parser.add_argument("--jsonl", action="store_true", help='print one {"id", "text", "label"} a line')
 
 
 def run(args: Namespace) -> None:
-    corpus = corpus_from(args)
-    rows = select(corpus.rows, seed=args.seed or 0, limit=args.limit, max_chars=args.max_chars)
-    if not rows:
+    settings = SampleSettings(**args.given)
+    corpus = settings.read_corpus()
+    if not (rows := settings.sample(corpus)):
         shortest = min(len(row.text) for row in corpus.rows)
-        raise InputError(f"No text is shorter than {args.max_chars} characters. Raise --max-chars above {shortest}.")
+        raise InputError(
+            f"No text is shorter than {settings.max_chars} characters. Raise --max-chars above {shortest}."
+        )
     if args.jsonl:
         _print_json_lines(rows)
         for line in corpus.skipped:
@@ -42,7 +44,7 @@ def run(args: Namespace) -> None:
 
 
 def _print_json_lines(rows: list[Row]) -> None:
-    if isinstance(sys.stdout, TextIOWrapper):
+    if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON Lines is UTF-8 in every locale
     plain, escaped = json.JSONEncoder(ensure_ascii=False), json.JSONEncoder()
     for row in rows:

@@ -1,12 +1,13 @@
 """Write a style vector as a llama.cpp control vector, and print the command that uses it."""
 
-import json
 import logging
 import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jobs.cli.flags import flag_type
+from jobs.settings import values
 from jobs.wording import printable
 from steering.errors import InputError
 
@@ -17,9 +18,13 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, metavar="FILE|RUN", help="a style vector, or a run with --label")
+    parser.add_argument(
+        "source", type=flag_type(values.path), metavar="FILE|RUN", help="a style vector, or a run with --label"
+    )
     parser.add_argument("--label", help="of a run's classes; it takes the method that the comparison favoured")
-    parser.add_argument("--gguf", type=Path, metavar="OUT", help="the file to write (default: LABEL.gguf)")
+    parser.add_argument(
+        "--gguf", type=flag_type(values.path), metavar="OUT", help="the file to write (default: LABEL.gguf)"
+    )
 
 
 def run(args: Namespace) -> None:
@@ -41,7 +46,9 @@ def run(args: Namespace) -> None:
 
 
 def _favoured(run: Path, label: str | None) -> Path:
+    from jobs.report.files import read_favoured
     from jobs.run.manifest import Manifest
+    from jobs.run.methods import METHODS
     from jobs.run.styles import read_styles, style_path
 
     Manifest.read(run)
@@ -54,13 +61,10 @@ def _favoured(run: Path, label: str | None) -> Path:
             f"Name one of the run's classes with --label: {printable(', '.join(sorted(labels.values())))}."
         )
 
-    comparison = run / "compare.json"
-    verdicts = json.loads(comparison.read_bytes())["verdicts"] if comparison.exists() else []
-    for verdict in verdicts:
-        style = styles.get(verdict["favoured"], {}).get(own)
-        if verdict["label"] == own and style and "strength" in style.metadata:  # a vector made since then has none
-            return style_path(run, style.method, own)
-    method = next(method for method in ("trained", *styles) if own in styles.get(method, {}))
+    style = styles.get(read_favoured(run).get(own, ""), {}).get(own)
+    if style and "strength" in style.metadata:  # a vector made since the comparison has none
+        return style_path(run, style.method, own)
+    method = next(method for method in (*METHODS, *styles) if own in styles.get(method, {}))
     log.warning("No comparison favours a method for these vectors, so `%s` is taken. See `stylevec compare`.", method)
     return style_path(run, method, own)
 

@@ -2,19 +2,44 @@
 
 import json
 import operator
-from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jobs.cli.flags import DEFAULT_MODEL, add_model_flags, add_prompt_flags, finite_float, positive_float, positive_int
+from jobs.cli.flags import add_flags, flag_type
+from jobs.settings import DEFAULT_MODEL, ModelSettings, PromptSettings, values
+from jobs.settings.base import setting
 from steering.errors import InputError
 
 if TYPE_CHECKING:
     from steering import LanguageModel, StyleVector
 
 PROMPTS_AT_A_TIME = 16
+
+
+def _temperature(text: str) -> float:
+    return values.finite_float(text) and values.positive_float(text)
+
+
+def _probability(text: str) -> float:
+    if (value := values.positive_float(text)) > 1:
+        raise ValueError(f"{text!r} is above 1")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(ModelSettings, PromptSettings):
+    """decoding, which is greedy unless one of the first three is given"""
+
+    temperature: float | None = setting(_temperature, "T", "0 is greedy (default when sampling: 1)")
+    top_p: float | None = setting(_probability, "P", "sample from the likeliest tokens that make up P")
+    top_k: int | None = setting(values.positive_int, "K", "sample from the K likeliest tokens")
+    seed: int | None = setting(values.whole_number, "N", "makes sampling repeatable")
+    repetition_penalty: float = setting(values.positive_float, "X", "default: 1, which is none", 1.0)
+    max_new_tokens: int = setting(values.positive_int, "N", "default: 128", 128)
 
 
 class _InOrder(Action):
@@ -26,53 +51,44 @@ class _InOrder(Action):
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT")
-    parser.add_argument("--prompts", type=Path, metavar="FILE", help="a prompt a line; the answers are JSON Lines")
+    parser.add_argument(
+        "--prompts", type=flag_type(values.path), metavar="FILE", help="a prompt a line; the answers are JSON Lines"
+    )
     add = parser.add_argument_group("steering").add_argument
     in_order: dict[str, Any] = {"action": _InOrder, "dest": "steering", "default": []}
-    add("--vector", type=Path, metavar="FILE", help="a style vector; several add up (default: unsteered)", **in_order)
-    add(
-        "--strength",
-        type=finite_float,
-        metavar="S",
-        help="of the vector before it (default: recommended, or 1)",
-        **in_order,
-    )
-    add("--answer-only", action="store_true", help="steer the answer's tokens and not the prompt's")
-    add = parser.add_argument_group("decoding, which is greedy unless one of the first three is given").add_argument
-    add("--temperature", type=_temperature, metavar="T", help="0 is greedy (default when sampling: 1)")
-    add("--top-p", type=_share, metavar="P", help="sample from the likeliest tokens that make up P")
-    add("--top-k", type=positive_int, metavar="K", help="sample from the K likeliest tokens")
-    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    add("--repetition-penalty", type=positive_float, default=1.0, metavar="X", help="default: 1, which is none")
-    add("--max-new-tokens", type=positive_int, default=128, metavar="N", help="default: 128")
-    add_prompt_flags(parser)
-    add_model_flags(parser, default="the one that the vector names")
+    path, number = flag_type(values.path), flag_type(values.finite_float)
+    add("--vector", type=path, metavar="FILE", help="a style vector; several add up (default: unsteered)", **in_order)
+    add("--strength", type=number, metavar="S", help="of the vector before it (default: recommended, or 1)", **in_order)
+    add("--answer-only", action="store_true", help="steer only the answer: the last prompt token and the new tokens")
+    add_flags(parser, GenerateSettings)
 
 
 def run(args: Namespace) -> None:
     import torch
 
+    from jobs.corpus.prompts import read_prompts
     from jobs.models import load_model
     from steering.model.loading import load_config
-    from steering.model.prompts import read_prompts, read_template
+    from steering.model.prompts import read_template
 
     if (args.prompt is None) == (args.prompts is None):
         raise InputError("Give either a PROMPT or --prompts FILE.")
+    settings = GenerateSettings(**args.given)
     prompts = read_prompts(args.prompts) if args.prompts else None
-    read_template(args.prompt_template or "none")
+    read_template(settings.prompt_template or "none")
     style = _combined(args.steering)
-    name, revision = args.model or (style.model if style else DEFAULT_MODEL), args.revision
+    name, revision = settings.model or (style.model if style else DEFAULT_MODEL), settings.revision
     if style:
         revision = revision or (style.metadata.get("revision") if name == style.model else None)
-        style.require_fit(load_config(name, revision=revision, trust_remote_code=args.trust_remote_code), name)
+        style.require_fit(load_config(name, revision=revision, trust_remote_code=settings.trust_remote_code), name)
 
-    lm = load_model(args, name, revision, args.dtype)
-    torch.manual_seed(torch.seed() if args.seed is None else args.seed % 2**64)
+    lm = load_model(settings, name, revision, settings.dtype)
+    torch.manual_seed(torch.seed() if settings.seed is None else settings.seed % 2**64)
     with style.apply(lm.model, answer_only=args.answer_only) if style else nullcontext():
         if prompts:
-            _answer_each(lm, prompts, args)
+            _answer_each(lm, prompts, settings)
         else:
-            _stream(lm, args)
+            _stream(lm, args.prompt, settings)
 
 
 def _combined(words: list[Path | float]) -> "StyleVector | None":
@@ -91,7 +107,7 @@ def _combined(words: list[Path | float]) -> "StyleVector | None":
     return reduce(operator.add, parts) if parts else None
 
 
-def _stream(lm: "LanguageModel", args: Namespace) -> None:
+def _stream(lm: "LanguageModel", prompt: str, settings: GenerateSettings) -> None:
     from transformers import TextStreamer
 
     from steering import generate
@@ -99,33 +115,29 @@ def _stream(lm: "LanguageModel", args: Namespace) -> None:
     streamer = TextStreamer(
         lm.tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
-    generate(lm, args.prompt, template=args.prompt_template, system=args.system, streamer=streamer, **_decoding(args))
+    generate(
+        lm, prompt, template=settings.prompt_template, system=settings.system, streamer=streamer, **_decoding(settings)
+    )
 
 
-def _answer_each(lm: "LanguageModel", prompts: list[str], args: Namespace) -> None:
+def _answer_each(lm: "LanguageModel", prompts: list[str], settings: GenerateSettings) -> None:
     from steering.model.continuation import continue_rows, decode
     from steering.model.prompts import prompt_ids
 
     for start in range(0, len(prompts), PROMPTS_AT_A_TIME):
         batch = prompts[start : start + PROMPTS_AT_A_TIME]
-        rows = [prompt_ids(lm, prompt, args.prompt_template, args.system) for prompt in batch]
-        for prompt, answer in zip(batch, continue_rows(lm, rows, **_decoding(args)), strict=True):
+        rows = [prompt_ids(lm, prompt, settings.prompt_template, settings.system) for prompt in batch]
+        for prompt, answer in zip(batch, continue_rows(lm, rows, **_decoding(settings)), strict=True):
             print(json.dumps({"prompt": prompt, "answer": decode(lm, answer)}), flush=True)
 
 
-def _decoding(args: Namespace) -> dict[str, Any]:
-    options = {"max_new_tokens": args.max_new_tokens, "repetition_penalty": args.repetition_penalty}
-    if args.temperature == 0 or not (args.temperature or args.top_p or args.top_k):
+def _decoding(settings: GenerateSettings) -> dict[str, Any]:
+    options = {"max_new_tokens": settings.max_new_tokens, "repetition_penalty": settings.repetition_penalty}
+    if settings.temperature == 0 or not (settings.temperature or settings.top_p or settings.top_k):
         return options
-    sampling = {"temperature": args.temperature or 1.0, "top_p": args.top_p or 1.0, "top_k": args.top_k or 0}
+    sampling = {
+        "temperature": settings.temperature or 1.0,
+        "top_p": settings.top_p or 1.0,
+        "top_k": settings.top_k or 0,
+    }
     return {**options, **sampling, "do_sample": True}
-
-
-def _temperature(text: str) -> float:
-    return finite_float(text) and positive_float(text)
-
-
-def _share(text: str) -> float:
-    if (value := positive_float(text)) > 1:
-        raise ArgumentTypeError(f"{text!r} is above 1")
-    return value

@@ -2,11 +2,13 @@
 
 import logging
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from jobs.cli.console import table
-from jobs.cli.flags import DEFAULT_MODEL, add_model_flags
-from jobs.corpus import add_corpus_flags, add_selection_flags, corpus_from, select
+from jobs.cli.flags import add_flags
+from jobs.settings import DEFAULT_MODEL, ModelSettings, SampleSettings, values
+from jobs.settings.base import setting
+from jobs.settings.config import settings_from
 from steering.errors import InputError
 from steering.model.layers import choose_layers
 
@@ -15,12 +17,15 @@ log = logging.getLogger(__name__)
 BAR_WIDTH = 40
 
 
+@dataclass(frozen=True, kw_only=True)
+class LayerSettings(ModelSettings, SampleSettings):
+    """activations"""
+
+    pooling: str = setting(values.one_of("last", "mean"), "{last,mean}", "of tokens (default: last)", "last")
+
+
 def add_arguments(parser: ArgumentParser) -> None:
-    add_corpus_flags(parser)
-    parser.add_argument("--config", type=Path, metavar="FILE.toml", help="read flags from a file")
-    parser.add_argument("--pooling", choices=("last", "mean"), default="last", help="of tokens (default: last)")
-    add_selection_flags(parser)
-    add_model_flags(parser, default=DEFAULT_MODEL)
+    add_flags(parser, LayerSettings, config=True)
     parser.epilog = "The sample is bounded: 600 sentences, or with --limit up to 2,000."
 
 
@@ -31,14 +36,14 @@ def run(args: Namespace) -> None:
     from steering.model.sentences import tokenised
     from steering.model.start import start_context
 
-    corpus = corpus_from(args)
+    settings = settings_from(LayerSettings, **args.given)
+    corpus = settings.read_corpus()
     log.info("%s", corpus.brief())
-    limit = min(args.limit or EVERY_LAYER_SENTENCES, STORED_SENTENCES)
-    rows = select(corpus.rows, seed=args.seed or 0, limit=limit, max_chars=args.max_chars)
-    lm = load_model(args, args.model or DEFAULT_MODEL, args.revision, args.dtype)
+    rows = replace(settings, limit=min(settings.limit or EVERY_LAYER_SENTENCES, STORED_SENTENCES)).sample(corpus)
+    lm = load_model(settings, settings.model or DEFAULT_MODEL, settings.revision, settings.dtype)
     log.info("Probing %d layers on %d sentences", lm.depth, len(rows))
     start_ids = start_context(lm, choose_layers(None, lm.depth))
-    probe = every_layer(lm, tokenised(lm, rows, start_ids), start_ids, args.pooling)
+    probe = every_layer(lm, tokenised(lm, rows, start_ids), start_ids, settings.pooling)
     if not probe.is_possible:
         raise InputError(f"Too few sentences: {TOO_FEW}. Give more DATA, or raise --limit or --max-chars.")
 

@@ -5,18 +5,17 @@ The same command resumes a run. On an existing run, a flag that is left out take
 
 from argparse import ArgumentParser, Namespace
 
-from jobs.cli.flags import add_job_flags, add_training_flags
+from jobs import api
+from jobs.cli.flags import add_flags
+from jobs.cli.summary import print_summary
+from jobs.settings import TrainSettings
 from jobs.work.signals import exiting_on_signal
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_job_flags(parser)
-    add_training_flags(parser)
+    add_flags(parser, TrainSettings, config=True)
 
 
 @exiting_on_signal()
-def run(args: Namespace) -> int:
-    from jobs.work.job import run_job
-    from jobs.work.stages import complete
-
-    return run_job(args, lambda job: complete(job, trains=True, records=False))
+def run(args: Namespace) -> None:
+    print_summary(api.train(**args.given))

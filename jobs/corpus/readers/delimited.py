@@ -8,10 +8,10 @@ from contextlib import suppress
 from itertools import islice
 
 from jobs.corpus import limits
-from jobs.corpus.decoding import Decoded
 from jobs.corpus.options import Options
 from jobs.corpus.readers.grid import HEAD_ROWS, Line, find_header, is_blank, read_grid
 from jobs.corpus.source import Source
+from jobs.corpus.text_file import TextFile
 from jobs.wording import counted
 from steering.errors import InputError
 
@@ -20,7 +20,7 @@ _SEPARATORS = {"\t": "tab", "|": "bar", ";": "semicolon", ",": "comma"}
 _EXCEL_HINT = re.compile(r'"?sep=([\t|;,])"?[\t|;, ]*', re.IGNORECASE)
 
 
-def read_delimited(file: Decoded, options: Options, label: str | None) -> Source:
+def read_delimited(file: TextFile, options: Options, label: str | None) -> Source:
     lines = file.lines()
     source = file.source("table", label)
     if hint := _EXCEL_HINT.fullmatch(lines[0]):

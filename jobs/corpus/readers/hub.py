@@ -26,7 +26,7 @@ def read_hub(repository: str, options: Options) -> Source:
             f"{name} cannot be loaded: {cause(error.__cause__ or error)}. Check the name and the connection, "
             "choose a config with --subset, or for a private or gated data set run `hf auth login`."
         ) from None
-    return _read(Source(name, ["data set", f"subset {quoted(builder.config.name)}"], unit="row"), loaded, options)
+    return read_loaded(Source(name, ["data set", f"subset {quoted(builder.config.name)}"], unit="row"), loaded, options)
 
 
 def read_saved(folder: Path, options: Options) -> Source:
@@ -35,10 +35,10 @@ def read_saved(folder: Path, options: Options) -> Source:
         loaded = datasets.load_from_disk(str(folder))
     except Exception as error:
         raise InputError(f"{name} is a damaged or incomplete data set ({cause(error)}). Save it again.") from None
-    return _read(Source(name, ["saved data set"], unit="row"), loaded, options)
+    return read_loaded(Source(name, ["saved data set"], unit="row"), loaded, options)
 
 
-def _read(source: Source, loaded: Any, options: Options) -> Source:
+def read_loaded(source: Source, loaded: Any, options: Options) -> Source:
     if isinstance(loaded, datasets.DatasetDict):
         splits = [str(split) for split in loaded]
         split = options.split or (splits[0] if len(splits) == 1 else "train")

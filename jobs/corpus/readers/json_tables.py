@@ -7,11 +7,11 @@ from itertools import accumulate, chain, islice
 from typing import Any
 
 from jobs.corpus import limits
-from jobs.corpus.decoding import Decoded
 from jobs.corpus.options import Options
 from jobs.corpus.readers import columns
 from jobs.corpus.readers.grid import HEAD_ROWS, read_grid
 from jobs.corpus.source import Source, cell_text
+from jobs.corpus.text_file import TextFile
 from steering.errors import InputError
 
 # Numbers stay as they were written, so the text 1.50 keeps its zero.
@@ -19,7 +19,7 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambd
 _ALL_BUT_BRACKETS = re.compile(r'(?:"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++)++', re.DOTALL)
 
 
-def read_json(file: Decoded, options: Options, label: str | None) -> Source:
+def read_json(file: TextFile, options: Options, label: str | None) -> Source:
     if _has_a_value_a_line(file):
         source = file.source("JSON Lines", label)
         lines = enumerate(file.lines(), 1)
@@ -29,12 +29,12 @@ def read_json(file: Decoded, options: Options, label: str | None) -> Source:
     return _read_records(source, enumerate(_records_in(file, _parse(file, file.text, 1)), 1), options)
 
 
-def _has_a_value_a_line(file: Decoded) -> bool:
+def _has_a_value_a_line(file: TextFile) -> bool:
     first, _, rest = file.text.lstrip().partition("\n")
     return first.rstrip().endswith(("}", "]")) and rest.lstrip()[:1] not in ("", ",", "]", "}")
 
 
-def _parse(file: Decoded, text: str, line: int) -> Any:
+def _parse(file: TextFile, text: str, line: int) -> Any:
     if len(text) > limits.NESTING and text.count("[") + text.count("{") > limits.NESTING:
         depths = accumulate(1 if bracket in "[{" else -1 for bracket in _ALL_BUT_BRACKETS.sub("", text))
         if any(depth > limits.NESTING for depth in depths):
@@ -51,7 +51,7 @@ def _parse(file: Decoded, text: str, line: int) -> Any:
         ) from None
 
 
-def _records_in(file: Decoded, document: Any) -> list[Any]:
+def _records_in(file: TextFile, document: Any) -> list[Any]:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     values = list(document.values())

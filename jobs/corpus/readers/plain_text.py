@@ -2,21 +2,21 @@
 
 from pathlib import Path
 
-from jobs.corpus.decoding import Decoded, decode
 from jobs.corpus.files import name_of, read_bytes, unpacked_name
 from jobs.corpus.options import Options
 from jobs.corpus.source import Source
+from jobs.corpus.text_file import TextFile
 from jobs.wording import counted, listed, quoted
 from steering.errors import InputError
 
 _NOT_DATA = {"readme", "license", "licence"}
 
 
-def read_text(path: Path, options: Options) -> Decoded:
-    return decode(name_of(path), read_bytes(path), options.encoding)
+def read_text(path: Path, options: Options) -> TextFile:
+    return TextFile.of(name_of(path), read_bytes(path), options.encoding)
 
 
-def read_lines(file: Decoded, label: str) -> Source:
+def read_lines(file: TextFile, label: str) -> Source:
     source = file.source("a text a line", label)
     source.facts.append(f"label {quoted(label)}")
     for number, line in enumerate(file.lines(), 1):

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from steering.model.architecture import find_blocks
-from steering.model.devices import DTYPES, dtype_name
+from steering.model.devices import DTYPES
+from steering.model.dtype_names import dtype_name
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from steering.passes.cross_entropy import CrossEntropy, Sparsity
+from steering.passes.cross_entropy import CrossEntropy
 from steering.passes.packed.linear import MakeLinear
+from steering.passes.sparsity import Sparsity
 
 PIECE = 2048  # tokens of the vocabulary, on a CPU
 

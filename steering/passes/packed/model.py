@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from steering.model.language_model import LanguageModel
-from steering.passes.cross_entropy import Sparsity
 from steering.passes.interface import Prefill, TokenScores
 from steering.passes.packed.attention import PackedAttention
 from steering.passes.packed.stack import Stack
 from steering.passes.packing import Packing, Rows, pack_rows
+from steering.passes.sparsity import Sparsity
 
 
 class PackedModel:

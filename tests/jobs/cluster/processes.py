@@ -18,7 +18,7 @@ FILE_EVENTS = ("os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir")
 forks = multiprocessing.get_context("forkserver")
 forks.set_forkserver_preload(
     [
-        "jobs.work.stages",
+        "jobs.work.running",
         "pandas",
         "pyarrow.dataset",
         "safetensors.torch",

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import jobs
-from jobs.cli import parse
+from jobs.cli.commands.submit import KINDS
+from jobs.settings.config import settings_from
 from jobs.slurm.fetching import fetch_model
 from jobs.slurm.options import limit_seconds
 from steering import InputError
@@ -179,9 +180,9 @@ RECIPES = Path(jobs.__file__).parent / "recipes"
 @pytest.mark.parametrize("corpus", ["yelp", "goemotions", "shakespeare"])
 @pytest.mark.parametrize("command", ["train", "activations", "run"])
 def test_the_papers_experiments_parse(command, corpus):
-    args = parse([command, "--config", str(RECIPES / f"{corpus}.toml")])
-    assert (args.data, args.out) == ([f"{corpus}:data/{corpus}"], Path("runs", corpus))
-    assert (args.layers, args.recipe, args.max_chars) == ([18, 19, 20], "paper", 50)
+    args = settings_from(KINDS[command], RECIPES / f"{corpus}.toml")
+    assert (args.data, args.out) == ((f"{corpus}:data/{corpus}",), Path("runs", corpus))
+    assert (args.layers, args.recipe, args.max_chars) == ((18, 19, 20), "paper", 50)
 
 
 @pytest.mark.parametrize("corpus", ["yelp", "goemotions", "shakespeare"])

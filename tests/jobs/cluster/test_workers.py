@@ -15,6 +15,7 @@ import torch
 import steering
 import trainer
 from jobs.cli import parse
+from jobs.settings import TrainSettings
 from jobs.work.launch import free_port, workers_to_start
 from jobs.work.ranks import Worker
 from tests.jobs.cluster.processes import BRAKE, PATIENCE_SECONDS, save_every_step, signal_after, wait_for
@@ -81,7 +82,7 @@ def test_workers_that_train_starts_itself_all_get_its_signal(job, run, reference
 )
 def test_each_visible_gpu_gets_a_worker(flags, count, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert workers_to_start(parse(["train", *flags])) == count
+    assert workers_to_start(TrainSettings(out="run", **parse(["train", *flags]).given)) == count
     assert Worker(rank=6, count=8, local_rank=2).device(None) == torch.device("cuda:2")
 
 
@@ -111,10 +112,17 @@ def test_seventeen_sentences_on_two_ranks_are_each_trained_once(job, run, stylev
     assert len(ids(run)) == len(set(ids(run))) == 17
 
 
+def test_there_may_be_more_shards_than_sentences(job, run, stylevec):
+    for shard in range(4, -1, -1):
+        stylevec("activations", *job, "--out", run, "--limit", 3, "--shard", f"{shard}/5")
+    assert len(ids(run, "activations")) == 3
+    assert (run / "styles/activation/positive.safetensors").exists()
+
+
 def test_workers_get_even_loads_by_tokens():
     tokens = [60 if row % 3 == 0 else 2 + row % 7 for row in range(1000)]  # dealing by place gives one all the long
     rows = pa.table({"id": range(1000), "tokens": tokens})
-    shares = [Worker(rank, 3).share(rows, None).to_pydict() for rank in range(3)]
+    shares = [Worker(rank, 3).part_of(rows, None).to_pydict() for rank in range(3)]
     loads = [sum(share["tokens"]) for share in shares]
     assert max(loads) - min(loads) <= 60
     assert sorted(key for share in shares for key in share["id"]) == list(range(1000))

@@ -8,8 +8,8 @@ import time
 import pyarrow.parquet as pq
 import pytest
 
-from jobs.cli import parse
-from jobs.cli.commands.compare import EMBEDDING_MODEL, models_needed
+from jobs.compare.protocol import models_needed
+from jobs.settings.groups import EMBEDDING_MODEL, ComparisonSettings
 from tests.jobs.compare.conftest import COLD, WARM, read_answers, read_json
 from tests.tiny import save, tiny_lm
 
@@ -19,7 +19,7 @@ def test_a_signal_stops_it_with_status_75_and_the_same_command_ends_as_if_unbrok
     for path in (cache, run / "answers.csv"):
         path.unlink()
     with subprocess.Popen([sys.executable, "-m", "jobs", "compare", run, *map(str, quick)]) as process:
-        while process.poll() is None and not (cache.exists() and json.loads(cache.read_text())["replies"]):
+        while process.poll() is None and not (cache.exists() and '"perplexity"' in cache.read_text()):
             time.sleep(0.005)
         process.send_signal(signal.SIGTERM)
     saved = json.loads(cache.read_text())["replies"]
@@ -28,7 +28,8 @@ def test_a_signal_stops_it_with_status_75_and_the_same_command_ends_as_if_unbrok
     stylevec("compare", run, *quick)
 
     resumed = json.loads(cache.read_text())["replies"]
-    assert all(resumed[key] == reply for key, reply in saved.items() if "perplexity" in reply)
+    scored = {key: reply for key, reply in saved.items() if "perplexity" in reply}
+    assert scored == {key: resumed[key] for key in scored} != {}  # a repeat would change `seconds`
     assert [row["answer"] for row in read_answers(run)] == [row["answer"] for row in read_answers(compared)]
 
 
@@ -99,5 +100,5 @@ def test_an_unfinished_run_with_no_vectors_is_refused(run, quick, stylevec):
 
 
 def test_the_models_to_fetch_are_the_judges_on_the_hub(model_dir):
-    args = parse(["compare", "run", "--judge", "vader", "owner/classifier", str(model_dir)])
-    assert models_needed(args) == [EMBEDDING_MODEL, "owner/classifier"]
+    settings = ComparisonSettings(judge=["vader", "owner/classifier", model_dir])
+    assert models_needed(settings) == [EMBEDDING_MODEL, "owner/classifier"]

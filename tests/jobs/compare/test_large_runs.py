@@ -9,8 +9,10 @@ from jobs.compare.candidates import Candidate
 from jobs.compare.geometry import geometry
 from jobs.compare.probing import STORED_SENTENCES, probe_run
 from jobs.run.folder import Run
+from jobs.run.methods import Method
 from jobs.run.parts import Parts
 from jobs.run.tables import vector_column
+from jobs.settings import Stage
 from steering import StyleVector
 
 ROWS, WIDTH = 20_000, 256
@@ -22,15 +24,15 @@ def test_a_probe_takes_a_sample_while_the_halves_take_every_row(run, lm):
     ids, labels = [f"{row:032x}" for row in range(ROWS)], ["a", "b"] * (ROWS // 2)
     vectors = torch.randn(ROWS, 1, WIDTH, generator=torch.Generator().manual_seed(0))
     vectors[::2] += 0.02  # a difference of norm 0.32, where each half's noise has the same
-    parts = Parts(run / "many")
-    parts.add(pa.table({"id": ids, "vector": vector_column(vectors)}), {})
-    parts.refresh()
+    folder.sentences = Parts(run / "many")
+    folder.sentences.add(pa.table({"id": ids, "vector": vector_column(vectors)}), {})
+    rows = pa.table({"id": ids, "text": ids, "label": labels})
     facts = {"count": str(ROWS // 2), "residual_share": "1"}
     style = StyleVector(label="a", method="many", model="", layers=(4,), vector=vectors[0], metadata=facts)
-    method = Candidate("many", folder, {"a": style}, pa.table({"id": ids, "text": ids, "label": labels}), parts)
+    method = Candidate("many", folder, {"a": style}, Method("many", (Stage.TRAINING,), lambda _: rows))
 
-    [probe, *_] = probe_run(folder, [method], lm, ComparisonCache(run))["probe"]
-    [vector] = geometry([method])["vectors"]
+    [probe, *_] = probe_run(folder, [method], lm, ComparisonCache(run)).probe
+    [vector] = geometry([method]).vectors
 
-    assert probe["sentences"] == STORED_SENTENCES
-    assert vector["halves_cosine"] == pytest.approx(0.5, abs=0.12)
+    assert probe.sentences == STORED_SENTENCES
+    assert vector.halves_cosine == pytest.approx(0.5, abs=0.12)

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-from argparse import ArgumentParser
 from pathlib import Path
 
 import openpyxl
@@ -11,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jobs.corpus import add_corpus_flags, corpus_from
+from jobs.cli import parse
+from jobs.settings import SampleSettings
 from steering.errors import InputError
 
 HEADER = ("text", "label")
@@ -23,14 +23,8 @@ ROWS = [
 ]
 
 
-def parse(*argv):
-    parser = ArgumentParser()
-    add_corpus_flags(parser)
-    return parser.parse_args(argv)
-
-
 def read(*argv):
-    return corpus_from(parse(*argv))
+    return SampleSettings(**parse(["data", *argv]).given).read_corpus()
 
 
 def pairs(*argv):

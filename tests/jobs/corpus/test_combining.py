@@ -3,8 +3,8 @@ from hashlib import sha256
 
 import pytest
 
-from jobs.corpus import reading_flags_given
-from tests.jobs.corpus.files import pairs, parse, read, refusal, table
+from jobs.settings import SampleSettings
+from tests.jobs.corpus.files import pairs, read, refusal, table
 
 
 def test_an_id_is_the_hash_of_the_folded_label_and_the_normalised_text():
@@ -91,8 +91,6 @@ def test_the_bundled_sample_is_balanced_short_and_clean():
 
 
 def test_only_the_reading_flags_that_were_typed_count_as_given():
-    assert reading_flags_given(parse("a.csv")) == []
-    assert reading_flags_given(parse("--split-sentences", "--text-column", "1")) == [
-        "--text-column",
-        "--split-sentences",
-    ]
+    assert SampleSettings(data="a.csv").reading.given() == []
+    given = SampleSettings(split_sentences=True, text_column=1).reading.given()
+    assert given == [("--text-column", "1"), ("--split-sentences", True)]

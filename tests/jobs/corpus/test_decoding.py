@@ -47,10 +47,18 @@ def test_windows_1252_is_read_with_a_notice(text):
 
 
 @pytest.mark.parametrize(("encoding", "text"), OTHER.items())
-def test_another_code_page_is_refused_until_it_is_named(encoding, text):
+def test_another_code_page_is_detected_or_can_be_named(encoding, text):
     name = write("a.tsv", f"text\tlabel\n{text}\ta\n".encode(encoding))
-    assert "--encoding" in refusal(name)
     assert pairs(name, "--encoding", encoding) == [(text, "a")]
+    if encoding == "shift_jis":  # chardet needs more than this one line
+        assert "--encoding" in refusal(name)
+    else:
+        assert pairs(name) == [(text, "a")]
+
+
+def test_a_windows_1252_file_may_end_in_an_accent():
+    name = write("a.csv", "label,text\na,A fine café".encode("cp1252"))
+    assert pairs(name) == pairs(name, "--encoding", "cp1252") == [("A fine café", "a")]
 
 
 def test_a_named_encoding_leaves_unicode_files_alone():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from jobs.cli.commands.compare import EMBEDDING_MODEL
+from jobs.settings.groups import EMBEDDING_MODEL
 from steering import InputError
 from steering.evaluation.encoders import load_embedder
 from steering.evaluation.judges import embedding_judge, label_weights, pretrained_judge

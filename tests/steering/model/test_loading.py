@@ -152,3 +152,8 @@ for model in ("GatedRepo", "RepoNotFound", "RevisionNotFound", "not/a/name"):
     assert "neither a folder nor a hub model" in unknown and "neither a folder nor a hub model" in misspelt
     assert "no revision 'v9'" in revision
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "bfloat16", torch.bfloat16])
+def test_a_dtype_may_be_spelled_as_the_flag_or_as_torch_does(dtype, model_dir):
+    assert steering.load(model_dir, device="cpu", dtype=dtype).model.dtype == torch.bfloat16

@@ -3,7 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from steering.passes.cross_entropy import CrossEntropy, Sparsity
+from steering.passes.cross_entropy import CrossEntropy
+from steering.passes.sparsity import Sparsity
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

@@ -15,8 +15,8 @@ from steering.passes.packed import tuning
 from tests.pretend_gpu import GPU, PretendGpu, WrongDevice, is_on_gpu, marked, tensors_in
 from tests.tiny import SENTENCES, VARIANTS, tiny_lm
 from trainer.engine import Engine
+from trainer.plan import make_plan
 from trainer.prefixes import Recorder
-from trainer.recipes import make_plan
 
 FEW = SENTENCES[:6]
 MODELS = {**{name: VARIANTS[name] for name in ("llama, biases", "gemma2", "gemma3", "phi3")}, "gpt2": ("gpt2", {})}

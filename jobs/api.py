@@ -1,0 +1,139 @@
+"""The commands as functions. Each takes its command's flags as keywords: `max_chars=50` for `--max-chars 50`.
+
+They log to the `jobs` logger, show progress on standard error, and raise `InputError` for bad input.
+"""
+
+import inspect
+import logging
+import os
+import shlex
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from jobs.run.folder import Run
+from jobs.run.status import Status, status_of
+from jobs.run.warnings import warn_of_skipped
+from jobs.run_result import RunResult
+from jobs.settings import (
+    ActivationSettings,
+    AggregateSettings,
+    CompareSettings,
+    RunSettings,
+    Settings,
+    StatusSettings,
+    TrainSettings,
+)
+from jobs.settings.config import settings_from
+from jobs.work.signals import Stopped, calling_own_handler
+from steering.errors import InputError
+from steering.files import explaining_file_errors
+
+if TYPE_CHECKING:
+    from jobs.report.comparison import Comparison
+
+__all__ = [
+    "InputError",
+    "RunResult",
+    "Status",
+    "Stopped",
+    "activations",
+    "aggregate",
+    "compare",
+    "run",
+    "status",
+    "train",
+]
+
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _command(kind: type[Settings]) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Give a function the errors that all share, and its settings' names and help for `help()` and completion."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @wraps(function)
+        def command(*args: P.args, **kwargs: P.kwargs) -> T:
+            with calling_own_handler(), explaining_file_errors():
+                return function(*args, **kwargs)
+
+        signature, lines = inspect.signature(function), [f"    {name}: {f.help}" for name, f in kind.flags().items()]
+        named = {name: own for name, own in signature.parameters.items() if own.kind != own.VAR_KEYWORD}
+        others = (own for name, own in inspect.signature(kind).parameters.items() if name not in named)
+        lines += ["    config: a TOML file of settings, over which the keywords win"] * ("config" in named)
+        vars(command)["__signature__"] = signature.replace(parameters=[*named.values(), *others])
+        command.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Args:", *lines])
+        return command
+
+    return decorate
+
+
+@_command(TrainSettings)
+def train(data: Any = None, *, config: str | Path | None = None, **flags: Any) -> RunResult:
+    """Train a vector for each sentence, filter them, and aggregate them into style vectors. The same call resumes.
+
+    `data` may also be a pandas DataFrame, a `datasets.Dataset`, or a list of (text, label).
+    """
+    from jobs.work.running import run_job
+
+    job = run_job(settings_from(TrainSettings, config, data=data, **flags))
+    return RunResult(job.run, job.has_aggregated)
+
+
+@_command(ActivationSettings)
+def activations(data: Any = None, *, config: str | Path | None = None, **flags: Any) -> RunResult:
+    """Average the model's activations into style vectors. With no `data`, those of an existing run's sentences."""
+    from jobs.work.running import run_job
+
+    job = run_job(settings_from(ActivationSettings, config, data=data, **flags))
+    return RunResult(job.run, job.has_aggregated)
+
+
+@_command(AggregateSettings)
+def aggregate(run: str | os.PathLike[str], **flags: Any) -> RunResult:
+    """Filter and aggregate a run's stored vectors again, with no model. The run may be unfinished."""
+    from jobs.run import styles
+
+    settings = AggregateSettings.of({"run": run, **flags})
+    folder = Run.open(settings.run)
+    styles.aggregate(folder, settings.max_loss)
+    return RunResult(folder, aggregated=True)
+
+
+@_command(CompareSettings)
+def compare(run: str | os.PathLike[str], *, config: str | Path | None = None, **flags: Any) -> "Comparison":
+    """Compare a run's style vectors, recommend a strength for each, and write the report. The same call resumes."""
+    from jobs.compare.comparing import compare_run
+
+    settings = settings_from(CompareSettings, config, run=run, **flags)
+    return compare_run(Run.open(settings.run), settings)
+
+
+@_command(RunSettings)
+def run(data: Any = None, *, config: str | Path | None = None, **flags: Any) -> RunResult:
+    """`train`, `activations` and `compare`: from labelled sentences to a report. The same call resumes."""
+    from jobs.compare.comparing import compare_run
+    from jobs.compare.protocol import check_files, checked_protocol
+    from jobs.work.running import run_job
+
+    settings = settings_from(RunSettings, config, data=data, **flags)
+    check_files(settings)
+    job = run_job(settings, check=lambda run: checked_protocol(run, settings))  # the classes are known only then
+    if job.has_aggregated and not settings.zero3:
+        return RunResult(job.run, aggregated=True, comparison=compare_run(job.run, settings, lambda: job.lm))
+    if job.has_aggregated:
+        command = shlex.join(["stylevec", "compare", str(settings.out), "--device-map", "auto"])
+        log.info("A sharded model is not compared. Go on with this, and any flags for the comparison:\n  %s", command)
+    return RunResult(job.run, job.has_aggregated)
+
+
+@_command(StatusSettings)
+def status(run: str | os.PathLike[str]) -> Status:
+    """How far a run has come: counts by class, rate and time left."""
+    folder = Run.open(StatusSettings.of({"run": run}).run)
+    warn_of_skipped(folder)
+    return status_of(folder)

@@ -1,0 +1,63 @@
+"""A user's prompts: a line each, or a column of a table."""
+
+import csv
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from jobs.corpus.options import Options
+from jobs.corpus.readers.columns import UnclearColumns
+from jobs.corpus.reading import read_file
+from steering.errors import InputError
+from steering.text_files import read_text
+
+HEADERS = ("prompt", "prompts", "question", "questions", "instruction", "instructions", "text")  # by preference
+DELIMITED = (".csv", ".tsv")
+STRUCTURED = (".xlsx", ".parquet", ".json", ".jsonl")
+
+
+def prompts_by_name(paths: Sequence[Path]) -> list[tuple[str, list[str]]]:
+    """Each file's name with its prompts. A folder stands for its text files, or without any for its tables."""
+    found = []
+    for path in paths:
+        inside = (sorted(path.glob(f"[!.]*{suffix}")) for suffix in (".txt", *DELIMITED))
+        found += [(file.stem, read_prompts(file)) for file in next(filter(None, inside), [path])]
+    return found
+
+
+def read_prompts(file: Path) -> list[str]:
+    cure = "--prompts takes a file with a prompt a line, or a table with a column `prompt`."
+    if not file.exists() or file.is_dir():
+        raise InputError(f"Cannot read prompts from {file}. {cure}")
+    if not (prompts := [prompt.strip() for prompt in _prompts(file) if prompt.strip()]):
+        raise InputError(f"{file} holds no prompt. {cure}")
+    return prompts
+
+
+def _prompts(file: Path) -> list[str]:
+    suffix = file.suffix.lower()
+    text = "" if suffix in STRUCTURED else read_text(file).strip()
+    first, _, rest = text.partition("\n")
+    if _is_header(first):
+        return _cells(rest)
+    if suffix not in DELIMITED + STRUCTURED and not any(map(_is_header, first.split("\t"))):
+        return text.split("\n")
+    for header in HEADERS:
+        with suppress(UnclearColumns):
+            sources = read_file(file, Options(text_column=header), label="prompt", is_table=True)
+            return [prompt for source in sources for _, prompt, _ in source.records]
+    rows = [line for line in text.split("\n")[:50] if line]
+    if len(rows) != 1 and any(all(len(row) > 1 for row in csv.reader(rows, delimiter=mark)) for mark in ",;\t"):
+        raise InputError(f"{file} has no column of prompts. Give that column the header `prompt`.")
+    return _cells(text)
+
+
+def _is_header(cell: str) -> bool:
+    return cell.strip(' "').casefold() in HEADERS
+
+
+def _cells(text: str) -> list[str]:
+    """Of a table with one column: quotes around a whole cell come off, and any comma is text."""
+    cells = re.findall(r'^"((?:[^"]|"")*+)"[ \t]*$|^(.+)$', text, re.MULTILINE)
+    return [bare or quoted.replace('""', '"') for quoted, bare in cells]

@@ -1,0 +1,129 @@
+"""The settings of each command that works on a run."""
+
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+from jobs.settings import values
+from jobs.settings.base import Settings, flag_name, setting
+from jobs.settings.groups import ComparisonSettings, ModelSettings, SampleSettings
+from steering.errors import InputError
+from trainer.recipes import RECIPES
+
+
+class Stage(Enum):
+    """A kind of work that fills a run. Its value is its name in --methods."""
+
+    TRAINING = "trained"
+    RECORDING = "activation"
+
+
+STAGE_SETTINGS = {Stage.TRAINING: ("max_loss", "max_steps"), Stage.RECORDING: ("pooling", "activation_limit")}
+
+
+def _stage_names(text: str) -> tuple[str, ...]:
+    return tuple(map(values.one_of(*(stage.value for stage in Stage)), text.split(",")))
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSettings(ModelSettings, SampleSettings):
+    """run and workers"""
+
+    out: Path = setting(values.path, "RUN", "the run's folder: new, empty, or a run to resume")
+    layers: tuple[int, ...] | None = setting(
+        values.layers, "N,N", "the blocks to steer, from 0 (default: three, at 60% of the depth)", separator=","
+    )
+    recipe: str | None = setting(values.one_of(*RECIPES), "{fast,paper}", "how to optimise (default: fast)")
+    batch_tokens: int | None = setting(values.positive_int, "N", "tokens in a batch (default: by device)")
+    workers: int | None = setting(values.positive_int, "N", "processes to start here (default: one for each GPU)")
+    shard: tuple[int, int] | None = setting(values.shard, "I/N", "do only part I, from 0, of N", separator="/")
+    zero3: bool = setting(None, None, "shard the model among the workers, with DeepSpeed", False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.out is None:
+            raise InputError("Name the run's folder with --out RUN.")
+        if self.device_map and (self.zero3 or (self.workers or 1) > 1):
+            raise InputError("--device-map spreads the model in one process, and cannot go with --zero3 or --workers.")
+
+    @property
+    def stages(self) -> list[Stage]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(JobSettings):
+    """training"""
+
+    command = "train"
+    max_loss: float | None = setting(values.positive_float, "X", "keep sentences with loss < X nats (default: 5)")
+    max_steps: int | None = setting(values.positive_int, "N", "for one sentence (default: 100, or 400 for `paper`)")
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [Stage.TRAINING]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActivationSettings(JobSettings):
+    """activations"""
+
+    command = "activations"
+    pooling: str | None = setting(
+        values.one_of("last", "mean"), "{last,mean}", "a sentence's last token, or the mean of all (default: last)"
+    )
+    activation_limit: int | None = setting(values.positive_int, "N", "average N sentences of the whole corpus")
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [Stage.RECORDING]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(ComparisonSettings, ActivationSettings, TrainSettings):
+    """methods"""
+
+    command = "run"
+    methods: tuple[str, ...] = setting(
+        _stage_names,
+        "M,M",
+        "`activation` alone skips training (default: trained,activation)",
+        default=tuple(stage.value for stage in Stage),
+        separator=",",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for stage, names in STAGE_SETTINGS.items():
+            for flag in (flag_name(name) for name in names if stage not in self.stages and getattr(self, name)):
+                raise InputError(f"{flag} is for the {stage.value} method. Add that to --methods, or leave {flag} out.")
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for stage in Stage if stage.value in self.methods]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatusSettings(Settings):
+    """run"""
+
+    command = "status"
+    run: Path = setting(values.path, "RUN", "a run's folder", positional=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.run is None:
+            raise InputError("Name a run's folder.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareSettings(ComparisonSettings, StatusSettings):
+    command = "compare"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AggregateSettings(StatusSettings):
+    """filter"""
+
+    command = "aggregate"
+    max_loss: float | None = setting(values.positive_float, "X", "keep sentences with loss < X from now on")

@@ -1,0 +1,128 @@
+"""The settings that several commands share. Each class's docstring is its heading in --help."""
+
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+from jobs.corpus import Corpus, Options, Row, is_in_memory, read_corpus, select
+from jobs.settings import values
+from jobs.settings.base import Settings, setting
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(Settings):
+    """reading"""
+
+    data: tuple[Any, ...] = setting(
+        str,
+        "DATA",
+        "a table (CSV, TSV, JSON, JSON Lines, Parquet, xlsx), LABEL=FILE with a sentence a line, a folder with a file "
+        "or subfolder for each class, a saved data set, hf:OWNER/NAME, yelp:DIR, goemotions:DIR or shakespeare:DIR "
+        "(default: the bundled sample)",
+        default=(),
+        many=True,
+        positional=True,
+        keeps=is_in_memory,
+    )
+    text_column: str | None = setting(str, "COLUMN", "a name, or a number from 1 (default: text, sentence, ...)")
+    label_column: str | None = setting(str, "COLUMN", "a name, or a number from 1 (default: label, class, ...)")
+    classes: str | None = setting(str, "A,B", "keep only these classes", separator=",")
+    split_sentences: bool | None = setting(None, None, "make a row of each sentence of a text")
+    encoding: str | None = setting(values.encoding, "NAME", "of files that are not Unicode (default: detected)")
+    subset: str | None = setting(str, "NAME", "the config of a hub data set")
+    split: str | None = setting(str, "NAME", "the split of a hub or saved data set (default: train)")
+
+    @property
+    def reading(self) -> Options:
+        return Options(**{own.name: getattr(self, own.name) for own in fields(Options)})
+
+    def with_data(self, data: Any, **changes: Any) -> Self:
+        """The same with other data, to which the reading flags do not apply."""
+        return replace(self, data=data, **asdict(Options()), **changes)
+
+    def read_corpus(self) -> Corpus:
+        return read_corpus(self.data, self.reading)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleSettings(DataSettings):
+    """selection"""
+
+    limit: int | None = setting(values.positive_int, "N", "take N sentences, from each class in turn (default: all)")
+    max_chars: int | None = setting(values.positive_int, "N", "take only sentences shorter than N characters")
+    seed: int | None = setting(values.whole_number, "N", "decides which sentences are taken (default: 0)")
+
+    def sample(self, corpus: Corpus) -> list[Row]:
+        return select(corpus.rows, seed=self.seed or 0, limit=self.limit, max_chars=self.max_chars)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceSettings(Settings):
+    """device"""
+
+    device: str | None = setting(str, "NAME", "cpu, cuda, cuda:N or mps (default: the best that is here)")
+    device_map: str | None = setting(values.one_of("auto"), "auto", "spread the model over all devices, in one process")
+    trust_remote_code: bool = setting(None, None, "let the code that comes with a model run", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(DeviceSettings):
+    """model"""
+
+    model: str | None = setting(
+        values.model_name, "MODEL", f"a hub name or a folder (default: the run's or the vector's, or {DEFAULT_MODEL})"
+    )
+    revision: str | None = setting(str, "NAME", "a branch, tag or commit of a hub model")
+    dtype: str | None = setting(values.dtype, "{fp32,bf16,fp16}", "the weights' (default: bf16 on CUDA, else fp32)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptSettings(Settings):
+    """prompt"""
+
+    prompt_template: str | None = setting(
+        values.with_home, "alpaca|none|FILE", "FILE holds {prompt} (default: the model's chat template)"
+    )
+    system: str | None = setting(str, "TEXT", "a system prompt")
+
+
+def _by_class(metavar: str, help: str) -> Any:
+    return setting(values.assignment, metavar, help, (), many=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparisonSettings(PromptSettings, DeviceSettings):
+    """comparison"""
+
+    prompts: tuple[Path, ...] = setting(
+        values.path,
+        "PATH",
+        "files with a prompt a line, named for their kind (subjective.txt, factual.txt), or a folder of them "
+        "(default: the bundled prompts)",
+        default=(),
+        many=True,
+    )
+    strengths: tuple[float, ...] | None = setting(
+        values.strengths, "S,S", "the strengths to sweep (default: by each vector's size)", separator=","
+    )
+    max_new_tokens: int = setting(values.positive_int, "N", "the length of an answer (default: 40)", 40)
+    against: tuple[Path, ...] = setting(values.path, "OTHER_RUN", "add that run's trained vectors", (), many=True)
+    contrast: tuple[str, ...] = _by_class("CLASS=TEXT", "the `contrast` baseline's texts (default: the class names)")
+    ask: tuple[str, ...] = _by_class("CLASS=TEXT", "what the `prompted` baseline adds to each prompt")
+    judge: tuple[str, ...] = setting(
+        values.judge,
+        "JUDGE",
+        "embedding, vader, or a classifier's hub name or folder; the first chooses (default: embedding)",
+        default=("embedding",),
+        many=True,
+    )
+    judge_labels: tuple[str, ...] = _by_class("CLASS=LABEL", "a judge's label for a class (default: its name)")
+    embedding_model: str = setting(
+        values.model_name,
+        "MODEL",
+        f"for relevance and the embedding judge (default: {EMBEDDING_MODEL})",
+        default=EMBEDDING_MODEL,
+    )

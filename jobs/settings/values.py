@@ -1,0 +1,106 @@
+"""Each function reads one setting from its text, or raises a ValueError that says what is wrong with it."""
+
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from steering.model.dtype_names import DTYPE_NAMES, dtype_name
+
+
+def whole_number(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a whole number") from None
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def finite_float(text: str) -> float:
+    try:
+        if math.isfinite(value := float(text)):
+            return value
+    except ValueError:
+        pass
+    raise ValueError(f"{text!r} is not a finite number")
+
+
+def positive_float(text: str) -> float:
+    if (value := finite_float(text)) <= 0:
+        raise ValueError(f"{text!r} is not above 0")
+    return value
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def choose(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+        return text
+
+    return choose
+
+
+def with_home(text: str) -> str:
+    """No shell expands the ~ in a TOML file, in Python, or in --out=~/run."""
+    return os.path.expanduser(text)  # noqa: PTH111, since Path's raises for an unknown user and rewrites hub names
+
+
+def path(text: str) -> Path:
+    if not text or "\0" in text:  # Path would take an empty one for the current folder
+        raise ValueError(f"{text!r} is not a path")
+    return Path(with_home(text))
+
+
+def model_name(text: str) -> str:
+    """A folder's name is made absolute, so that its runs and vectors work from anywhere."""
+    return str(folder.resolve()) if (folder := path(text)).exists() else text
+
+
+def judge(text: str) -> str:
+    return text if text in ("embedding", "vader") else model_name(text)
+
+
+def dtype(text: str) -> str | None:
+    if text != "auto" and dtype_name(text) not in DTYPE_NAMES.values():
+        raise ValueError(f"{text!r} is not one of {', '.join(DTYPE_NAMES)}")
+    return None if text == "auto" else dtype_name(text)
+
+
+def encoding(text: str) -> str:
+    try:
+        "a".encode(text)
+    except (LookupError, ValueError):
+        raise ValueError(f"{text!r} is not a known encoding, such as cp1251, gbk or shift_jis") from None
+    return text
+
+
+def layers(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(sorted({int(layer) for layer in text.split(",")}))
+    except ValueError:
+        raise ValueError(f"{text!r} is not a list of layers such as 17,18,19") from None
+
+
+def shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise ValueError(f"{text!r} is not I/N with I from 0 to N-1, such as 0/4")
+    return int(index), int(count)
+
+
+def strengths(text: str) -> tuple[float, ...]:
+    if found := sorted({finite_float(word) for word in text.split(",")} - {0}):
+        return tuple(found)
+    raise ValueError("0 is the unsteered model, which is always measured. Give others, such as 1,2,4")
+
+
+def assignment(text: str) -> str:
+    """CLASS=TEXT. It is split once the classes are known, since either side may hold an equals sign."""
+    if "=" not in text.strip()[1:-1]:
+        raise ValueError(f"{text!r} names no class. Write CLASS=..., once for each class, with spaces between")
+    return f" {text}" if text.startswith("-") else text  # a class such as -1 must not look like a flag
