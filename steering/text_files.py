@@ -15,9 +15,9 @@ NO_FIT = 0.0005  # chardet's confidence in a reading that resembles no language
 def decode(name: str, data: bytes, code_page: str | None = None) -> tuple[str, str]:
     """The text, with \\n for every line end, and its encoding. `code_page` is for bytes that are not Unicode."""
     guesses = chardet.detect_all(
-        data + b"\n" * 4,  # or a last accented letter could pass for the start of a UTF-8 sequence
+        data + b"\n" * (data[-1:] > b"\x7f"),  # or a last accented letter could pass for the start of a UTF-8 sequence
         ignore_threshold=True,
-        max_bytes=len(data) + 5,
+        max_bytes=len(data) + 2,
         compat_names=False,
         include_encodings=UNICODE if code_page else UNICODE + CODE_PAGES,
         no_match_encoding=None,
