@@ -22,7 +22,7 @@ WORDS = [f"{adjective}-{noun}" for adjective in ("warm", "cold", "plain", "sour"
 STYLEVEC = (sys.executable, "-m", "jobs")
 
 
-def write_model(folder: Path, width: int) -> None:
+def write_model(folder: Path, width: int, depth: int = 2) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, logging
 
@@ -30,7 +30,7 @@ def write_model(folder: Path, width: int) -> None:
     words = Tokenizer(models.WordLevel({word: key for key, word in enumerate(["<s>", "?", *WORDS])}, "?"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>").save_pretrained(folder)
-    shape = {"num_hidden_layers": 2, "num_attention_heads": 1, "head_dim": 8, "intermediate_size": 16}
+    shape = {"num_hidden_layers": depth, "num_attention_heads": 1, "head_dim": 8, "intermediate_size": 16}
     config = AutoConfig.for_model("llama", vocab_size=len(WORDS) + 2, hidden_size=width, **shape)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 

@@ -4,9 +4,7 @@ They log to the `jobs` logger, show progress on standard error, and raise `Input
 """
 
 import inspect
-import logging
 import os
-import shlex
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -20,17 +18,22 @@ from jobs.settings import (
     ActivationSettings,
     AggregateSettings,
     CompareSettings,
+    JobSettings,
     RunSettings,
     Settings,
     StatusSettings,
     TrainSettings,
 )
 from jobs.settings.config import settings_from
+from jobs.settings.grid import grid_from
+from jobs.work.grid import run_grid
 from jobs.work.signals import Stopped, calling_own_handler
 from steering.errors import InputError
 from steering.files import explaining_file_errors
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from jobs.report.comparison import Comparison
 
 __all__ = [
@@ -41,12 +44,11 @@ __all__ = [
     "activations",
     "aggregate",
     "compare",
+    "results",
     "run",
     "status",
     "train",
 ]
-
-log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -64,7 +66,9 @@ def _command(kind: type[Settings]) -> Callable[[Callable[P, T]], Callable[P, T]]
         signature, lines = inspect.signature(function), [f"    {name}: {f.help}" for name, f in kind.flags().items()]
         named = {name: own for name, own in signature.parameters.items() if own.kind != own.VAR_KEYWORD}
         others = (own for name, own in inspect.signature(kind).parameters.items() if name not in named)
-        lines += ["    config: a TOML file of settings, over which the keywords win"] * ("config" in named)
+        lines += ["    config: a TOML file of settings; the keywords win. With a [grid], the result is a list"] * (
+            "config" in named
+        )
         vars(command)["__signature__"] = signature.replace(parameters=[*named.values(), *others])
         command.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Args:", *lines])
         return command
@@ -73,24 +77,18 @@ def _command(kind: type[Settings]) -> Callable[[Callable[P, T]], Callable[P, T]]
 
 
 @_command(TrainSettings)
-def train(data: Any = None, *, config: str | Path | None = None, **flags: Any) -> RunResult:
+def train(data: Any = None, *, config: str | Path | None = None, **flags: Any) -> RunResult | list[RunResult]:
     """Train a vector for each sentence, filter them, and aggregate them into style vectors. The same call resumes.
 
     `data` may also be a pandas DataFrame, a `datasets.Dataset`, or a list of (text, label).
     """
-    from jobs.work.running import run_job
-
-    job = run_job(settings_from(TrainSettings, config, data=data, **flags))
-    return RunResult(job.run, job.has_aggregated)
+    return _one_or_grid(TrainSettings, config, data=data, **flags)
 
 
 @_command(ActivationSettings)
-def activations(data: Any = None, *, config: str | Path | None = None, **flags: Any) -> RunResult:
+def activations(data: Any = None, *, config: str | Path | None = None, **flags: Any) -> RunResult | list[RunResult]:
     """Average the model's activations into style vectors. With no `data`, those of an existing run's sentences."""
-    from jobs.work.running import run_job
-
-    job = run_job(settings_from(ActivationSettings, config, data=data, **flags))
-    return RunResult(job.run, job.has_aggregated)
+    return _one_or_grid(ActivationSettings, config, data=data, **flags)
 
 
 @_command(AggregateSettings)
@@ -100,35 +98,26 @@ def aggregate(run: str | os.PathLike[str], **flags: Any) -> RunResult:
 
     settings = AggregateSettings.of({"run": run, **flags})
     folder = Run.open(settings.run)
-    styles.aggregate(folder, settings.max_loss)
-    return RunResult(folder, aggregated=True)
+    if settings.max_loss:
+        styles.set_filter(folder, settings.max_loss)
+    return RunResult(styles.aggregate(folder), aggregated=True)
 
 
 @_command(CompareSettings)
 def compare(run: str | os.PathLike[str], *, config: str | Path | None = None, **flags: Any) -> "Comparison":
     """Compare a run's style vectors, recommend a strength for each, and write the report. The same call resumes."""
     from jobs.compare.comparing import compare_run
+    from jobs.run.same_model import located
 
     settings = settings_from(CompareSettings, config, run=run, **flags)
-    return compare_run(Run.open(settings.run), settings)
+    folder = Run.open(settings.run)
+    return compare_run(Run(folder.path, located(folder.manifest, settings.model)), settings)
 
 
 @_command(RunSettings)
-def run(data: Any = None, *, config: str | Path | None = None, **flags: Any) -> RunResult:
+def run(data: Any = None, *, config: str | Path | None = None, **flags: Any) -> RunResult | list[RunResult]:
     """`train`, `activations` and `compare`: from labelled sentences to a report. The same call resumes."""
-    from jobs.compare.comparing import compare_run
-    from jobs.compare.protocol import check_files, checked_protocol
-    from jobs.work.running import run_job
-
-    settings = settings_from(RunSettings, config, data=data, **flags)
-    check_files(settings)
-    job = run_job(settings, check=lambda run: checked_protocol(run, settings))  # the classes are known only then
-    if job.has_aggregated and not settings.zero3:
-        return RunResult(job.run, aggregated=True, comparison=compare_run(job.run, settings, lambda: job.lm))
-    if job.has_aggregated:
-        command = shlex.join(["stylevec", "compare", str(settings.out), "--device-map", "auto"])
-        log.info("A sharded model is not compared. Go on with this, and any flags for the comparison:\n  %s", command)
-    return RunResult(job.run, job.has_aggregated)
+    return _one_or_grid(RunSettings, config, data=data, **flags)
 
 
 @_command(StatusSettings)
@@ -137,3 +126,28 @@ def status(run: str | os.PathLike[str]) -> Status:
     folder = Run.open(StatusSettings.of({"run": run}).run)
     warn_of_skipped(folder)
     return status_of(folder)
+
+
+def results(folder: str | os.PathLike[str]) -> "pd.DataFrame":
+    """A row for each run, method and class, with a column for each setting that differs among the runs.
+
+    Args:
+        folder: A grid's `out`, or any folder with runs in it.
+    """
+    from jobs.run.results import results_table
+
+    with explaining_file_errors():
+        return results_table(StatusSettings(run=Path(folder)).run)
+
+
+def _one_or_grid(kind: type[JobSettings], config: str | Path | None, /, **flags: Any) -> RunResult | list[RunResult]:
+    if cells := grid_from(kind, config, **flags):
+        return run_grid(cells, _one)
+    return _one(settings_from(kind, config, **flags))
+
+
+def _one(settings: JobSettings) -> RunResult:
+    from jobs.work.running import run_job
+
+    job = run_job(settings)
+    return RunResult(job.run, job.has_aggregated, job.comparison)

@@ -28,8 +28,11 @@ class ClassSums:
         for label in set(labels):
             own = vectors[finite & torch.tensor([other == label for other in labels])]
             if len(own):
-                self._sums[label] = own.sum(dim=0) + self._sums.get(label, 0.0)
-                self.counts[label] += len(own)
+                self.add_sum(label, own.sum(dim=0), len(own))
+
+    def add_sum(self, label: str, total: Tensor, count: int) -> None:
+        self._sums[label] = total.double() + self._sums.get(label, 0.0)
+        self.counts[label] += count
 
     def styles(self, *, method: str, model: str, layers: Sequence[int]) -> dict[str, StyleVector]:
         """Each class's mean minus the mean of all other rows. With fewer than two classes there is none."""

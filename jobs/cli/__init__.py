@@ -21,6 +21,7 @@ COMMANDS = (
     "generate",
     "export",
     "status",
+    "results",
     "submit",
     "data",
 )

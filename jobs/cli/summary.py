@@ -1,6 +1,7 @@
 """What a run tells its user: counts by class, its style vectors, and the command to try next."""
 
 import shlex
+from operator import attrgetter
 
 from jobs.api import RunResult, Status
 from jobs.cli.console import table
@@ -19,8 +20,23 @@ def counts_text(status: Status) -> str:
     return "\n".join([*lines, *(f"The model ran on {path}." for path in status.paths)])
 
 
-def print_summary(result: RunResult) -> None:
+def print_summary(result: RunResult | list[RunResult]) -> None:
     """Of several workers, only the one that aggregated prints."""
+    if isinstance(result, RunResult):
+        _print_run(result)
+    elif done := [own for own in result if own.aggregated]:
+        print(
+            table(
+                [
+                    ("run", "kept", "done", "total"),
+                    *((own.path.name, *attrgetter("kept", "done", "total")(own.status)) for own in done),
+                ]
+            )
+        )
+        print(f"\nTry next:\n  {shlex.join(['stylevec', 'results', str(done[0].path.parent)])}")
+
+
+def _print_run(result: RunResult) -> None:
     from jobs.cli.comparison_summary import comparison_summary  # these import torch, which `status` must not wait for
     from jobs.run.methods import METHODS
     from jobs.run.styles import style_path

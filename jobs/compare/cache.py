@@ -2,18 +2,19 @@
 
 import logging
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 import msgspec
 
 from jobs.report.comparison import LayerProbe, RocCurve
+from jobs.run.folder import COMPARISON_CACHE, Run
 from steering.files import atomic_write
 
 log = logging.getLogger(__name__)
 
-NAME = "compare-cache.json"
 FORMAT = 1
+
+Cosines = dict[str, float | None]  # by label
 
 
 @dataclass(frozen=True)
@@ -34,22 +35,26 @@ class _File:
     format: int
     replies: dict[str, _Reply]
     probes: dict[str, Probing]
+    halves: dict[str, Cosines] = field(default_factory=dict)
+    run: str | None = None
 
 
 class ComparisonCache:
-    def __init__(self, run: Path) -> None:
-        self._path = run / NAME
+    def __init__(self, run: Run) -> None:
+        self._path, self._identity = run.path / COMPARISON_CACHE, run.identity
+        self.halves: dict[str, Cosines] = {}
         self.replies: dict[str, Any] = {}
         self.probes: dict[str, Probing] = {}
         try:
             stored = msgspec.json.decode(self._path.read_bytes(), type=_File)
-            if stored.format == FORMAT:
-                self.replies, self.probes = stored.replies, stored.probes
+            if (stored.format, stored.run) == (FORMAT, run.identity.id):
+                self.replies, self.probes, self.halves = stored.replies, stored.probes, stored.halves
         except FileNotFoundError:
             pass
         except ValueError:
             log.warning("%s is damaged, so its work is done again.", self._path)
 
     def save(self) -> None:
+        self._identity.require_current()
         with atomic_write(self._path) as file:
-            file.write(msgspec.json.encode(_File(FORMAT, self.replies, self.probes)))
+            file.write(msgspec.json.encode(_File(FORMAT, self.replies, self.probes, self.halves, self._identity.id)))

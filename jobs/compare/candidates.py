@@ -30,6 +30,11 @@ class Candidate:
         stored = self.method.stored(self.run)
         return replace(stored, rows=among(stored.rows, stored.parts.refresh()))
 
+    @cached_property
+    def key(self) -> str:
+        """For results that depend only on the stored vectors."""
+        return f"{self.name} {self.run.manifest.id} {self.stored.digest()}"
+
     def entry(self, compared: Run) -> Entry:
         """Only the compared run's own vectors may be favoured, and their files are named from its folder."""
         is_own = self.run is compared

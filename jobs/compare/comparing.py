@@ -17,6 +17,7 @@ from jobs.report.comparison import Comparison
 from jobs.report.files import write_answers, write_json
 from jobs.report.html import write_report
 from jobs.run.folder import Run
+from jobs.run.same_model import require_present, require_same_numbers
 from jobs.run.styles import style_path
 from jobs.run.tally import tally
 from jobs.settings import ComparisonSettings, Stage
@@ -46,9 +47,11 @@ def compare_run(
             f"{run.path} is unfinished and has no style vectors yet. Resume it, or make them from what it has with "
             "`stylevec aggregate`."
         )
-    cache = ComparisonCache(run.path)
-    cache.save()  # a folder that cannot be written fails here, before the long work
+    require_present(manifest)
     lm = loaded() if loaded else load_model(settings, manifest.model, manifest.revision, manifest.dtype)
+    require_same_numbers(lm, manifest)
+    cache = ComparisonCache(run)
+    cache.save()  # a folder that cannot be written fails here, before the long work
     layers = sorted({*manifest.layers, *(layer for own in candidates for layer in own.run.manifest.layers)})
     asking = (settings.prompt_template, settings.system, settings.max_new_tokens)
     answerer = Answerer(lm, layers, *asking, cache.replies, cache.save)
@@ -74,11 +77,12 @@ def compare_run(
         probe=probing.probe,
         roc=probing.roc,
         notes=notes_on(run, candidates, protocol, accuracies) + probing.notes,
-        geometry=geometry(candidates),
+        geometry=geometry(candidates, cache),
         losses=losses(run),
         cost=costs(candidates, evaluation.answers),
     )
 
+    cache.save()
     _store_strengths(run, candidates, comparison.best)
     write_answers(run.path, comparison.answers)
     write_json(run.path, comparison)

@@ -7,15 +7,22 @@ from itertools import combinations
 import numpy as np
 import pyarrow as pa
 
+from jobs.compare.cache import ComparisonCache, Cosines
 from jobs.compare.candidates import Candidate
 from jobs.report.comparison import ClassCosine, Geometry, MethodCosine, VectorSize
+from jobs.run.group_sums import half_of
+from jobs.run.methods import Method
 from steering.evaluation.geometry import cosine, sentences_to_settle
 
+SMALL_RUN_ROWS = 2000
 
-def geometry(candidates: Sequence[Candidate]) -> Geometry:
+
+def geometry(candidates: Sequence[Candidate], cache: ComparisonCache) -> Geometry:
     vectors = []
     for candidate in candidates:
-        agreements = _split_half_cosines(candidate)
+        if candidate.method and candidate.key not in cache.halves:
+            cache.halves[candidate.key] = _split_half_cosines(candidate, candidate.method)
+        agreements = cache.halves[candidate.key] if candidate.method else {}
         for label, style in candidate.styles.items():
             count, share = int(style.metadata["count"]), float(style.metadata["residual_share"])
             halves = agreements.get(label)
@@ -35,14 +42,15 @@ def geometry(candidates: Sequence[Candidate]) -> Geometry:
     return Geometry(vectors, between_methods, between_classes)
 
 
-def _split_half_cosines(candidate: Candidate) -> dict[str, float | None]:
-    """By label, the cosine between the style vectors of two halves. Each class's rows alternate between them."""
-    if not (method := candidate.method):
-        return {}
+def _split_half_cosines(candidate: Candidate, method: Method) -> Cosines:
+    """By label, the cosine between the style vectors of two halves.
+
+    A large run is split as its files' sums are. In a small one each class's rows alternate, for even halves.
+    """
     stored, labels = candidate.stored, candidate.stored.rows["label"].to_numpy()
-    is_odd = np.zeros(len(labels), bool)
-    for label in set(labels):
-        is_odd[np.flatnonzero(labels == label)[1::2]] = True
+    is_odd = np.array([half_of(key) for key in stored.rows["id"].to_numpy()], bool)
+    for label in set(labels) if len(labels) <= SMALL_RUN_ROWS else ():
+        is_odd[labels == label] = np.arange(np.sum(labels == label)) % 2
     halves = (
         replace(stored, rows=stored.rows.filter(pa.array(side.tolist(), pa.bool_()))) for side in (is_odd, ~is_odd)
     )

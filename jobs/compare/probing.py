@@ -24,8 +24,11 @@ EVERY_LAYER_SENTENCES = 600
 
 
 def probe_run(run: Run, candidates: Sequence[Candidate], lm: LanguageModel, cache: ComparisonCache) -> Probing:
-    found = [_stored(candidate) for candidate in candidates if candidate.method not in (None, ACTIVATION)]
-    found.append(_every_layer(run, lm, cache))
+    probed = [candidate for candidate in candidates if candidate.method not in (None, ACTIVATION)]
+    for candidate in (candidate for candidate in probed if candidate.key not in cache.probes):
+        cache.probes[candidate.key] = _stored(candidate)
+        cache.save()
+    found = [*(cache.probes[candidate.key] for candidate in probed), _every_layer(run, lm, cache)]
     return Probing(**{name: [item for own in found for item in getattr(own, name)] for name in vars(Probing())})
 
 

@@ -75,7 +75,7 @@ def other_runs(run: Run, paths: Sequence[Path], labels: Sequence[str]) -> dict[s
     others = {}
     for path, name in zip(paths, names, strict=True):
         other = Run.open(path)
-        if (other.manifest.model, other.manifest.width) != (run.manifest.model, run.manifest.width):
+        if not other.manifest.has_model_of(run.manifest):
             raise InputError(
                 f"{path} is a run on {other.manifest.model}, and its vectors cannot steer {run.manifest.model}. "
                 "Name a run on the same model with --against."

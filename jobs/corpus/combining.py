@@ -4,12 +4,11 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from hashlib import sha256
 
 from sentencex import segment
 
 from jobs.corpus import limits
-from jobs.corpus.corpus import Corpus, Row, skip_lines
+from jobs.corpus.corpus import Corpus, Row, row_id, skip_lines
 from jobs.corpus.options import Options
 from jobs.corpus.source import Place, Source
 from jobs.corpus.warnings import warnings_about
@@ -26,7 +25,7 @@ def combine(sources: Sequence[Source], options: Options) -> Corpus:
     rows: dict[str, Row] = {}
     for source in sources:
         for place, text, label in _texts(source, excluded, options):
-            id_ = sha256(f"{label}\t{text}".encode()).hexdigest()[:32]
+            id_ = row_id(text, label)
             if id_ in rows:
                 source.skip("repeat", place, text)
             else:

@@ -3,10 +3,17 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import NamedTuple
 
 from jobs.corpus.source import Source
 from jobs.wording import counted, excerpt, listed
+
+ID_CHARS = 32
+
+
+def row_id(text: str, label: str) -> str:
+    return sha256(f"{label.casefold()}\t{text}".encode()).hexdigest()[:ID_CHARS]
 
 
 class Row(NamedTuple):

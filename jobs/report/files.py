@@ -1,7 +1,5 @@
 """`compare.json` and `answers.csv`."""
 
-import csv
-import io
 import json
 import math
 from collections.abc import Sequence
@@ -12,11 +10,10 @@ from typing import Any
 import msgspec
 
 from jobs.report.comparison import Comparison
+from jobs.report.spreadsheet import as_csv
 from steering.errors import InputError
 from steering.evaluation.scores import Answer, Estimate
 from steering.files import atomic_write
-
-FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # some spreadsheets take the full-width forms too
 
 
 def write_json(run: Path, comparison: Comparison) -> None:
@@ -51,19 +48,9 @@ def write_answers(run: Path, answers: Sequence[Answer]) -> None:
         }
         for answer in answers
     ]
-    text = io.StringIO()
-    # Text is always quoted, so that a spreadsheet which splits at semicolons or tabs finds no cell inside it.
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([rows[0], *(map(_cell, row.values()) for row in rows)])
+    text = as_csv([rows[0], *(map(_plain, row.values()) for row in rows)])
     with atomic_write(run / "answers.csv") as file:
-        file.write(text.getvalue().encode("utf-8-sig", "replace"))  # without the mark, Excel guesses the encoding
-
-
-def _cell(value: Any) -> Any:
-    """An apostrophe keeps text that begins like a formula from being run as one."""
-    if not isinstance(value, str):
-        return _plain(value)
-    value = value.replace("\0", "\ufffd")
-    return f"'{value}" if value.lstrip().startswith(FORMULA_STARTS) or value.startswith(("\t", "\r")) else value
+        file.write(text.encode("utf-8-sig", "replace"))  # without the mark, Excel guesses the encoding
 
 
 def _plain(value: Any) -> Any:

@@ -34,7 +34,7 @@ def _python_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        number = errno.EISDIR if path.is_dir() else error.errno
+        number = errno.EISDIR if os.path.isdir(path) else error.errno  # noqa: PTH112, since Path's raises on ESTALE
         if number and not error.filename:
             raise OSError(number, os.strerror(number), str(path)) from error
         raise

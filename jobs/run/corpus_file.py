@@ -5,13 +5,20 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from jobs.corpus import Row, select
+from jobs.corpus.corpus import row_id
 from jobs.run.arrow_files import arrow_reader, arrow_writer
+from jobs.run.guards import is_gone
+from jobs.run.manifest import Manifest
+from jobs.wording import printable
 from steering.errors import InputError
 
 NAME = "corpus.parquet"
+SCHEMA = pa.schema({"id": pa.string(), "text": pa.string(), "label": pa.string(), "tokens": pa.int64()})
+_EMPTY = pa.scalar("", pa.large_string())
 Encoder = Callable[[list[str]], list[list[int]]]
 
 
@@ -27,26 +34,53 @@ def table(rows: Sequence[Row], seed: int, encode: Encoder) -> pa.Table:
     return pa.table({"id": ids, "text": texts, "label": labels, "tokens": tokens})
 
 
-def write(folder: Path, rows: Sequence[Row], seed: int, encode: Encoder) -> None:
+def write(folder: Path, manifest: Manifest, rows: Sequence[Row], encode: Encoder) -> None:
+    content = table(rows, manifest.seed, encode)
     with arrow_writer(folder / NAME) as file:
-        pq.write_table(table(rows, seed, encode), file)
+        pq.write_table(content.replace_schema_metadata({"checksum": _checksum(content, manifest)}), file)
 
 
-def read(folder: Path) -> pa.Table:
+def read(folder: Path, manifest: Manifest) -> pa.Table:
+    if (content := read_if_whole(folder, manifest)) is None:
+        raise damaged(folder, manifest)
+    return content
+
+
+def read_if_whole(folder: Path, manifest: Manifest) -> pa.Table | None:
     try:
         with arrow_reader(folder / NAME) as file:
-            return pq.ParquetFile(file).read()
-    except (FileNotFoundError, pa.ArrowInvalid) as error:
-        raise InputError(
-            f"{folder / NAME} is missing or torn. Unless the run is only just starting, give the command that began "
-            "it again, with its DATA."
-        ) from error
+            content = pq.ParquetFile(file).read()
+        content.validate(full=True)
+        return content.replace_schema_metadata() if _is_as_written(content, manifest) else None
+    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
+        if isinstance(error, MemoryError) or (getattr(error, "errno", None) and not is_gone(error)):
+            raise  # no fault of the file's
+        return None
 
 
-def is_whole(folder: Path) -> bool:
-    try:
-        with arrow_reader(folder / NAME) as file:
-            pq.read_metadata(file)
-    except (FileNotFoundError, pa.ArrowInvalid):
+def damaged(folder: Path, manifest: Manifest) -> InputError:
+    return InputError(
+        f"{folder / NAME} is missing or damaged. Unless the run is only just starting, give the command that began it "
+        f"again, with its DATA ({printable(' '.join(manifest.sources)) or 'none'}). That mends it, and loses nothing."
+    )
+
+
+def _is_as_written(content: pa.Table, manifest: Manifest) -> bool:
+    if content.schema.remove_metadata() != SCHEMA or any(column.null_count for column in content.columns):
         return False
-    return True
+    if (checksum := (content.schema.metadata or {}).get(b"checksum")) or manifest.id:
+        return checksum == _checksum(content, manifest).encode()
+    # A file without a checksum is held against the run's digest, which covers all but the counts of tokens.
+    rows = list(map(Row, *(content[name].to_pylist() for name in Row._fields)))
+    in_order = rows == select(rows, seed=manifest.seed, limit=None, max_chars=None)
+    return in_order and digest(rows) == manifest.corpus and all(row.id == row_id(row.text, row.label) for row in rows)
+
+
+def _checksum(content: pa.Table, manifest: Manifest) -> str:
+    """Of the run's id and the decoded values, so that it covers Parquet's own structures too."""
+    whole = hashlib.sha256(f"{manifest.id}".encode())
+    for column in content.columns:
+        values = column.cast(pa.large_string()).combine_chunks()
+        whole.update(pc.binary_length(values).to_numpy())
+        whole.update(pc.binary_join(pa.LargeListArray.from_arrays([0, len(values)], values), _EMPTY)[0].as_buffer())
+    return whole.hexdigest()[:32]

@@ -3,16 +3,19 @@
 import math
 import time
 from collections.abc import Container
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jobs.corpus.corpus import ID_CHARS
 from jobs.corpus.selection import in_turns
 from jobs.run import corpus_file
+from jobs.run.group_sums import Group, half_of
+from jobs.run.guards import Identity, unless_gone
 from jobs.run.manifest import Manifest
 from jobs.run.parts import Parts
 from jobs.settings import Stage
@@ -20,6 +23,7 @@ from steering.files import DRAFT_PATTERN
 from trainer.recipes import VERSIONS
 
 ABANDONED_SECONDS = 3600
+COMPARISON_CACHE = "compare-cache.json"
 
 
 class Run:
@@ -27,12 +31,22 @@ class Run:
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path, self.manifest = path, manifest
-        self.sentences = Parts(path / "sentences")
-        self.activations = Parts(path / "activations")
+        self.identity = Identity(path, manifest.id)
+        self.sentences = Parts(path / "sentences", manifest.id, self._groups)
+        self.activations = Parts(path / "activations", manifest.id, self._groups)
 
     @classmethod
     def open(cls, path: Path) -> Self:
         return cls(path, Manifest.read(path))
+
+    def as_stored(self) -> "Run":
+        """The run with its settings as they are now. Another job may have extended it, or changed its filter."""
+        self.identity.require_current()
+        if (manifest := Manifest.read(self.path)) == self.manifest:
+            return self
+        run = Run(self.path, manifest)
+        run.corpus, run.sentences, run.activations = self.corpus, self.sentences, self.activations
+        return run
 
     @property
     def stages(self) -> list[Stage]:
@@ -45,7 +59,7 @@ class Run:
 
     @cached_property
     def corpus(self) -> pa.Table:
-        return corpus_file.read(self.path)
+        return corpus_file.read(self.path, self.manifest)
 
     @cached_property
     def available(self) -> pa.Table:
@@ -106,9 +120,27 @@ class Run:
     def clear_drafts(self) -> None:
         """Delete what killed workers left half-written. A recent draft may be a live worker's."""
         for draft in self.path.rglob(DRAFT_PATTERN):
-            with suppress(FileNotFoundError):
+            with unless_gone():
                 if time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
                     draft.unlink()
+
+    def _groups(self, rows: pa.Table) -> list[Group]:
+        """An activation counts as kept if its sentence is known to be, so that `activation-matched` has sums too."""
+        ids, limit, outcomes = rows["id"].to_pylist(), self.manifest.loss_filter or 0, self.sentences.outcomes
+        if "loss" in rows.column_names:
+            labels, losses = rows["label"].to_pylist(), rows["loss"].to_pylist()
+        else:
+            sorted_ids, sorted_labels = self._labels_by_id
+            labels = sorted_labels.take(sorted_ids.searchsorted(np.array(ids, bytes))).to_pylist()
+            losses = [outcomes[key].loss if key in outcomes else math.inf for key in ids]
+        return [Group(label, loss < limit, half_of(key)) for key, label, loss in zip(ids, labels, losses, strict=True)]
+
+    @cached_property
+    def _labels_by_id(self) -> tuple[np.ndarray, pa.Array]:
+        """Sorted, which takes a fraction of a dict's memory."""
+        rows = self.corpus.select(["id", "label"]).sort_by("id")
+        ids = rows["id"].combine_chunks().cast(pa.binary(ID_CHARS))
+        return np.frombuffer(ids.buffers()[1], f"S{ID_CHARS}", len(ids)), rows["label"].combine_chunks()
 
     def _fits(self) -> pc.Expression:
         return (pc.field("tokens") > 0) & (pc.field("tokens") <= self.manifest.max_sentence_tokens)

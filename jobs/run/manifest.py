@@ -24,7 +24,9 @@ Loss = Annotated[float, msgspec.Meta(gt=0)]
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     format: int = FORMAT
+    id: str | None = None  # each of the run's files carries it
     model: str
+    model_fingerprint: str | None = None  # of its weights, config and tokenizer
     revision: str | None  # the hub's commit, which is what every resume loads
     revision_name: str | None  # as the user gave it
     dtype: str
@@ -73,6 +75,11 @@ class Manifest:
         raise InputError(
             f"{folder} is a run of format {values['format']}, and this stylevec reads up to {FORMAT}. Upgrade stylevec."
         )
+
+    def has_model_of(self, other: "Manifest") -> bool:
+        if self.model_fingerprint and other.model_fingerprint:
+            return self.model_fingerprint == other.model_fingerprint
+        return (self.model, self.width) == (other.model, other.width)
 
     def write(self, folder: Path, *, first_wins: bool = False) -> None:
         with atomic_write(folder / NAME, first_wins=first_wins) as file:

@@ -1,11 +1,13 @@
 """The table of methods: the ways from a run's stored vectors to style vectors. A new method is a new row."""
 
+import hashlib
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
 import pyarrow as pa
+import torch
 from torch import Tensor
 
 from jobs.run.folder import Run
@@ -24,18 +26,42 @@ class Stored:
     rows: pa.Table
 
     def batches(self) -> Iterator[tuple[list[str], Tensor]]:
-        """Labels and vectors, [row, layer, hidden], a few megabytes at a time."""
-        names = (sys.intern(label) for chunk in self.rows["label"].chunks for label in chunk.to_pylist())
-        labels = dict(zip(self.rows["id"].to_pylist(), names, strict=True))
-        for table in self.parts.rows(key for key in labels if key in self.parts.outcomes):
+        """Labels and vectors, [row, layer, hidden], a megabyte at a time."""
+        return self._batches(self._labels())
+
+    def class_sums(self) -> ClassSums:
+        """From the files' own sums. Only the rows that those do not cover are read."""
+        sums, labels = ClassSums(), self._labels()
+        for ids, total in self.parts.sums(labels):
+            sums.add_sum(labels[ids[0]], torch.tensor(total), len(ids))
+            for key in ids:
+                del labels[key]
+        for batch in self._batches(labels):
+            sums.add(*batch)
+        return sums
+
+    def digest(self) -> str:
+        """Changes with the rows, and with a retry that gave one of them a better vector."""
+        whole, outcomes = hashlib.sha256(), self.parts.outcomes
+        for key in self.rows["id"].to_numpy():
+            whole.update(f"{key} {key in outcomes and outcomes[key].loss}".encode())
+        return whole.hexdigest()[:32]
+
+    def _labels(self) -> dict[str, str]:
+        """By id, for the rows that are stored."""
+        chunks = (
+            zip(*chunk.to_pydict().values(), strict=True)
+            for chunk in self.rows.select(["id", "label"]).to_batches(4096)
+        )
+        return {key: sys.intern(label) for chunk in chunks for key, label in chunk if key in self.parts.outcomes}
+
+    def _batches(self, labels: dict[str, str]) -> Iterator[tuple[list[str], Tensor]]:
+        for table in self.parts.rows(labels):
             yield [labels[key] for key in table["id"].to_pylist()], vectors_of(table)
 
 
 def mean_difference(stored: Stored, method: str, run: Run) -> dict[str, StyleVector]:
-    sums = ClassSums()
-    for labels, vectors in stored.batches():
-        sums.add(labels, vectors)
-    return sums.styles(method=method, model=run.manifest.model, layers=run.manifest.layers)
+    return stored.class_sums().styles(method=method, model=run.manifest.model, layers=run.manifest.layers)
 
 
 @dataclass(frozen=True)

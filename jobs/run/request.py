@@ -1,5 +1,6 @@
 """What a command asks of a run, checked as far as is possible without the model's weights."""
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +11,8 @@ from jobs.run import corpus_file, manifest
 from jobs.run.fingerprint import fingerprint
 from jobs.run.folder import Run
 from jobs.run.manifest import Manifest
-from jobs.run.resuming import reconciled
+from jobs.run.resuming import merged, reconciled
+from jobs.run.same_model import fingerprint_of, located
 from jobs.settings import DEFAULT_MODEL, JobSettings, Stage
 from jobs.wording import printable
 from steering.errors import InputError
@@ -39,22 +41,29 @@ class Request:
     revision: str | None
     dtype: str | None
     run: Run | None = None  # the existing run as the settings extend it; None while run.json or its corpus is missing
+    stored: Manifest | None = None  # with the model's present name
+    is_moved: bool = False
 
     @classmethod
     def checked(cls, settings: JobSettings) -> "Request":
         stored = _stored_manifest(settings.out)
-        is_whole = stored is not None and corpus_file.is_whole(settings.out)
-        if is_whole and not settings.data and (given := settings.reading.given()):
+        rows = corpus_file.read_if_whole(settings.out, stored) if stored else None
+        if stored and rows is None and stored.sources and not settings.data:
+            raise corpus_file.damaged(settings.out, stored)
+        if rows and not settings.data and (given := settings.reading.given()):
             raise InputError(f"{given[0][0]} says how to read DATA, and none was given. Leave it out, or name DATA.")
         found = fingerprint(settings)
-        is_known = stored and is_whole and (not settings.data or (found and found == stored.fingerprint))
+        is_known = stored and rows and (not settings.data or (found and found == stored.fingerprint))
         corpus = None if is_known else settings.read_corpus()
         choose_device(settings.device)
 
         if stored:
-            request = cls(settings, found, corpus, stored.model, stored.revision, stored.dtype)
-            wished = request._applied_to(stored)
-            request.run = Run(settings.out, wished) if is_whole else None
+            own = located(stored, settings.model, settings.revision)
+            request = cls(settings, found, corpus, own.model, own.revision, own.dtype, None, own, own != stored)
+            wished = request._applied_to(own)
+            if rows:
+                request.run = Run(settings.out, wished)
+                request.run.corpus = rows
             return request
 
         assert corpus
@@ -79,7 +88,7 @@ class Request:
         assert self.corpus
         config = load_config(self.model, revision=self.revision, trust_remote_code=self.settings.trust_remote_code)
         sketch = self._unmeasured(choose_layers(self.settings.layers, architecture.depth(config)), config)
-        run = Run(self.path, self._applied_to(_stored_manifest(self.path) or sketch))
+        run = Run(self.path, self._applied_to(self.stored or sketch))
         run.corpus = corpus_file.table(self.corpus.rows, run.manifest.seed, lambda texts: [[0]] * len(texts))
         return run
 
@@ -88,6 +97,8 @@ class Request:
         plan = make_plan(lm, self.settings.recipe or FAST.name, self.settings.layers)
         return replace(
             self._unmeasured(plan.layers, lm.model.config),
+            id=uuid.uuid4().hex,
+            model_fingerprint=fingerprint_of(self.model, self.revision),
             dtype=dtype_name(lm.model.dtype),
             start_ids=list(plan.start_ids),
             residual_rms=residual_rms(lm, plan.layers),
@@ -96,19 +107,25 @@ class Request:
         )
 
     def begin(self, lm: LanguageModel, proposal: Manifest) -> Run:
-        """Create the run. Of workers that start together the first wins, and all go by what it wrote."""
+        """Create the run, or mend its corpus. Of workers that start together the first wins, and all go by it."""
         assert self.corpus
-        self._applied_to(proposal).write(self.path, first_wins=True)
+        if not self.stored:
+            self._applied_to(proposal).write(self.path, first_wins=True)
         self.settings = replace(self.settings, dtype=proposal.dtype)  # the winner may have chosen another
-        wished = self._applied_to(Manifest.read(self.path))
-        if not corpus_file.is_whole(self.path):
-            corpus_file.write(self.path, self.corpus.rows, wished.seed, lm.encode)
-        return Run(self.path, wished)
+        wished = self._applied_to(self.stored or Manifest.read(self.path))
+        if not corpus_file.read_if_whole(self.path, wished):
+            corpus_file.write(self.path, wished, self.corpus.rows, lm.encode)
+        self.run = Run(self.path, wished)
+        return self.run
 
     def commit(self) -> None:
         """Store the extensions. The file is read again, since another job may have extended it meanwhile."""
-        stored = Manifest.read(self.path)
-        if (wished := self._applied_to(stored)) != stored:
+        assert self.run
+        stored, own = self.run.as_stored().manifest, self.run.manifest
+        wished = merged(stored, own)
+        if self.is_moved:
+            wished = replace(wished, model=own.model, revision=own.revision, revision_name=own.revision_name)
+        if wished != stored:
             wished.write(self.path)
 
     def _unmeasured(self, layers: Sequence[int], config: Any) -> Manifest:

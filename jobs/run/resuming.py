@@ -33,6 +33,17 @@ def reconciled(manifest: Manifest, settings: JobSettings, available: Callable[[]
     return replace(manifest, **changes)
 
 
+def merged(stored: Manifest, own: Manifest) -> Manifest:
+    """The stored settings with a job's extensions. Of two jobs' extensions, the larger stays."""
+    changes: dict[str, Any] = {"loss_filter": stored.loss_filter or own.loss_filter}
+    for name in (*FIXED_ONCE_SET, *GROWING):
+        values = [value for value in (getattr(stored, name), getattr(own, name)) if value is not None]
+        if name in FIXED_ONCE_SET and len(set(values)) > 1:
+            raise InputError(_refusal(name, *values))
+        changes[name] = None if name == "limit" and len(values) < 2 else max(values, default=None)
+    return replace(stored, **changes)
+
+
 def _refusal(name: str, own: Any, given: Any) -> str:
     flag = "--" + name.replace("_", "-")
     has = f"no {flag}" if own is None else f"{flag} {_typed(own)}"

@@ -12,31 +12,33 @@ from typing import TYPE_CHECKING, Any
 
 import safetensors
 
-from jobs.run.part_files import Gone, set_aside
+from jobs.run.guards import Gone, Identity, is_gone, set_aside, unless_gone
+from steering.errors import InputError
 from steering.files import atomic_write
 
 if TYPE_CHECKING:
     from trainer.update import State
 
 
-def save_state(run: Path, worker: str, states: Mapping[str, "State"]) -> None:
+def save_state(run: Identity, worker: str, states: Mapping[str, "State"]) -> None:
     """Replace this worker's file."""
     from safetensors.torch import save
 
     from trainer.batch import stack
 
-    path = run / "state" / f"{worker}.safetensors"
+    path = run.folder / "state" / f"{worker}.safetensors"
     if not states:
         path.unlink(missing_ok=True)
         return
     whole = stack(list(states.values()))
     steps = json.dumps(dict(zip(states, whole.steps.tolist(), strict=True)))
-    data = save(whole._asdict(), {"steps": steps, "checksum": _checksum(whole)})
-    with suppress(FileNotFoundError), atomic_write(path) as file:  # another worker may be removing the empty folder
+    data = save(whole._asdict(), {"run": run.id or "", "steps": steps, "checksum": _checksum(whole)})
+    run.require_current()
+    with unless_gone(), atomic_write(path) as file:  # another worker may be removing the empty folder
         file.write(data)
 
 
-def load_state(run: Path, wanted: Container[str]) -> dict[str, "State"]:
+def load_state(run: Identity, wanted: Container[str]) -> dict[str, "State"]:
     """The furthest state of each wanted id."""
     from trainer.batch import pick
     from trainer.update import State
@@ -45,7 +47,7 @@ def load_state(run: Path, wanted: Container[str]) -> dict[str, "State"]:
     for path, steps in _steps_by_file(run).items():
         if not any(key in wanted for key in steps):
             continue
-        with suppress(Gone), _opened(path, "pt") as file:
+        with unless_gone(), _opened(run, path, "pt") as file:
             whole, metadata = State(*map(file.get_tensor, State._fields)), file.metadata()
             if _checksum(whole) != metadata["checksum"]:
                 raise ValueError("the tensors are not those that were saved")
@@ -55,41 +57,47 @@ def load_state(run: Path, wanted: Container[str]) -> dict[str, "State"]:
     return states
 
 
-def unfinished_steps(run: Path, done: Set[str]) -> dict[str, int]:
+def unfinished_steps(run: Identity, done: Set[str]) -> dict[str, int]:
     """How far each sentence that is under way has come."""
     pairs = (pair for steps in _steps_by_file(run).values() for pair in steps.items())
     return {key: count for key, count in sorted(pairs) if key not in done}
 
 
-def prune_state(run: Path, done: Set[str]) -> None:
+def prune_state(run: Identity, done: Set[str]) -> None:
     """Delete the files whose sentences have all ended or come further in another, and the folder with the last."""
     furthest = unfinished_steps(run, done)
     for path, steps in _steps_by_file(run).items():
         if all(key in done or count < furthest.get(key, 0) for key, count in steps.items()):
-            path.unlink(missing_ok=True)
+            with unless_gone():
+                path.unlink()
     with suppress(OSError):
-        (run / "state").rmdir()
+        (run.folder / "state").rmdir()
 
 
-def _steps_by_file(run: Path) -> dict[Path, dict[str, int]]:
+def _steps_by_file(run: Identity) -> dict[Path, dict[str, int]]:
     files = {}
-    for path in sorted(run.glob("state/*.safetensors")):
-        with suppress(Gone), _opened(path, "numpy") as file:
+    for path in sorted(run.folder.glob("state/*.safetensors")):
+        with unless_gone(), _opened(run, path, "numpy") as file:
             files[path] = json.loads((file.metadata() or {})["steps"])
     return files
 
 
 @contextmanager
-def _opened(path: Path, framework: str) -> Iterator[Any]:
+def _opened(run: Identity, path: Path, framework: str) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, framework) as file:
+            run.require_own(path, (file.metadata() or {}).get("run"))
             yield file
+    except InputError:
+        raise
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         set_aside(path)
         raise Gone from error
     except (OSError, RuntimeError) as error:
-        if path.exists():
-            raise
+        with unless_gone():  # safetensors' errors have no number, so the file system is asked
+            path.stat()
+            if not is_gone(error):
+                raise
         raise Gone from error
 
 

@@ -4,15 +4,15 @@ import hashlib
 import logging
 import math
 import re
-from contextlib import suppress
+import uuid
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from jobs.run.folder import Run, among
-from jobs.run.manifest import Manifest
-from jobs.run.methods import Method, methods_of
+from jobs.run.guards import unless_gone
+from jobs.run.methods import TRAINED, Method, methods_of
 from jobs.run.tally import tally
 from jobs.run.warnings import warn_of_yield
 from jobs.settings import Stage
@@ -35,25 +35,40 @@ def style_path(run: Path, method: str, label: str) -> Path:
     return run / "styles" / method / f"{name}.safetensors"
 
 
-def read_styles(run: Path) -> Styles:
+def read_styles(run: Path, method: str = "*") -> Styles:
+    """A file under another name than its label's is a user's copy, and is left out."""
     styles: Styles = {}
-    for style in map(StyleVector.load, sorted(run.glob("styles/*/*.safetensors"))):
-        styles.setdefault(style.method, {})[style.label] = style
+    for path in sorted(run.glob(f"styles/{method}/*.safetensors")):
+        try:
+            style = StyleVector.load(path)
+        except InputError as error:
+            log.warning("%s", error)
+            continue
+        if path == style_path(run, style.method, style.label):
+            styles.setdefault(style.method, {})[style.label] = style
     return styles
 
 
-def aggregate(run: Run, loss_filter: float | None = None) -> None:
-    """Write the style vectors of every method that the run has begun. `loss_filter` replaces the run's own for good."""
-    stored = Manifest.read(run.path)  # its filter may have changed while a job ran
-    if loss_filter and not stored.loss_filter:
+def set_filter(run: Run, loss_filter: float) -> None:
+    if not run.manifest.loss_filter:
         log.warning("%s has no trained sentences, so --max-loss has no effect.", run.path)
-    elif loss_filter and loss_filter != stored.loss_filter:
-        (stored := replace(stored, loss_filter=loss_filter)).write(run.path)
-    run.manifest = replace(run.manifest, loss_filter=run.manifest.max_loss and stored.loss_filter)
+    elif loss_filter != run.manifest.loss_filter:
+        if _cannot_be_remade(run, TRAINED, _own_styles(run, TRAINED)):
+            raise InputError(f"{_lost(run, TRAINED)}, so no other filter can be applied. `stylevec train` redoes them.")
+        replace(run.manifest, loss_filter=loss_filter).write(run.path)
+
+
+def aggregate(run: Run) -> Run:
+    """Write the style vectors of every method that the run has begun.
+
+    It goes by the stored settings, and returns the run with those. So a small job cannot undo a larger one's work.
+    """
+    run = run.as_stored()
     are_complete = [_write(run, method) for method in methods_of(run)]
     warn_of_yield(run)
     if not all(are_complete):
         log.warning("Some vectors are of an unfinished run. `stylevec train` and `stylevec activations` resume it.")
+    return run
 
 
 def residual_share(run: Run, style: StyleVector) -> float:
@@ -63,34 +78,81 @@ def residual_share(run: Run, style: StyleVector) -> float:
 
 
 def _write(run: Run, method: Method) -> bool:
-    """Returns whether every sentence that the method takes was there."""
-    manifest, stored = run.manifest, method.stored(run)
+    """Returns whether the method's vectors are of a finished run."""
+    manifest, stored, old = run.manifest, method.stored(run), _own_styles(run, method)
     stored.parts.refresh()
-    styles = method.reduce(stored, method.name, run)
-    # These are counted after the reading, which may have shown a file to be torn.
-    complete = len(among(stored.rows, stored.parts.refresh())) == len(stored.rows)
-    complete &= Stage.TRAINING not in method.needs or tally(run, Stage.TRAINING).complete
+    # A small table is always read, which also verifies its checksums.
+    digest = stored.digest() if stored.parts.is_large() else None
+    has_all = old.keys() == set(among(stored.rows, stored.parts.outcomes)["label"].unique().to_pylist())
+    if digest and has_all and {style.metadata.get("rows_digest") for style in old.values()} == {digest}:
+        styles = {label: replace(style, model=manifest.model) for label, style in old.items()}
+    else:
+        styles = method.reduce(stored, method.name, run)
+    if _cannot_be_remade(run, method, old):  # asked after the reading, which may have shown a file to be torn
+        log.warning("%s, so those vectors stay as they are.", _lost(run, method))
+        return all(style.metadata.get("complete") == "true" for style in old.values())
+
     facts = as_metadata(
-        complete=complete,
+        run=manifest.id,
+        complete=(complete := _is_complete(run, method)),
+        stored_rows=_stored_rows(run, method),
+        rows_digest=digest and stored.digest(),
         revision=manifest.revision,
         max_loss=manifest.loss_filter if Stage.TRAINING in method.needs else None,
         pooling=manifest.pooling if Stage.RECORDING in method.needs else None,
     )
+    run.identity.require_current()
     for label, style in styles.items():
         metadata = {**style.metadata, **facts, **as_metadata(residual_share=residual_share(run, style))}
-        _save(replace(style, metadata=metadata), style_path(run.path, method.name, label))
-
-    current = {style_path(run.path, method.name, label) for label in styles}
-    for stale in set(run.path.glob(f"styles/{method.name}/*.safetensors")) - current:
-        stale.unlink(missing_ok=True)
+        _save(replace(style, metadata=metadata), old.get(label), style_path(run.path, method.name, label))
+    for label in old.keys() - styles.keys():
+        style_path(run.path, method.name, label).unlink(missing_ok=True)
     return complete
 
 
-def _save(style: StyleVector, path: Path) -> None:
-    """A file that already holds this vector stays, with whatever has been added to its metadata."""
-    with suppress(InputError):
-        old = StyleVector.load(path)
-        is_same = old.layers == style.layers and torch.allclose(old.vector, style.vector)
-        if is_same and style.metadata.items() <= old.metadata.items():
+def _own_styles(run: Run, method: Method) -> dict[str, StyleVector]:
+    """Those that an aggregation of this run wrote."""
+    found, labels = read_styles(run.path, method.name).get(method.name, {}), run.corpus["label"].unique().to_pylist()
+    written = {label: own for label, own in found.items() if label in labels and "count_others" in own.metadata}
+    return {label: style for label, style in written.items() if style.metadata.get("run") == run.manifest.id}
+
+
+def _is_complete(run: Run, method: Method) -> bool:
+    stored = method.stored(run)
+    is_trained = Stage.TRAINING not in method.needs or tally(run, Stage.TRAINING).complete
+    return is_trained and len(among(stored.rows, stored.parts.refresh())) == len(stored.rows)
+
+
+def _stored_rows(run: Run, method: Method) -> int:
+    return sum(len(run.parts(stage).refresh()) for stage in method.needs)
+
+
+def _cannot_be_remade(run: Run, method: Method, old: dict[str, StyleVector]) -> bool:
+    """Whether rows have gone since the vectors were made. Without `stored_rows`, their counts are a lower bound."""
+    facts = [style.metadata for style in old.values()]
+    counts = (
+        own.get("stored_rows") or len(method.needs) * (int(own["count"]) + int(own["count_others"])) for own in facts
+    )
+    return _stored_rows(run, method) < max(map(int, counts), default=0) and not _is_complete(run, method)
+
+
+def _lost(run: Run, method: Method) -> str:
+    return f"Rows that the {method.name} vectors were made of are no longer in {run.path}"
+
+
+def _save(style: StyleVector, old: StyleVector | None, path: Path) -> None:
+    """While the vector stays the same, so does what has been added to its metadata, such as its strength."""
+    if (
+        old
+        and old.vector.shape == style.vector.shape
+        and (old.vector - style.vector).norm() <= 1e-5 * old.vector.norm()
+    ):
+        style = replace(style, vector=old.vector, metadata={**old.metadata, **style.metadata})
+        if (style.model, style.metadata) == (old.model, old.metadata):
             return
+    elif not old and path.exists():
+        kept = path.with_name(f"{path.stem}.{uuid.uuid4().hex[:8]}{path.suffix}.kept")
+        with unless_gone():
+            path.rename(kept)
+            log.warning("%s is not what this run wrote there, so it was moved to %s.", path, kept)
     style.save(path)

@@ -1,21 +1,25 @@
 """From a run's tables to sentences and vectors, and back."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
 import torch
 from torch import Tensor
 
 from jobs.run.folder import Run
-from jobs.run.parts import Outcome
+from jobs.run.group_sums import vector_array
+from jobs.run.part_files import GROUP_BYTES, Outcome
 from steering.activations import Activation
 from steering.model.language_model import LanguageModel
 from steering.model.sentences import Sentence, tokenised
+from steering.vector import LabelledVector
 from trainer import SentenceVector
 
 if TYPE_CHECKING:
     import pandas as pd
+
+R = TypeVar("R", bound=LabelledVector)
 
 SENTENCE_COLUMNS = {
     "id": pa.string(),
@@ -32,6 +36,12 @@ def sentences_of(rows: pa.Table, lm: LanguageModel, start_ids: Sequence[int]) ->
     """Rows of the corpus, tokenised a few at a time."""
     chunks = rows.select(["id", "text", "label"]).to_batches(1024)
     return tokenised(lm, (row for chunk in chunks for row in zip(*chunk.to_pydict().values(), strict=True)), start_ids)
+
+
+def in_pieces(as_table: Callable[[Sequence[R]], pa.Table], results: Sequence[R]) -> Iterator[pa.Table]:
+    """A row group at a time, so that the vectors are never all copied at once."""
+    stride = max(1, GROUP_BYTES // results[0].vector.nbytes)
+    return (as_table(results[start : start + stride]) for start in range(0, len(results), stride))
 
 
 def sentence_table(results: Sequence[SentenceVector]) -> pa.Table:
@@ -69,5 +79,4 @@ def vector_column(vectors: Tensor) -> pa.Array:
 
 def vectors_of(table: pa.Table) -> Tensor:
     """[row, layer, hidden]"""
-    layers = table["vector"].combine_chunks().flatten()
-    return torch.tensor(layers.flatten().to_numpy()).view(len(table), len(layers) // len(table), -1)
+    return torch.tensor(vector_array(table))

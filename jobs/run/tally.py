@@ -1,12 +1,14 @@
 """How far a run has come."""
 
+import json
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
-from jobs.run.folder import Run
+from jobs.run.folder import COMPARISON_CACHE, Run
 from jobs.run.part_files import Spans
 from jobs.run.parts import Parts
 from jobs.run.state import unfinished_steps
@@ -50,10 +52,20 @@ def tally(run: Run, stage: Stage) -> Tally:
 
 
 def saved_steps(run: Run) -> int:
-    """A count that any saved work changes, even if no sentence ends. Ending one or recording one counts as a step."""
-    under_way = unfinished_steps(run.path, run.trained_ids())
+    """A count that any saved work changes, even if no sentence ends.
+
+    Ending a sentence, recording one, and each result of the comparison count as a step.
+    """
+    under_way = unfinished_steps(run.identity, run.trained_ids())
     ended = (*run.sentences.outcomes.values(), *run.activations.refresh().values())
-    return sum(under_way.values()) + sum(outcome.steps + 1 for outcome in ended)
+    return sum(under_way.values()) + sum(outcome.steps + 1 for outcome in ended) + _comparison_steps(run)
+
+
+def _comparison_steps(run: Run) -> int:
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # `compare` says what is wrong with it
+        cache = json.loads((run.path / COMPARISON_CACHE).read_bytes())
+        return len(cache["probes"]) + sum(1 + ("perplexity" in reply) for reply in cache["replies"].values())
+    return 0
 
 
 def _tally(rows: pa.Table, done: set[str], parts: Parts, max_loss: float) -> Tally:

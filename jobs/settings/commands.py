@@ -47,6 +47,10 @@ class JobSettings(ModelSettings, SampleSettings):
             raise InputError("--device-map spreads the model in one process, and cannot go with --zero3 or --workers.")
 
     @property
+    def folder(self) -> Path:
+        return self.out
+
+    @property
     def stages(self) -> list[Stage]:
         raise NotImplementedError
 
@@ -115,10 +119,17 @@ class StatusSettings(Settings):
         if self.run is None:
             raise InputError("Name a run's folder.")
 
+    @property
+    def folder(self) -> Path:
+        return self.run
+
 
 @dataclass(frozen=True, kw_only=True)
 class CompareSettings(ComparisonSettings, StatusSettings):
+    """model"""
+
     command = "compare"
+    model: str | None = setting(values.model_name, "MODEL", "the run's model, if it has moved", in_files=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jobs.settings.base import Settings
+from jobs.settings.base import Flag, Settings
 from jobs.settings.commands import STAGE_SETTINGS, RunSettings
 from steering.errors import InputError
 from steering.text_files import read_text
@@ -14,9 +14,9 @@ S = TypeVar("S", bound=Settings)
 
 # Of the commands that read no such file. A file may name them, to no effect.
 OTHER_FLAGS = """
-    account answer_only array config dry_run gguf gpus gpus_per_node gres help json jsonl label max_requeues mem nodes
-    ntasks ntasks_per_node output partition prompt repetition_penalty run setup signal source strength temperature time
-    top_k top_p vector
+    account answer_only array config dry_run folder gguf gpus gpus_per_node gres help json jsonl label max_requeues mem
+    nodes ntasks ntasks_per_node output partition prompt repetition_penalty run setup signal source strength temperature
+    time top_k top_p vector
 """.split()  # noqa: SIM905
 
 
@@ -29,24 +29,31 @@ def settings_from(kind: type[S], config: str | Path | None = None, **given: Any)
 
 def read_config(path: Path, kind: type[Settings]) -> dict[str, Any]:
     """The file's checked values for this kind of settings. Other commands' keys are ignored, so one file serves all."""
+    flags, found = kind.flags(), {}
+    for key, value in read_table(path).items():
+        name = key.replace("-", "_")
+        if name in flags and flags[name].in_files:
+            found[name] = checked_value(path, key, flags[name], value)
+        elif name not in (*RunSettings.flags(), *OTHER_FLAGS, "grid"):
+            raise InputError(f"{path} sets {key!r}, which is no flag. `stylevec run --help` lists the names.")
+    return found
+
+
+def read_table(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(read_text(path))
+        return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not TOML: {error}. Write one `flag = value` a line, with straight quotes around a text. "
             "A path with backslashes needs single quotes."
         ) from error
-    flags, found = kind.flags(), {}
-    for key, value in table.items():
-        name = key.replace("-", "_")
-        if name in flags:
-            try:
-                found[name] = flags[name].checked(value)
-            except ValueError as error:
-                raise InputError(f"{path} has a bad value for {key}: {error}.") from error
-        elif name not in RunSettings.flags() and name not in OTHER_FLAGS:
-            raise InputError(f"{path} sets {key!r}, which is no flag. `stylevec run --help` lists the names.")
-    return found
+
+
+def checked_value(path: Path, key: str, flag: Flag, value: Any) -> Any:
+    try:
+        return flag.checked(value)
+    except ValueError as error:
+        raise InputError(f"{path} has a bad value for {key}: {error}.") from error
 
 
 def without_skipped_stages(values: Mapping[str, Any]) -> dict[str, Any]:

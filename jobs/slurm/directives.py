@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jobs.settings import CompareSettings, JobSettings
 from jobs.slurm.options import SlurmSettings
+from jobs.slurm.resources import resources
 from steering.errors import InputError
 
 PLAIN = ("partition", "account", "time", "nodes", "mem", "gpus_per_node", "gpus", "gres", "ntasks", "ntasks_per_node")
@@ -15,7 +16,7 @@ def directives(slurm: SlurmSettings, settings: JobSettings | CompareSettings, fo
     """The options that are passed on come last, so they win."""
     words = [f"--job-name=stylevec-{settings.command}"]
     words += [f"--{name.replace('_', '-')}={value}" for name in PLAIN if (value := getattr(slurm, name))]
-    words += _tasks(slurm, settings)
+    words += resources(slurm, settings)
     if slurm.array:
         words.append(f"--array=0-{slurm.array.shards - 1}{slurm.array.at_once}")
     words += [
@@ -25,25 +26,6 @@ def directives(slurm: SlurmSettings, settings: JobSettings | CompareSettings, fo
         f"--signal=B:{slurm.signal.name}@{slurm.signal.lead_seconds}",
     ]
     return list(_lines([*words, *slurm.passed_on]))
-
-
-def _tasks(slurm: SlurmSettings, settings: JobSettings | CompareSettings) -> list[str]:
-    """A task is a worker. Unless the user has said how many, each GPU gets one."""
-    if (
-        slurm.ntasks
-        or slurm.ntasks_per_node
-        or any(word.startswith(("--ntasks", "--tasks")) for word in slurm.passed_on)
-    ):
-        return []
-    if isinstance(settings, CompareSettings):
-        return ["--ntasks=1"]
-    if settings.workers or settings.device_map:
-        return [f"--ntasks-per-node={settings.workers or 1}"]
-    if slurm.gpus:
-        return ["--ntasks-per-gpu=1"]
-    gres = [kind for kind in (slurm.gres or "").split(",") if kind.split(":")[0] == "gpu"]
-    counts = [kind.split(":")[-1] for kind in (slurm.gpus_per_node.split(",") if slurm.gpus_per_node else gres)]
-    return [f"--ntasks-per-node={sum(int(count) if count.isdecimal() else 1 for count in counts) or 1}"]
 
 
 def _log_pattern(folder: Path, *, is_array: bool) -> str:

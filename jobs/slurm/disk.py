@@ -12,15 +12,16 @@ from steering.errors import InputError
 
 log = logging.getLogger(__name__)
 
-ROW_BYTES = 100  # besides the vector: id, text and tokens
+ROW_BYTES = 160  # besides the vector: id, text, tokens and the footer's index
 
 
-def require_room(run: Run, stages: Sequence[Stage]) -> None:
-    tallies = [tally(run, stage) for stage in stages]
-    vectors = sum(own.total - own.done for own in tallies)
-    growth = vectors * (4 * len(run.manifest.layers) * run.manifest.width + ROW_BYTES)
+def require_room(runs: Sequence[tuple[Run, Sequence[Stage]]]) -> None:
+    """For runs in one folder, each with the stages that it is to do."""
+    left = [(run.manifest, (own := tally(run, stage)).total - own.done) for run, stages in runs for stage in stages]
+    vectors = sum(count for _, count in left)
+    growth = sum(count * (4 * len(manifest.layers) * manifest.width + ROW_BYTES) for manifest, count in left)
     spare = min(growth, MERGED_BYTES)
-    path = run.path.absolute()
+    path = runs[0][0].path.absolute()
     free = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
     text = f"The job adds {vectors:,} vectors, about {_size(growth)}, and needs {_size(spare)} more to merge files"
     if growth + spare > free:

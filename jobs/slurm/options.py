@@ -1,9 +1,11 @@
 """The options of sbatch that stylevec must understand. Any other is passed on unread."""
 
+import os
 import re
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from jobs.wording import duration
@@ -55,6 +57,17 @@ class SlurmSettings:
                 f"--time {self.time} leaves no time to work: the job stops to save {duration(lead)} before its limit. "
                 f"Give --time {-(-(lead + SHORTEST_ROUND_SECONDS) // 60)} or more, or a later warning with --signal."
             )
+
+    def option(self, name: str) -> str | None:
+        """The value of any of sbatch's options. sbatch prefers its own variables to a script's lines."""
+        value = getattr(self, name.replace("-", "_"), None)
+        for word, following in pairwise([*self.passed_on, ""]):
+            if word == f"--{name}" or (name, word) == ("cpus-per-task", "-c"):
+                value = following
+            elif word.startswith(f"--{name}=") or (name == "cpus-per-task" and re.fullmatch(r"-c\d+", word)):
+                value = word.partition("=")[2] or word[2:]
+        variable = "mem-per-node" if name == "mem" else name
+        return os.environ.get(f"SBATCH_{variable.upper().replace('-', '_')}") or value
 
 
 def array(text: str) -> Array:

@@ -9,31 +9,35 @@ from pathlib import Path
 
 import jinja2
 
-from jobs.settings import Settings
+from jobs.settings import CompareSettings, JobSettings, Settings
 from jobs.slurm.options import SlurmSettings
 from steering.files import atomic_write
 
 
-def render(slurm: SlurmSettings, settings: Settings, run: Path, directives: Sequence[str]) -> str:
+def render(
+    slurm: SlurmSettings, runs: Sequence[JobSettings | CompareSettings], directives: Sequence[str], *, is_grid: bool
+) -> str:
+    """An array's tasks are the shards of one run, or share a grid's runs among them."""
+    is_sharded = bool(slurm.array) and not is_grid
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters["quoted"] = lambda value: shlex.quote(str(value))
     return environment.from_string(files("jobs.slurm").joinpath("job.sbatch.j2").read_text()).render(
         directives=directives,
         directory=Path.cwd(),
         python=sys.executable,
-        run=run,
         max_requeues=slurm.max_requeues,
-        shards=slurm.array and slurm.array.shards,
+        tasks=slurm.array and slurm.array.shards,
+        is_grid=is_grid,
         warning=slurm.signal.name,
         setup=slurm.setup,
-        in_lockstep=getattr(settings, "zero3", False),  # then the others would wait for a dead worker's weights
-        command_lines=_command_lines(settings, is_array=bool(slurm.array)),
+        in_lockstep=getattr(runs[0], "zero3", False),  # then the others would wait for a dead worker's weights
+        runs=[(own.folder, _command_lines(own, is_sharded=is_sharded)) for own in runs],
     )
 
 
-def _command_lines(settings: Settings, *, is_array: bool) -> list[str]:
+def _command_lines(settings: Settings, *, is_sharded: bool) -> list[str]:
     quoted = [shlex.join(line) for line in settings.command_line()]
-    if is_array:
+    if is_sharded:
         quoted.insert(1, '--shard "$SLURM_ARRAY_TASK_ID/$shards"')
     return quoted
 

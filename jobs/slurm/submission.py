@@ -5,16 +5,24 @@ import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from jobs.compare.protocol import check_files, checked_protocol, models_needed
 from jobs.run.folder import Run
+from jobs.run.grid_file import grid_folder, write_grid
+from jobs.run.manifest import Manifest
 from jobs.run.request import Request
+from jobs.run.same_model import located
 from jobs.settings import CompareSettings, ComparisonSettings, JobSettings
+from jobs.settings.grid import Cell
 from jobs.slurm import script
 from jobs.slurm.directives import directives
 from jobs.slurm.disk import require_room
 from jobs.slurm.fetching import fetch_model
-from jobs.slurm.options import SlurmSettings
+from jobs.slurm.options import Array, SlurmSettings
+from jobs.slurm.resources import Gpus
 from jobs.work import slurm_client
 from jobs.work.zero3 import require_deepspeed
 from steering.errors import InputError
@@ -22,42 +30,70 @@ from steering.errors import InputError
 log = logging.getLogger(__name__)
 
 Submittable = JobSettings | CompareSettings
+Grid = list[Cell[Any]]
 
 
-def dry_run(slurm: SlurmSettings, settings: Submittable) -> str:
+def dry_run(slurm: SlurmSettings, job: Submittable | Grid) -> str:
     """Check the job, and return its script."""
-    text = _script(slurm, settings)
-    _checked(settings)
+    folder, runs = _runs(slurm, job)
+    text = _script(slurm, folder, runs, is_grid=isinstance(job, list))
+    _checked(runs)
+    if fault := _why_no_cuda(runs):
+        log.warning("%s", fault)
     return text
 
 
-def submit(slurm: SlurmSettings, settings: Submittable) -> str:
+def submit(slurm: SlurmSettings, job: Submittable | Grid) -> str:
     """Returns the job's id."""
-    text, folder = _script(slurm, settings), _folder(settings)
+    folder, runs = _runs(slurm, job)
+    text = _script(slurm, folder, runs, is_grid=isinstance(job, list))
+    if fault := _why_no_cuda(runs):
+        raise InputError(fault)
     slurm_client.call("sbatch", "--test-only", stdin=text)
-    model, revision = _checked(settings)
+    models = _checked(runs)
 
     log.info("Fetching what the job needs, since compute nodes may be offline.")
-    fetch_model(model, revision, trust_remote_code=settings.trust_remote_code)
-    for name in models_needed(settings) if isinstance(settings, ComparisonSettings) else []:
-        fetch_model(name)
-    path = script.save(text, folder.absolute() / "slurm", settings.command)
-    job = slurm_client.call("sbatch", "--parsable", str(path)).strip().partition(";")[0]
-    log.info("The script is %s. Follow the job with: %s", path, shlex.join(["stylevec", "status", str(folder)]))
-    return job
+    for name, revision, trust_remote_code in models:
+        fetch_model(name, revision, trust_remote_code=trust_remote_code)
+    if isinstance(job, list):
+        write_grid(job)
+    path = script.save(text, folder.absolute() / "slurm", runs[0].command)
+    number = slurm_client.call("sbatch", "--parsable", str(path)).strip().partition(";")[0]
+    following = shlex.join(["stylevec", "results" if isinstance(job, list) else "status", str(folder)])
+    log.info("The script is %s. Follow the job with: %s", path, following)
+    return number
 
 
-def _folder(settings: Submittable) -> Path:
-    return settings.run if isinstance(settings, CompareSettings) else settings.out
+def _runs(slurm: SlurmSettings, job: Submittable | Grid) -> tuple[Path, list[Submittable]]:
+    """With GPUs the device is named, so that a node whose CUDA fails cannot begin the run on its CPU."""
+    runs: list[Submittable] = [cell.settings for cell in job] if isinstance(job, list) else [job]
+    if Gpus.asked_by(slurm):
+        runs = [replace(own, device="cuda") if own.device in (None, "auto") else own for own in runs]
+    return grid_folder(job) if isinstance(job, list) else runs[0].folder, runs
 
 
-def _script(slurm: SlurmSettings, settings: Submittable) -> str:
-    _require_fit(slurm, settings)
+def _script(slurm: SlurmSettings, folder: Path, runs: list[Submittable], *, is_grid: bool) -> str:
+    for settings in runs:
+        _require_fit(slurm, settings)
+    if len({(getattr(own, "workers", 1), getattr(own, "zero3", 0), own.device_map) for own in runs}) > 1:
+        raise InputError(
+            "The runs of one array get the same tasks. Take workers, zero3 and device-map out of the grid."
+        )
+    if is_grid:
+        array = slurm.array or Array(len(runs), "")
+        slurm = replace(slurm, array=array._replace(shards=min(array.shards, len(runs))))
     if slurm.array and (most := slurm_client.largest_array()) and (asked := slurm.array.shards) > most:
-        log.warning("An array may have %d tasks here, so the run gets %d shards, not %d.", most, most, asked)
+        outcome = "some do several runs in turn" if is_grid else f"the run gets {most} shards, not {asked}"
+        log.warning("An array may have %d tasks here, so %s.", most, outcome)
         slurm = replace(slurm, array=slurm.array._replace(shards=most))
-    folder = _folder(settings)
-    return script.render(slurm, settings, folder, directives(slurm, settings, folder.absolute() / "slurm"))
+    return script.render(slurm, runs, directives(slurm, runs[0], folder.absolute() / "slurm"), is_grid=is_grid)
+
+
+def _why_no_cuda(runs: list[Submittable]) -> str | None:
+    """A login node has no GPU, but its torch is the job's."""
+    if torch.backends.cuda.is_built() or not any((own.device or "").startswith("cuda") for own in runs):
+        return None
+    return f"The job is for GPUs, but torch {torch.__version__} here was built without CUDA. Install a CUDA build."
 
 
 def _require_fit(slurm: SlurmSettings, settings: Submittable) -> None:
@@ -70,14 +106,23 @@ def _require_fit(slurm: SlurmSettings, settings: Submittable) -> None:
         require_deepspeed()
 
 
-def _checked(settings: Submittable) -> tuple[str, str | None]:
-    """Check data and settings as the job will. Returns its model and revision."""
+def _checked(runs: list[Submittable]) -> list[tuple[str, str | None, bool]]:
+    """Check data and settings as the job will. Returns the models to fetch: name, revision, and whether to trust it."""
+    previews = [(_preview(settings), settings) for settings in runs]
+    if filled := [(run, settings.stages) for run, settings in previews if isinstance(settings, JobSettings)]:
+        require_room(filled)
+    models = [(run.manifest.model, run.manifest.revision, settings.trust_remote_code) for run, settings in previews]
+    judges = [name for own in runs if isinstance(own, ComparisonSettings) for name in models_needed(own)]
+    return list(dict.fromkeys([*models, *((name, None, False) for name in judges)]))
+
+
+def _preview(settings: Submittable) -> Run:
     if settings.device and not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", settings.device):
         raise InputError(f"There is no device {settings.device!r}. Choose from: cpu, cuda, cuda:N.")
     if isinstance(settings, ComparisonSettings):
         check_files(settings)
     if isinstance(settings, CompareSettings):
-        run = Run.open(settings.run)
+        run = Run(settings.run, located(Manifest.read(settings.run), settings.model))
     else:
         request = Request.checked(replace(settings, device=None))  # a login node lacks the job's GPUs
         if request.corpus:
@@ -85,6 +130,4 @@ def _checked(settings: Submittable) -> tuple[str, str | None]:
         run = request.preview()
     if isinstance(settings, ComparisonSettings):
         checked_protocol(run, settings)
-    if isinstance(settings, JobSettings):
-        require_room(run, settings.stages)
-    return run.manifest.model, run.manifest.revision
+    return run

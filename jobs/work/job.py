@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import torch
@@ -11,6 +12,7 @@ import torch
 from jobs.models import load_model
 from jobs.run.folder import Run
 from jobs.run.request import Request
+from jobs.run.same_model import require_present, require_same_numbers
 from jobs.run.tables import sentences_of
 from jobs.work import zero3
 from jobs.work.ranks import Worker
@@ -19,6 +21,9 @@ from steering.model.language_model import LanguageModel
 from steering.model.sentences import Sentence
 from steering.passes.lockstep import ALONE
 from steering.passes.selection import Choice
+
+if TYPE_CHECKING:
+    from jobs.report.comparison import Comparison
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +37,22 @@ class Job:
             torch.cuda.set_device(self.device)
         self.lockstep = zero3.join(self.worker, self.device) if self.settings.zero3 else ALONE
         self.is_first = self.worker.rank == 0  # only this one logs and shows progress
+        self.has_company = self.worker.count > 1 or bool(self.settings.shard)
         self.has_worked = self.has_aggregated = False
+        self.comparison: Comparison | None = None
         self._takes_all = False
         self.run = self._open()
 
     @cached_property
     def lm(self) -> LanguageModel:
         request, settings = self._request, replace(self.settings, device=str(self.device))
+        if request.stored:
+            require_present(request.stored)
         load = partial(load_model, settings, request.model, request.revision, request.dtype)
-        return zero3.load_sharded(load, choose_dtype(request.dtype, self.device)) if settings.zero3 else load()
+        lm = zero3.load_sharded(load, choose_dtype(request.dtype, self.device)) if settings.zero3 else load()
+        if request.stored:
+            require_same_numbers(lm, request.stored)
+        return lm
 
     def rows_to_do(self, rows: pa.Table, done: set[str]) -> pa.Table:
         """This worker's part of `rows`, less what is done."""
@@ -61,8 +73,11 @@ class Job:
                 workers = f", {self.worker.count} workers" if self.worker.count > 1 else ""
                 layers = ",".join(map(str, manifest.layers))
                 log.info("%s %s on %s (%s%s), layers %s", verb, manifest.model, device, manifest.dtype, workers, layers)
-        self._request.commit()  # only now, so that a model which fails to load leaves the run as it was
+        self.commit()  # only now, so that a model which fails to load leaves the run as it was
         return has_work
+
+    def commit(self) -> None:
+        self._request.commit()
 
     def warn_if_slow(self, path: Choice) -> None:
         """The summary names the path too, but a run may be long."""
@@ -78,5 +93,7 @@ class Job:
             proposal = request.measured(self.lm)
             run = run or request.begin(self.lm, proposal)
         assert run
+        if request.is_moved and not run.manifest.model_fingerprint:
+            _ = self.lm  # loading it is the only check
         request.corpus = None  # the run has its own copy
         return run

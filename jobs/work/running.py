@@ -1,25 +1,34 @@
 """A job from start to end: this process's sentences or its workers', and then the aggregation."""
 
+import hashlib
 import logging
-from collections.abc import Callable
+import shlex
+from contextlib import suppress
 
-from jobs.run.folder import Run
 from jobs.run.request import Request
 from jobs.run.styles import aggregate
 from jobs.run.tally import tally
 from jobs.run.warnings import warn_of_skipped
-from jobs.settings import JobSettings, Stage
+from jobs.settings import JobSettings, RunSettings, Stage
 from jobs.work import stages, zero3
+from jobs.work.claim import claiming
 from jobs.work.job import Job
 from jobs.work.launch import launch, workers_to_start
 from jobs.work.ranks import Worker
 from steering.errors import InputError
+from steering.files import atomic_write
 
 log = logging.getLogger(__name__)
 
+FINISHED = ".finished"  # the last task that a worker finished for others, and whose rows it saw
 
-def run_job(settings: JobSettings, check: Callable[[Run], object] = lambda _: None) -> Job:
-    """Work in this process, or in one for each GPU. `check` sees the run before any work is done on it."""
+
+def run_job(settings: JobSettings) -> Job:
+    """Work in this process, or in one for each GPU."""
+    if isinstance(settings, RunSettings):
+        from jobs.compare.protocol import check_files, checked_protocol  # scikit-learn takes seconds to import
+
+        check_files(settings)
     request = Request.checked(settings)
     if settings.zero3:
         zero3.require_deepspeed()
@@ -32,14 +41,18 @@ def run_job(settings: JobSettings, check: Callable[[Run], object] = lambda _: No
         job = Job(request)
         if job.is_first:
             warn_of_skipped(job.run)
-        check(job.run)
-    complete(job)
+        if isinstance(settings, RunSettings):
+            checked_protocol(job.run, settings)  # the classes are known only now
+    complete(job, compares=isinstance(settings, RunSettings) and not settings.zero3)
     zero3.leave(job.lockstep)
+    if job.has_aggregated and isinstance(settings, RunSettings) and settings.zero3:
+        command = shlex.join(["stylevec", "compare", str(settings.out), "--device-map", "auto"])
+        log.info("A sharded model is not compared. Go on with this, and any flags for the comparison:\n  %s", command)
     return job
 
 
-def complete(job: Job) -> None:
-    """Do this worker's sentences, and aggregate the run if it is then complete. Aggregating twice is harmless."""
+def complete(job: Job, *, compares: bool) -> None:
+    """Do this worker's sentences, and if the run is then complete, aggregate and compare it."""
     run, settings = job.run, job.settings
 
     def counts() -> tuple[int, int]:
@@ -56,16 +69,48 @@ def complete(job: Job) -> None:
         return
     done, total = counts()
     if done == total:
-        stages.tidy(run)
-        aggregate(run)
-        done, total = counts()  # reading the vectors may have shown a file to be torn
-        job.has_aggregated = done == total
-        if job.has_aggregated:
-            return
+        task = _task(settings)
+        with claiming(run.path, job.worker.name, task, may_leave=job.has_company) as is_mine:
+            if not is_mine or _was_finished_for(job, task):
+                log.info("This part is done, and another worker aggregates.")
+                return
+            job.commit()
+            stages.tidy(run)
+            latest = aggregate(run)
+            done, total = counts()  # reading the vectors may have shown a file to be torn
+            if done == total:
+                job.run, job.has_aggregated = latest, True
+                if compares and isinstance(settings, RunSettings):
+                    from jobs.compare.comparing import compare_run
+
+                    job.comparison = compare_run(latest, settings, lambda: job.lm)
+                _note_finished(job, task)
+                return
         if settings.zero3:
             raise InputError("A torn file's sentences are missing. Give the same command again, which makes them anew.")
         job.take_all()
     if run.torn_files() != torn and not settings.zero3:
-        complete(job)
+        complete(job, compares=compares)
     elif job.is_first:
         log.info("This part is done, and %d of the run's %d. The last worker to finish aggregates.", done, total)
+
+
+def _task(settings: JobSettings) -> str:
+    """The same for all the workers and shards of one command."""
+    shared = settings.with_data((), out=".", shard=None, workers=None, device=None, batch_tokens=None)
+    return hashlib.sha256(ascii(shared).encode()).hexdigest()[:16]
+
+
+def _note_finished(job: Job, task: str) -> None:
+    if job.has_company:
+        with atomic_write(job.run.path / FINISHED) as file:
+            file.write(" ".join([task, *sorted({*job.run.sentences.spans, *job.run.activations.spans})]).encode())
+
+
+def _was_finished_for(job: Job, task: str) -> bool:
+    """Another worker may make its claim, finish and let go between this one's last save and its own claim."""
+    with suppress(OSError):
+        return job.has_company and {task.encode(), job.worker.name.encode()} <= set(
+            (job.run.path / FINISHED).read_bytes().split()
+        )
+    return False

@@ -9,6 +9,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from jobs.run.parts import Parts
+from jobs.run.tables import in_pieces
 from jobs.work.job import Job
 from jobs.work.progress import Progress
 from jobs.work.signals import Stopped, noting_signals
@@ -32,22 +33,21 @@ def work_through(
     as_table: Callable[[Sequence[Result]], pa.Table],
     progress: Progress,
     other_rows: Callable[[], list[Write]] = list,
-    state: Callable[[], list[Write]] = list,
+    state: Callable[[bool], list[Write]] = lambda _: [],
 ) -> None:
     """`other_rows` and `state` take what there is to save at the moment, and return the writes that will save it."""
     held: list[Result] = []
     began, gap = time.time(), FIRST_GAP_SECONDS
     due = time.monotonic() + gap
-    has_company = job.worker.count > 1 or job.settings.shard
 
     def rows() -> list[Write]:
         taken, spans = held.copy(), {job.worker.name: (began, time.time())}
         held.clear()
-        return [*other_rows(), *([lambda: parts.add(as_table(taken), spans, [str(path)])] if taken else [])]
+        return [lambda: parts.add(in_pieces(as_table, taken), spans, [str(path)]), *other_rows()] if taken else []
 
-    def everything() -> list[Write]:
-        recount = [partial(progress.recount, progress.own)] if has_company and not received else []
-        return [*rows(), *state(), *recount]  # rows first, or a crash between the two would lose those that just ended
+    def everything(is_last: bool = False) -> list[Write]:
+        recount = [partial(progress.recount, progress.own)] if job.has_company and not received else []
+        return [*rows(), *state(is_last), *recount]  # rows first, or a crash between would lose those that just ended
 
     with noting_signals() as received, closing(progress):
         with closing(Writer(job.device)) as writer:
@@ -63,6 +63,6 @@ def work_through(
                     elif held and len(held) * held[0].vector.nbytes >= MOST_HELD_BYTES:
                         writer.write(rows())
             finally:  # after an error too
-                writer.write(everything())
+                writer.write(everything(is_last=True))
         if job.lockstep.any(bool(received)):  # under ZeRO-3, no worker leaves before all have saved
             raise Stopped(*received[:1])

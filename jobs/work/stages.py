@@ -10,7 +10,7 @@ import pyarrow as pa
 from jobs.run.folder import Run
 from jobs.run.manifest import Manifest
 from jobs.run.state import load_state, prune_state, save_state
-from jobs.run.tables import activation_table, sentence_table
+from jobs.run.tables import activation_table, in_pieces, sentence_table
 from jobs.run.tally import tally
 from jobs.settings import Stage
 from jobs.work.job import Job
@@ -27,6 +27,8 @@ from trainer.recipes import VERSIONS
 
 log = logging.getLogger(__name__)
 
+SMALL_STATE_BYTES = 4 << 20
+
 
 def train(job: Job) -> None:
     """Train this worker's sentences. If the job records, their first pass gives their activations too."""
@@ -35,28 +37,40 @@ def train(job: Job) -> None:
     if not _prepare(job, rows, "Training"):
         return
     plan, ids = _plan(run.manifest), set(rows["id"].to_pylist())
-    saved, unrecorded = load_state(run.path, ids), ids - run.recorded_ids() if records else set()
+    saved, unrecorded = load_state(run.identity, ids), ids - run.recorded_ids() if records else set()
     recorder = Recorder(run.manifest.pooling or "last", unrecorded) if job.lockstep.any(bool(unrecorded)) else None
     engine = Engine(job.lm, plan, job.sentences(rows), job.settings.batch_tokens, saved, job.lockstep, recorder)
     job.warn_if_slow(engine.path)
     began = time.time()
     progress = Progress(lambda: tally(run, Stage.TRAINING), shows_kept=True, is_shown=job.is_first)
 
+    just_ended: set[str] = set()
+    seen_at_last_save = set(saved)
+
     def steps() -> Iterator[list[SentenceVector]]:
         for ended in engine:
             kept = sum(result.loss < (run.manifest.loss_filter or 0) for result in ended)
             progress.advance(len(ended), kept, sum(len(result.token_ids) for result in ended))
+            just_ended.update(result.id for result in ended if recorder)
             yield ended
 
     def activations() -> list[Write]:
-        if not (recorder and recorder.activations):
+        """An activation waits for its sentence, so that its file's sums can tell the kept from the others."""
+        if not (recorder and (taken := [own for own in recorder.activations if own.id in just_ended])):
             return []
-        taken, recorder.activations = recorder.activations, []
+        recorder.activations = [own for own in recorder.activations if own.id not in just_ended]
+        just_ended.clear()
         spans = {f"{job.worker.name}-training": (began, began + recorder.seconds)}  # the report compares the costs
-        return [lambda: run.activations.add(activation_table(taken), spans)]
+        return [lambda: run.activations.add(in_pieces(activation_table, taken), spans)]
 
-    def state() -> list[Write]:
-        return [partial(save_state, run.path, job.worker.name, engine.unfinished())]
+    def state(is_last: bool) -> list[Write]:
+        """A large batch's state outweighs its rows. Until the last save, it is kept only for the slow sentences."""
+        nonlocal seen_at_last_save
+        states = engine.unfinished()
+        is_small = sum(values.nbytes for own in states.values() for values in own) <= SMALL_STATE_BYTES
+        chosen = {key: own for key, own in states.items() if is_last or is_small or key in seen_at_last_save}
+        seen_at_last_save = set(states)
+        return [partial(save_state, run.identity, job.worker.name, chosen)]
 
     work_through(job, engine.path, steps(), run.sentences, sentence_table, progress, activations, state)
 
@@ -68,6 +82,7 @@ def record(job: Job) -> None:
     if not _prepare(job, rows, "Recording"):
         return
     assert manifest.pooling
+    run.sentences.refresh()  # for the sums, which tell the kept sentences' activations from the others
     job.warn_if_slow(path := for_recording(job.lm, manifest.layers))
     settings = (manifest.layers, manifest.start_ids, manifest.pooling, job.settings.batch_tokens, job.lockstep, path)
     progress = Progress(lambda: tally(run, Stage.RECORDING), shows_kept=False, is_shown=job.is_first)
@@ -86,12 +101,12 @@ def tidy(run: Run) -> None:
     run.activations.merge()
     run.clear_drafts()
     if (run.path / "state").exists():
-        prune_state(run.path, run.trained_ids())
+        prune_state(run.identity, run.trained_ids())
 
 
 def _prepare(job: Job, rows: pa.Table, verb: str) -> bool:
     has_work = job.prepare(rows, verb)
-    if job.is_first:
+    if has_work and job.is_first and (job.settings.shard or (0, 1))[0] == 0:
         tidy(job.run)
     return has_work
 

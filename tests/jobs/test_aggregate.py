@@ -1,6 +1,7 @@
 """`activations`, `aggregate` and `status`."""
 
 import json
+import shutil
 from dataclasses import replace
 from statistics import median
 
@@ -10,8 +11,9 @@ import steering
 from jobs import api
 from jobs.run.methods import METHODS, Method
 from jobs.settings import Stage
+from jobs.work.progress import Progress
 from steering import StyleVector
-from tests.jobs.runs import assert_is_mean_difference, manifest, rows, styles
+from tests.jobs.runs import assert_is_mean_difference, contents, manifest, rows, styles
 from tests.tiny import SENTENCES
 
 
@@ -99,3 +101,49 @@ def test_status_counts_by_class_and_tells_the_time_left(stylevec, model_dir, cor
     assert status["rate"] == pytest.approx(6 / status["seconds"])
     assert status["seconds_left"] == pytest.approx(status["seconds"], rel=0.3)
     assert "unfinished, about" in stylevec("status", run).out
+
+
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [("sentences", ["activations", "--out"]), ("sentences", ["aggregate"]), ("activations", ["train", "--out"])],
+)
+def test_style_vectors_outlast_the_rows_that_they_were_made_of(table, words, stylevec, small_run):
+    before = contents(small_run / "styles")
+    shutil.rmtree(small_run / table)
+    assert "stay as they are" in stylevec(*words, small_run).err
+    assert contents(small_run / "styles") == before
+
+
+def test_a_filter_is_refused_when_its_rows_are_gone(stylevec, small_run):
+    shutil.rmtree(small_run / "sentences")
+    before = contents(small_run)
+    assert "no longer in" in stylevec("aggregate", small_run, "--max-loss", 1, status=2).err
+    assert contents(small_run) == before
+
+
+def test_a_users_files_among_the_style_vectors_are_kept_and_not_taken_for_the_runs(stylevec, small_run):
+    folder = small_run / "styles/trained"
+    shutil.copy(folder / "positive.safetensors", folder / "positive-before.safetensors")
+    (folder / "notes.safetensors").write_text("not a vector")
+    (2 * StyleVector.load(folder / "negative.safetensors")).save(folder / "negative.safetensors")
+    mine = {path.read_bytes() for path in folder.iterdir()}
+
+    result = api.aggregate(small_run, max_loss=median(row["loss"] for row in rows(small_run)))
+    assert mine <= {path.read_bytes() for path in folder.iterdir()}
+    assert sum(int(style.metadata["count"]) for style in result.styles["trained"].values()) == 12
+
+
+def test_a_smaller_job_that_ends_later_leaves_the_larger_ones_vectors(
+    stylevec, model_dir, corpus_csv, tmp_path, monkeypatch
+):
+    run, advance = tmp_path / "run", Progress.advance
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(Progress, "advance", advance)
+        api.train(out=run, limit=16)
+        advance(*arguments)
+
+    monkeypatch.setattr(Progress, "advance", overtaken)
+    stylevec("train", corpus_csv, "--model", model_dir, "--limit", 8, "--out", run)
+    assert (manifest(run)["limit"], len(rows(run))) == (16, 16)
+    assert_is_mean_difference(run, "trained", [(row["label"], row["vector"]) for row in rows(run)])

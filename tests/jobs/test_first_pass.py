@@ -5,10 +5,12 @@ import torch
 
 from jobs.cli import parse
 from jobs.run.folder import Run
+from jobs.run.request import Request
 from jobs.run.tally import tally
 from jobs.settings import RunSettings, Stage
 from jobs.work import stages
-from jobs.work.running import run_job
+from jobs.work.job import Job
+from jobs.work.running import complete
 from tests.jobs.runs import rows
 from tests.tiny import save, tiny_lm
 
@@ -25,7 +27,7 @@ def recorded_apart(monkeypatch):
 
 def fill(*words):
     """`run`, less its comparison."""
-    run_job(RunSettings(**parse(["run", *map(str, words)]).given))
+    complete(Job(Request.checked(RunSettings(**parse(["run", *map(str, words)]).given))), compares=False)
 
 
 def vectors(run, table):

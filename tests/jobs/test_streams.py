@@ -1,6 +1,7 @@
 """Exit status 0 means done, whatever becomes of standard output and standard error."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -39,3 +40,12 @@ def test_training_finishes_when_its_log_has_no_reader(closed_pipe, model_dir, co
 
 def test_a_refusal_keeps_its_status_with_no_reader(closed_pipe):
     assert subprocess.run([*COMMAND, "status", "nowhere"], stderr=closed_pipe).returncode == 2
+
+
+def test_ctrl_c_that_also_ends_the_logs_reader_is_a_stop(model_dir, corpus_csv, tmp_path):
+    words = ["train", corpus_csv, "--model", model_dir, "--recipe", "paper", "--batch-tokens", "8", "--out", tmp_path]
+    with subprocess.Popen([*COMMAND, *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        next(line for line in process.stdout if line.startswith(b"Training"))
+        process.stdout.close()
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 75

@@ -11,6 +11,7 @@ from jobs.cli import parse
 from jobs.cli.flags import flag_type
 from jobs.settings import ActivationSettings, CompareSettings, JobSettings, RunSettings, TrainSettings
 from jobs.settings.config import settings_from
+from jobs.settings.grid import grid_from
 from jobs.slurm.options import DEFAULT_WARNING, SlurmSettings, array, warning_signal
 from steering.errors import InputError
 
@@ -37,7 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--gres", metavar="gpu[:TYPE]:N")
     add("-n", "--ntasks", metavar="N", help="workers (default: one for each GPU, or else for each node)")
     add("--ntasks-per-node", metavar="N")
-    add("-a", "--array", type=flag_type(array), metavar="0-N[%K]", help="a shard for each index, at most K at a time")
+    add("-a", "--array", type=flag_type(array), metavar="0-N[%K]", help="a shard, or a share of a grid, for each index")
     add(
         "--signal",
         type=flag_type(warning_signal),
@@ -60,9 +61,10 @@ def run(args: Namespace) -> None:
     args.passed_on = [word for word in args.passed_on[: -len(words)] if word != "--"]
     if args.passed_on and not args.passed_on[0].startswith("-"):
         raise InputError(f"{args.passed_on[0]!r} is no option of sbatch. The job's own words go after `--`.")
-    settings = settings_from(KINDS[words[0]], **parse(words).given)
+    kind, given = KINDS[words[0]], parse(words).given
+    job = (grid_from(kind, **given) if issubclass(kind, JobSettings) else []) or settings_from(kind, **given)
     slurm = SlurmSettings(**{field.name: getattr(args, field.name) for field in fields(SlurmSettings)})
     if args.dry_run:
-        print(dry_run(slurm, settings), end="")
+        print(dry_run(slurm, job), end="")
     else:
-        print(f"Submitted batch job {submit(slurm, settings)}")
+        print(f"Submitted batch job {submit(slurm, job)}")

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -21,7 +22,6 @@ def test_a_hundred_times_the_sentences_take_about_the_same_memory(tmp_path):
         env = {**os.environ, "OMP_NUM_THREADS": "1"}
         output = subprocess.check_output([sys.executable, "-c", MEASURED, *words], cwd=tmp_path, env=env, text=True)
         peaks.append(int(output.split(" kB")[0].split()[-1]))
-        [stored] = tmp_path.glob(f"{count}/activations/*")
-        assert pq.read_metadata(stored).num_rows == count
-        stored.unlink()
+        assert sum(pq.read_metadata(path).num_rows for path in tmp_path.glob(f"{count}/activations/*")) == count
+        shutil.rmtree(tmp_path / str(count))
     assert peaks[1] <= 1.2 * peaks[0]

@@ -1,3 +1,4 @@
+import errno
 import signal
 from functools import partial
 from itertools import count
@@ -72,6 +73,7 @@ def test_a_retry_that_did_no_better_leaves_the_better_row_with_the_larger_step_c
 
 def test_a_merge_makes_files_of_a_bounded_size_and_leaves_large_ones_alone(run, monkeypatch):
     monkeypatch.setattr(parts, "MERGED_BYTES", 100_000)
+    monkeypatch.setattr(parts, "LARGE_BYTES", 50_000)
     add(run, range(1000, 1200))
     [large] = run.glob("sentences/*")
     for first in range(0, 500, 10):
@@ -84,3 +86,18 @@ def test_a_merge_makes_files_of_a_bounded_size_and_leaves_large_ones_alone(run, 
     assert 3 <= len(others) <= 5
     assert max(path.stat().st_size for path in others) <= 100_000
     assert sorted(pq.read_table(run / "sentences")["id"].to_pylist()) == names([*range(500), *range(1000, 1200)])
+
+
+def test_a_file_that_nfs_calls_stale_has_gone(run, monkeypatch):
+    add(run, range(4))
+    add(run, range(4, 8))
+    reader, real = Parts(run / "sentences"), pa.OSFile
+
+    def merged_away(path, *mode):
+        monkeypatch.setattr(pa, "OSFile", real)
+        merge(run)
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    monkeypatch.setattr(pa, "OSFile", merged_away)
+    assert sorted(reader.refresh()) == names(range(8))
+    assert not (run / "torn").exists()

@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 import signal
 import time
 from functools import partial
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from jobs.work import saving
+from jobs.work import saving, stages
 from tests.jobs.cluster.processes import die_at, save_every_step, signal_after, wait_for
 from tests.jobs.cluster.runs import assert_same, assert_same_activations, ids, states, style
 from tests.jobs.runs import rows
@@ -180,3 +181,19 @@ def test_the_same_job_started_twice_counts_no_sentence_twice(job, run, reference
     for twin in twins:
         assert "Trained 96 of 96" in twin.ends()
     assert_same(run, reference)
+
+
+def test_a_large_state_is_saved_only_for_slow_sentences_until_a_stop(job, run, start):
+    words = ["train", *job, "--out", run, "--recipe", "paper", "--limit", 4]
+    for number, steps, saved in (
+        (signal.SIGKILL, 2, []),
+        (signal.SIGKILL, 3, [[2] * 4]),
+        (signal.SIGTERM, 1, [[1] * 4]),
+    ):
+        shutil.rmtree(run, ignore_errors=True)
+        start(*words, before=[save_every_step, any_state_is_large, partial(signal_after, number, steps=steps)]).wait()
+        assert [list(state.values()) for state in states(run)] == saved
+
+
+def any_state_is_large():
+    stages.SMALL_STATE_BYTES = 0

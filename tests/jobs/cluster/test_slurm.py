@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from jobs import api
 from tests.jobs.cluster import hub
-from tests.jobs.cluster.daemons import running_cluster, why_unavailable
+from tests.jobs.cluster.daemons import LARGEST_ARRAY, running_cluster, why_unavailable
 from tests.jobs.cluster.processes import BRAKE, wait_for
 from tests.jobs.cluster.runs import assert_same, assert_same_activations, ids, states
+from tests.jobs.compare.conftest import read_answers, read_json
 from tests.tiny import tiny_lm
 
 
@@ -192,18 +194,76 @@ def test_a_round_that_saves_no_step_is_the_last(slurm, submit, stylevec, job, ru
     assert "saved no step" in logs(run)
 
 
+def test_a_round_that_only_compared_is_requeued_and_ends_as_if_unbroken(
+    slurm, submit, stylevec, reference, model_dir, run, brake
+):
+    quick = ["--embedding-model", model_dir, "--max-new-tokens", 3, "--strengths", "1,2"]
+    unbroken = shutil.copytree(reference, run.with_name("unbroken"))
+    stylevec("run", "--out", unbroken, *quick)
+    shutil.copytree(reference, run)
+    setup = f"export PYTHONPATH={BRAKE} BRAKE={brake} BRAKE_COMPARISON=1"
+    number = submit("--nodes", 2, "--setup", setup, "--", "run", "--out", run, *quick)
+    cache = run / "compare-cache.json"
+    wait_for(lambda: cache.exists() and "token_ids" in cache.read_text(), lambda: logs(run))
+    slurm.call("scancel", "--batch", "--signal=USR1", number)
+    wait_for(lambda: "Requeueing" in logs(run) or not slurm.queue(), lambda: logs(run))
+    assert not (run / "compare.json").exists()
+    brake.unlink()
+
+    assert ended(slurm, number, run) == (["COMPLETED"], ["1"]), logs(run)
+    assert logs(run).count("Comparing ") == 2  # once in each round
+    assert [row["answer"] for row in read_answers(run)] == [row["answer"] for row in read_answers(unbroken)]
+    assert read_json(run)["verdicts"] == read_json(unbroken)["verdicts"]
+
+
+def test_a_job_from_another_jobs_shell_starts_its_own_number_of_workers(slurm, job, run, reference):
+    words = [sys.executable, "-m", "jobs", "submit", "--nodes", "2", "--", "train", *job, "--out", run]
+    terminal, inside = os.openpty()
+    shell = ["srun", "--pty", "--ntasks=1", "--cpus-per-task=2", "--mem-per-cpu=100", "env", "RANK=0", "WORLD_SIZE=1"]
+    subprocess.run([*shell, *words], stdin=inside, stdout=inside, stderr=inside, check=True)
+    [number] = re.findall(r"Submitted batch job (\d+)", os.read(terminal, 1 << 16).decode())
+    for descriptor in (terminal, inside):
+        os.close(descriptor)
+
+    assert ended(slurm, number, run) == (["COMPLETED"], ["0"]), logs(run)
+    assert logs(run).count("(float32, 2 workers)") == logs(run).count("Training ") == 1
+    assert_same(run, reference)
+
+
+def test_a_grid_of_four_runs_is_one_array(slurm, submit, job, run, tmp_path):
+    (tmp_path / "grid.toml").write_text("limit = 8\n[grid]\nseed = [0, 1]\nlayers = [[1], [1, 2]]")
+    number = submit("--", "train", *job, "--config", tmp_path / "grid.toml", "--out", run)
+
+    assert ended(slurm, number, run)[0] == ["COMPLETED"] * LARGEST_ARRAY, logs(run)  # so one task does two
+    assert logs(run).count("Trained 8 of 8") == 4
+    table = api.results(run)
+    assert set(zip(table.seed, table.layers, table.status, strict=True)) == {
+        (seed, layers, "finished") for seed in (0, 1) for layers in ("1", "1,2")
+    }
+
+
 def test_a_setup_line_that_fails_ends_the_job(slurm, submit, job, run):
     number = submit("--setup", "no_such_module load", "--", "train", *job, "--out", run)
     assert ended(slurm, number, run) == (["FAILED"], ["0"])
     assert not (run / "run.json").exists()
 
 
-@pytest.mark.parametrize("gpus", [["--gpus-per-node", 2], ["--gres", "gpu:2"], ["--gpus", 4]])
+@pytest.mark.parametrize(
+    "gpus",
+    [
+        ["--gpus-per-node", 2],
+        ["--gres", "gpu:2"],
+        ["--gpus", 4],
+        ["--gpus", 4, "--gpus-per-task", 1],
+        ["--gpus-per-node=2", "--gpus-per-task=1"],
+    ],
+)
 def test_each_gpu_gets_a_task(gpus, slurm, submit, job, run):
     count_tasks = "srun printenv SLURM_STEP_NUM_TASKS; exit"
     number = submit("--nodes", 2, *gpus, "--setup", count_tasks, "--", "train", *job, "--out", run)
     assert ended(slurm, number, run) == (["COMPLETED"], ["0"]), logs(run)
     assert re.findall(r"^\d+$", logs(run), re.MULTILINE) == ["4"] * 4
+    assert slurm.field(number, "TRES")[0].startswith("cpu=4,mem=14400M")  # the nodes' share, which is under the default
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 import jobs
 from jobs.cli.commands.submit import KINDS
@@ -49,6 +50,7 @@ def test_a_dry_run_prints_a_script_with_sbatchs_own_options(dry_run, run):
         "--mem=64G",
         "--gres=gpu:a100:4",
         "--ntasks-per-node=4",
+        "--cpus-per-task=4",
         f"--output={run}/slurm/%j.log",
         "--open-mode=append",
         "--requeue",
@@ -71,11 +73,53 @@ def test_a_dry_run_prints_a_script_with_sbatchs_own_options(dry_run, run):
         (["--gpus", 8], [], "--ntasks-per-gpu=1"),
         (["--gpus-per-node", 4], ["--device-map", "auto"], "--ntasks-per-node=1"),
         ([], ["--workers", 3], "--ntasks-per-node=3"),
+        (["--gres", "gres/gpu:2"], [], "--ntasks-per-node=2"),
+        (["--gpus", 8, "--gpus-per-task", 1], [], "--ntasks=8"),
+        (["--nodes", 2, "--gres=gpu:4", "--gpus-per-task=a100:1"], [], "--ntasks=8"),
+        (["--nodes", 3, "--tres-per-task=gres/gpu=1"], [], "--ntasks=3"),
+        (["--gpus-per-socket", 2, "--sockets-per-node", 2], [], "--ntasks-per-node=4"),
         (["--gpus-per-node", 4, "-n", 2], [], "--ntasks=2"),
     ],
 )
 def test_tasks_follow_the_gpus_unless_the_user_says_otherwise(options, flags, tasks, dry_run):
     assert [line for line in directives(dry_run(*options, flags=flags).out) if "ntasks" in line] == [tasks]
+
+
+@pytest.mark.parametrize(
+    ("options", "lines"),
+    [
+        ([], []),
+        (["--gpus-per-node", 2], ["--cpus-per-task=4", "--mem=65536M"]),
+        (["--gpus", 2], ["--cpus-per-gpu=4", "--mem-per-gpu=32768M"]),
+        (["--gpus", 2, "-c8", "--mem-per-cpu", "2G"], ["--mem-per-cpu 2G"]),
+        (["--gres", "gpu", "--cpus-per-gpu=2", "--mem", "8G"], ["--mem=8G", "--cpus-per-gpu=2"]),
+    ],
+)
+def test_each_gpu_gets_cores_and_memory_unless_the_user_says_otherwise(options, lines, dry_run):
+    assert [line for line in directives(dry_run(*options).out) if line.startswith(("--cpus", "--mem"))] == lines
+
+
+@pytest.mark.skipif(torch.backends.cuda.is_built(), reason="this torch has CUDA")
+@pytest.mark.parametrize("gpus", ["--gpus=1", "--gres=gpu", "--gpus-per-task=1", "SBATCH_GPUS_PER_NODE"])
+def test_a_job_with_gpus_names_cuda_and_needs_a_torch_that_has_it(gpus, stylevec, job, run, monkeypatch):
+    if not gpus.startswith("-"):
+        monkeypatch.setenv(gpus, "2")
+    words = [*[gpus] * gpus.startswith("-"), "--", "train", *job[:3], "--out", run]
+    outcome = stylevec("submit", "--dry-run", *words)
+    assert "--device cuda" in outcome.out and "without CUDA" in outcome.err
+    assert "without CUDA" in stylevec("submit", *words, status=2).err
+
+
+def test_zero3_tasks_are_not_bound_to_one_gpu(dry_run):
+    assert "--gpu-bind=none" in directives(dry_run("--gpus", 8, flags=["--zero3"]).out)
+
+
+@pytest.mark.parametrize(
+    ("tasks", "warning"), [(1, "2 tasks for 8 GPUs. Some GPUs will be idle"), (5, "share"), (4, None)]
+)
+def test_tasks_that_differ_from_the_gpus_get_a_warning(tasks, warning, dry_run):
+    log = dry_run("--nodes", 2, "--gpus-per-node", 4, "--ntasks-per-node", tasks).err
+    assert warning in log if warning else "warning" not in log
 
 
 @pytest.mark.parametrize(("given", "line"), [("USR2@300", "USR2@300"), ("B:SIGUSR2", "USR2@120")])

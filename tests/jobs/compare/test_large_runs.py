@@ -24,15 +24,15 @@ def test_a_probe_takes_a_sample_while_the_halves_take_every_row(run, lm):
     ids, labels = [f"{row:032x}" for row in range(ROWS)], ["a", "b"] * (ROWS // 2)
     vectors = torch.randn(ROWS, 1, WIDTH, generator=torch.Generator().manual_seed(0))
     vectors[::2] += 0.02  # a difference of norm 0.32, where each half's noise has the same
-    folder.sentences = Parts(run / "many")
+    folder.sentences = Parts(run / "many", folder.manifest.id)
     folder.sentences.add(pa.table({"id": ids, "vector": vector_column(vectors)}), {})
     rows = pa.table({"id": ids, "text": ids, "label": labels})
     facts = {"count": str(ROWS // 2), "residual_share": "1"}
     style = StyleVector(label="a", method="many", model="", layers=(4,), vector=vectors[0], metadata=facts)
     method = Candidate("many", folder, {"a": style}, Method("many", (Stage.TRAINING,), lambda _: rows))
 
-    [probe, *_] = probe_run(folder, [method], lm, ComparisonCache(run)).probe
-    [vector] = geometry([method]).vectors
+    [probe, *_] = probe_run(folder, [method], lm, ComparisonCache(folder)).probe
+    [vector] = geometry([method], ComparisonCache(folder)).vectors
 
     assert probe.sentences == STORED_SENTENCES
     assert vector.halves_cosine == pytest.approx(0.5, abs=0.12)

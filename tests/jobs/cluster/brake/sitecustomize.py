@@ -29,3 +29,15 @@ def braked(*args):
 
 
 Progress.advance = braked
+
+if "BRAKE_COMPARISON" in os.environ:
+    from jobs.compare.cache import ComparisonCache
+
+    save = ComparisonCache.save
+
+    def save_and_wait(self):
+        save(self)
+        while self.replies and delay():
+            time.sleep(0.05)
+
+    ComparisonCache.save = save_and_wait

@@ -1,0 +1,169 @@
+"""One table for a folder of runs: a row for each run, method and class."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from jobs.run import manifest
+from jobs.run.folder import COMPARISON_CACHE, Run
+from jobs.run.grid_file import read_grid
+from jobs.run.methods import methods_of
+from jobs.run.styles import read_styles, style_path
+from jobs.run.tally import tally
+from jobs.settings import Stage
+from steering.errors import InputError
+from steering.files import explaining_file_errors
+
+log = logging.getLogger(__name__)
+
+STORED_SETTINGS = (
+    "model",
+    "revision",
+    "dtype",
+    "layers",
+    "recipe",
+    "recipe_version",
+    "seed",
+    "limit",
+    "max_chars",
+    "max_steps",
+    "pooling",
+    "activation_limit",
+)
+COMPARISON_SETTINGS = ("strengths", "max_new_tokens", "system", "prompt_template", "embedding_model")
+SCORES = ("strength", "style", "low", "high", "perplexity", "distinct_pairs", "relevance")
+COUNTS = ("total", "done", "kept", "sentences")
+COLUMNS = ("status", "method", "label", *COUNTS, "residual_share", *SCORES, "favoured", "file")
+
+
+@dataclass
+class _Found:
+    grid: dict[str, str]  # by the grid's own keys
+    settings: dict[str, Any] = field(default_factory=dict)  # those that the run has stored so far
+    rows: list[dict[str, Any]] = field(default_factory=lambda: [{"status": "unfinished"}])
+
+
+def results_table(folder: Path) -> pd.DataFrame:
+    runs = {
+        path.relative_to(folder).as_posix(): _read(path, folder, grid)
+        for path, grid in sorted(_runs_in(folder).items())
+    }
+    if not runs:
+        raise InputError(f"There is no run in {folder}. Name a grid's --out, or any folder with runs in it.")
+    headers = {key.replace("-", "_"): key for run in runs.values() for key in run.grid}
+    for run in runs.values():
+        run.settings |= {
+            key.replace("-", "_"): text if key == "layers" else _number(text) for key, text in run.grid.items()
+        }
+    names = dict.fromkeys([*headers, *(name for run in runs.values() for name in run.settings)])
+    varied = [name for name in names if len({run.settings[name] for run in runs.values() if name in run.settings}) > 1]
+    rows = [
+        {"run": name, **{headers.get(own, own): run.settings.get(own) for own in varied}, **row}
+        for name, run in runs.items()
+        for row in run.rows
+    ]
+    columns = ["run", *(headers.get(name, name) for name in varied), *COLUMNS]
+    return pd.DataFrame({column: pd.array([row.get(column) for row in rows]) for column in columns})
+
+
+def _runs_in(folder: Path) -> dict[Path, dict[str, str]]:
+    """Each run's folder, with its values in a grid."""
+    found: dict[Path, dict[str, str]] = {}
+    seen = set()
+    for root, folders, files in os.walk(folder, followlinks=True):
+        if manifest.NAME in files:
+            found.setdefault(Path(root), {})
+        else:
+            found |= {Path(root, name): values for name, values in read_grid(Path(root)).items()}
+        if manifest.NAME in files or (real := os.path.realpath(root)) in seen:
+            folders.clear()
+        else:
+            seen.add(real)
+    return found
+
+
+def _read(path: Path, folder: Path, grid: dict[str, str]) -> _Found:
+    if not (path / manifest.NAME).exists():
+        return _Found(grid)
+    try:
+        with explaining_file_errors():
+            run = Run.open(path)
+            comparison = _comparison(run)
+            return _Found(grid, _settings(run, comparison), list(_rows(run, comparison, folder)))
+    except InputError as error:
+        log.warning("%s", error)
+        return _Found(grid, rows=[{"status": "unreadable"}])
+
+
+def _comparison(run: Run) -> dict[str, Any]:
+    """Its settings, and its scores on the prompts that decide, by method and label."""
+    if not (path := run.path / "compare.json").exists():
+        return {}
+    try:
+        values = json.loads(path.read_bytes())
+        protocol, favoured = values["protocol"], {(own["favoured"], own["label"]) for own in values["verdicts"]}
+        scores = {
+            (key := (row["method"], row["label"])): {
+                **{name: row[name] for name in SCORES},
+                "favoured": key in favoured,
+            }
+            for row in values["results"]
+            if row["kind"] == protocol["prompts"][0]["kind"]
+        }
+        for row in (row for row in values["best"] if row["same_as"]):  # equal vectors were swept once
+            scores[row["method"], row["label"]] = {**scores[row["same_as"], row["label"]], "favoured": False}
+        settings = {name: protocol[name] for name in COMPARISON_SETTINGS}
+        return {"scores": scores, "settings": settings | {"judge": " ".join(own["name"] for own in values["judges"])}}
+    except (ValueError, KeyError, TypeError, IndexError) as error:
+        raise InputError(f"{path} is damaged. Run `stylevec compare` again, which reuses its answers.") from error
+
+
+def _settings(run: Run, comparison: dict[str, Any]) -> dict[str, Any]:
+    own = run.manifest
+    values = {name: getattr(own, name) for name in STORED_SETTINGS} | {"max_loss": own.loss_filter}
+    begun = {name: value for name, value in values.items() if value or name not in ("max_loss", "max_steps", "pooling")}
+    begun |= {"data": " ".join(own.sources), **comparison.get("settings", {})}
+    return {name: ",".join(map(str, x)) if isinstance(x, list) else x for name, x in begun.items()}
+
+
+def _rows(run: Run, comparison: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
+    tallies = {stage: tally(run, stage) for stage in run.stages}
+    styles, scores = read_styles(run.path), comparison.get("scores", {})
+    stages = {method.name: method.needs[0] for method in methods_of(run)}
+    is_comparing = (run.path / COMPARISON_CACHE).exists() and not comparison
+    is_aggregated = all(
+        own.metadata.get("complete") == "true" for name in stages for own in styles.get(name, {}).values()
+    )
+    is_finished = styles and is_aggregated and not is_comparing and all(own.complete for own in tallies.values())
+    for method in dict.fromkeys([*stages, *styles, *(method for method, _ in scores)]):
+        for label in sorted(run.recording_selection["label"].unique().to_pylist()):
+            row = {"status": "finished" if is_finished else "unfinished", "method": method, "label": label}
+            if method in stages and (counts := tallies[stages[method]].classes.get(label)):
+                row |= {
+                    "total": counts.total,
+                    "done": counts.done,
+                    "kept": counts.kept if stages[method] is Stage.TRAINING else None,
+                }
+            if style := styles.get(method, {}).get(label):
+                file = style_path(run.path, method, label).relative_to(folder).as_posix()
+                facts = {
+                    "sentences": style.metadata.get("count"),
+                    "residual_share": style.metadata.get("residual_share"),
+                }
+                row |= {"file": file, **{name: text and _number(text) for name, text in facts.items()}}
+            # A vector that was made since the comparison has no strength, and the scores are not its own.
+            is_scored = "strength" in style.metadata if style else method not in stages
+            yield row | (scores.get((method, label), {}) if is_scored else {})
+
+
+def _number(text: str) -> Any:
+    try:
+        return int(text) if text.lstrip("-").isdecimal() else float(text) if "." in text or "e-" in text else text
+    except ValueError:
+        return text
