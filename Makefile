@@ -18,7 +18,7 @@ demo: .venv/installed
 	$(BIN)/stylevec run --out $(DEMO)
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
