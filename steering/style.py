@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -27,6 +27,30 @@ class StyleVector(LabelledVector):
     def strength(self) -> float:
         """The strength that `stylevec compare` recommended, or else 1."""
         return float(self.metadata.get("strength", 1))
+
+    @property
+    def answer_only(self) -> bool:
+        """Whether that strength was chosen for steering only the answer."""
+        return self.metadata.get("answer_only") == "true"
+
+    @property
+    def usable(self) -> bool:
+        """False if `stylevec compare` found no usable strength."""
+        return self.metadata.get("usable") != "false"
+
+    @property
+    def is_compared(self) -> bool:
+        return "strength" in self.metadata or not self.usable
+
+    def recommending(self, strength: float | None, *, answer_only: bool) -> Self:
+        """A copy with a comparison's finding in place of any earlier one. None stands for no usable strength."""
+        others = {key: text for key, text in self.metadata.items() if key not in ("strength", "answer_only", "usable")}
+        found = as_metadata(strength=strength, answer_only=answer_only or None) if strength else {"usable": "false"}
+        return replace(self, metadata={**others, **found})
+
+    def share_of(self, residual_rms: Sequence[float]) -> float:
+        """The vector's length over the residual's, averaged over the layers, from the residual's RMS at each."""
+        return round(float((self.vector.square().mean(dim=-1).sqrt() / torch.tensor(residual_rms)).mean()), 4)
 
     def __mul__(self, factor: float) -> Self:
         return self._derived(f"{factor:g} * {_grouped(self.label)}", self.layers, factor * self.vector)

@@ -7,39 +7,39 @@ from jobs.report.commands import generate_command
 from jobs.report.comparison import Comparison
 from jobs.wording import printable
 from steering.evaluation.results import Result
+from steering.evaluation.standard import FAILURES
 
 
 def comparison_summary(run: Path, comparison: Comparison) -> str:
-    kinds = comparison.protocol.kinds
-    results = {(row.method, row.label, row.kind): row for row in comparison.results}
+    kind = comparison.protocol.prompts[0]
+    results = {(row.method, row.label): row for row in comparison.results if row.kind == kind.kind}
     lines = [
-        f"\nStyle is from 0 to 1, with its 95% interval. The last three columns are of {printable(kinds[0])} prompts."
+        f"\nGood answers to {len(kind.test)} {printable(kind.kind)} prompts, with the 95% interval, and why the others "
+        "failed.\nA good answer is in the style, fluent, on the subject, and no refusal."
     ]
     for verdict in comparison.verdicts:
         label = verdict.label
-        rows = [[label, "strength", *kinds, "perplexity", "distinct", "relevance", ""]]
-        for method in comparison.methods:
-            if (method, label, kinds[0]) in results:
-                rows.append(_row([results[method, label, kind] for kind in kinds]))
-        advice = f"Use {run / verdict.file} at strength {verdict.strength:g}."
-        lines += ["", table(rows), printable(verdict.text), printable(advice)]
+        rows = [_row(results[method, label]) for method in comparison.methods if (method, label) in results]
+        lines += ["", table([[label, "strength", "good", *FAILURES, "facts kept", ""], *rows]), printable(verdict.text)]
+        if verdict.usable:
+            lines.append(printable(f"Use {run / verdict.file} at strength {verdict.strength:g}."))
     if same := sorted({f"{row.method} is {row.same_as}" for row in comparison.best if row.same_as}):
         lines += ["", printable(f"The same vectors were swept once: {', '.join(same)}.")]
     if comparison.roc:
         probes = [(row.method, row.layer, row.sentences, f"{row.auc:.3f}") for row in comparison.roc]
         lines += ["", table([("probe", "layer", "sentences", "AUC"), *probes])]
-    command = generate_command(run, comparison.verdicts[-1], comparison.protocol)
-    return "\n".join([*lines, f"\nReport: {run / 'report.html'}", f"Try next:\n  {printable(command)}"])
+    lines.append(f"\nReport: {run / 'report.html'}")
+    if usable := [verdict for verdict in comparison.verdicts if verdict.usable]:
+        lines.append(f"Try next:\n  {printable(generate_command(run, usable[-1], comparison.protocol))}")
+    return "\n".join(lines)
 
 
-def _row(by_kind: list[Result]) -> list[str]:
-    row = by_kind[0]
+def _row(row: Result) -> list[str]:
     return [
         row.method,
         f"{row.strength:g} ({row.residual_share:.0%})" if row.strength else "",
-        *(f"{own.style:.2f} [{own.low:.2f}, {own.high:.2f}]" for own in by_kind),
-        f"{row.perplexity:.1f}",
-        f"{row.distinct_pairs:.0%}",
-        f"{row.relevance:.2f}",
+        f"{row.good:.2f} [{row.good_low:.2f}, {row.good_high:.2f}]",
+        *(f"{row.failures[name]:.2f}" for name in FAILURES),
+        "" if row.facts_kept is None else f"{round(row.facts_kept * row.facts_known)} of {row.facts_known}",
         "over budget" if row.over_budget else "",
     ]

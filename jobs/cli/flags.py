@@ -18,6 +18,11 @@ class _Given(Action):
             namespace.given = {**namespace.given, self.dest: True if self.nargs == 0 else value}
 
 
+class _Added(_Given):
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, value: Any, option: str | None = None) -> None:
+        super().__call__(parser, namespace, [*namespace.given.get(self.dest, ()), *value], option)
+
+
 def add_flags(parser: ArgumentParser, kind: type[Settings], *, config: bool = False) -> None:
     """Each class that `kind` inherits from is a group in --help."""
     parser.set_defaults(given={})
@@ -28,7 +33,8 @@ def add_flags(parser: ArgumentParser, kind: type[Settings], *, config: bool = Fa
         group = parser.add_argument_group(owner.__doc__)
         for name in (name for name in inspect.get_annotations(owner) if name in flags):
             flag, default = flags[name], getattr(kind, name)
-            options: dict[str, Any] = {"action": _Given, "metavar": flag.metavar, "help": flag.help.replace("%", "%%")}
+            action = _Added if flag.repeats else _Given
+            options: dict[str, Any] = {"action": action, "metavar": flag.metavar, "help": flag.help.replace("%", "%%")}
             if flag.parse:
                 options["type"] = _checking(flag.parse)
             if flag.positional:

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from jobs.compare.outsiders import Files
 from jobs.report.comparison import Cost
 from jobs.run.folder import Run, among
 from jobs.run.methods import TRAINED, Method, Stored, methods_of
-from jobs.run.styles import read_styles, residual_share, style_path
+from jobs.run.styles import read_styles, style_path
 from steering.evaluation.baselines import CONTRAST, contrast_vectors
 from steering.evaluation.evaluate import Entry
 from steering.model.language_model import LanguageModel
+from steering.model.start import residual_rms
 from steering.style import StyleVector, as_metadata
 
 
@@ -23,6 +25,11 @@ class Candidate:
     styles: dict[str, StyleVector]  # by label; too few kept sentences leave none
     method: Method | None  # None for vectors that do not come from the run's sentences
     cost: Cost | None = None  # of making those
+    files: Mapping[str, Path] | None = None  # by label, for vectors from outside the compared run
+
+    @property
+    def is_own(self) -> bool:
+        return self.files is None
 
     @cached_property
     def stored(self) -> Stored:
@@ -35,28 +42,39 @@ class Candidate:
         """For results that depend only on the stored vectors."""
         return f"{self.name} {self.run.manifest.id} {self.stored.digest()}"
 
-    def entry(self, compared: Run) -> Entry:
+    def entry(self) -> Entry:
         """Only the compared run's own vectors may be favoured, and their files are named from its folder."""
-        is_own = self.run is compared
-        folder = Path() if is_own else self.run.path.resolve()
-        files = {label: style_path(folder, style.method, label).as_posix() for label, style in self.styles.items()}
-        return Entry(self.name, self.styles, files, may_be_favoured=is_own)
+        files = self.files or {label: style_path(Path(), self.name, label) for label in self.styles}
+        return Entry(self.name, self.styles, {label: path.as_posix() for label, path in files.items()}, self.is_own)
 
 
 def stored_candidates(run: Run, others: Mapping[str, Run], labels: Sequence[str]) -> list[Candidate]:
-    styles = read_styles(run.path)
-    candidates = [Candidate(method.name, run, styles.get(method.name, {}), method) for method in methods_of(run)]
+    def styles_of(owner: Run, method: Method) -> dict[str, StyleVector]:
+        found = read_styles(owner.path, method.name).get(method.name, {})
+        return {label: style for label, style in found.items() if label in labels}
+
+    candidates = [Candidate(method.name, run, styles_of(run, method), method) for method in methods_of(run)]
     for name, other in others.items():
-        shared = {label: style for label, style in read_styles(other.path)[TRAINED.name].items() if label in labels}
-        candidates.append(Candidate(name, other, shared, TRAINED))
+        styles = styles_of(other, TRAINED)
+        files = {label: style_path(other.path.resolve(), TRAINED.name, label) for label in styles}
+        candidates.append(Candidate(name, other, styles, TRAINED, files=files))
     return candidates
+
+
+def file_candidate(name: str, files: Files, run: Run, lm: LanguageModel) -> Candidate:
+    styles = {}
+    for label, (_, style) in files.items():
+        share = style.share_of(residual_rms(lm, style.layers))
+        facts = {"count": "0", "complete": "true", **style.metadata, **as_metadata(residual_share=share)}
+        styles[label] = replace(style, label=label, metadata=facts)
+    return Candidate(name, run, styles, None, Cost(name), {label: path for label, (path, _) in files.items()})
 
 
 def contrast_candidate(run: Run, lm: LanguageModel, texts: dict[str, str]) -> Candidate:
     manifest, began = run.manifest, time.monotonic()
     styles = contrast_vectors(lm, texts, manifest.layers, manifest.start_ids)
     for label, style in styles.items():
-        share = residual_share(run, style)
+        share = style.share_of(manifest.residual_rms)
         facts = as_metadata(complete=True, revision=manifest.revision, residual_share=share, pooling="last")
         styles[label] = replace(style, model=manifest.model, metadata={**style.metadata, **facts})
     tokens = sum(map(len, lm.encode(list(texts.values()))))

@@ -12,12 +12,12 @@ from jobs.run.folder import Run
 from jobs.run.tally import tally
 from jobs.settings import Stage
 from steering.evaluation.baselines import PROMPTED, RANDOM, UNSTEERED
-from steering.evaluation.scores import Answer
+from steering.evaluation.scores import Answer, FactAnswer
 
 BINS_UNDER_THE_LIMIT = 20
 
 
-def costs(candidates: Sequence[Candidate], answers: Sequence[Answer]) -> list[Cost]:
+def costs(candidates: Sequence[Candidate], answers: Sequence[Answer | FactAnswer]) -> list[Cost]:
     making = [*(own.cost or _making(own) for own in candidates), *map(Cost, (PROMPTED, RANDOM, UNSTEERED))]
     return [_with_answers(cost, answers) for cost in making]
 
@@ -33,7 +33,7 @@ def _making(candidate: Candidate) -> Cost:
     return Cost(candidate.name, len(stored.rows), tokens, counts.seconds * tokens / max(counts.done_tokens, 1))
 
 
-def _with_answers(cost: Cost, answers: Sequence[Answer]) -> Cost:
+def _with_answers(cost: Cost, answers: Sequence[Answer | FactAnswer]) -> Cost:
     """A reply that several classes use counts once."""
     replies = {own.reply.key: own.reply for own in answers if own.setting.method == cost.method}.values()
     tokens, seconds = sum(len(reply.token_ids) for reply in replies), sum(reply.seconds for reply in replies)

@@ -9,7 +9,7 @@ import torch
 from jobs.report.comparison import JudgeAccuracy, Protocol
 from jobs.run.folder import Run
 from steering.evaluation.encoders import Reader
-from steering.evaluation.judges import EMBEDDING, Judge, embedding_judge, pretrained_judge
+from steering.evaluation.judges import EMBEDDING, FITTED, Judge, embedding_judge, ngram_judge, pretrained_judge
 
 EXAMPLES = 2500
 FEWEST_OF_A_CLASS = 100  # a class with fewer outside the run is made up to this from the run's own
@@ -30,14 +30,14 @@ def load_judges(
         for place, text in enumerate(texts + own, start=1):
             (fitted if place % HELD_OUT_ONE_IN else held_out).append((text, label))
 
-    judges = [
-        embedding_judge(embed, fitted)
-        if name == EMBEDDING
-        else pretrained_judge(name, protocol.labels, protocol.judge_labels, device)
-        for name in dict.fromkeys(names)
-    ]
+    def judge(name: str) -> Judge:
+        if name in FITTED:
+            return embedding_judge(embed, fitted) if name == EMBEDDING else ngram_judge(fitted)
+        return pretrained_judge(name, protocol.labels, protocol.judge_labels, device)
+
+    judges = [judge(name) for name in dict.fromkeys(names)]
     return judges, [
-        JudgeAccuracy(own.name, own.accuracy(held_out), len(held_out), len(fitted) * (own.name == EMBEDDING), borrowed)
+        JudgeAccuracy(own.name, own.accuracy(held_out), len(held_out), len(fitted) * (own.name in FITTED), borrowed)
         for own in judges
     ]
 

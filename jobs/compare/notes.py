@@ -1,38 +1,81 @@
 """What a reader should know before trusting a comparison."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jobs.compare.candidates import Candidate
-from jobs.report.comparison import JudgeAccuracy, Protocol
+from jobs.report.comparison import DRAWN_CLASSES, JudgeAccuracy, Protocol
 from jobs.run.folder import Run
-from jobs.wording import printable
+from jobs.run.tally import tally
+from jobs.settings import Stage
+from jobs.wording import listed, printable
+from steering.evaluation.evaluate import Evaluation
 from steering.evaluation.prompt_sets import ENOUGH_TEST_PROMPTS
 
 WEAK_JUDGE = 0.3  # of the way from chance to no mistakes
+ENOUGH_FACTS = 20
 
 
 def notes_on(
-    run: Run, candidates: Sequence[Candidate], protocol: Protocol, judges: Sequence[JudgeAccuracy]
+    run: Run, candidates: Sequence[Candidate], protocol: Protocol, judges: Sequence[JudgeAccuracy], found: Evaluation
 ) -> list[str]:
-    notes = []
-    if not run.manifest.pooling:
-        notes.append("The run has no activation vectors to compare with. `stylevec activations` adds them.")
-    for candidate in candidates:
-        if missing := [label for label in protocol.labels if label not in candidate.styles]:
-            notes.append(f"{candidate.name} has no style vector for {', '.join(missing)}.")
-        if any(style.metadata["complete"] != "true" for style in candidate.styles.values()):
-            notes.append(f"The vectors of {candidate.name} are of an unfinished run.")
-    for prompts in protocol.prompts:
-        if prompts.test == prompts.sweep:
-            notes.append(f"The one {prompts.kind} prompt serves both sweep and test, so that test is not held out.")
-        elif len(prompts.test) < ENOUGH_TEST_PROMPTS:
-            notes.append(f"Too few {prompts.kind} test prompts for reliable intervals: {len(prompts.test)}.")
-    accuracy, chance = judges[0].accuracy, 1 / len(protocol.labels)
-    if accuracy is None:
-        notes.append("The corpus is too small to measure the judge's accuracy.")
-    elif accuracy < chance + WEAK_JUDGE * (1 - chance):
+    notes = [*_on_run(run), *(note for own in candidates for note in _on_vectors(own, protocol.labels))]
+    notes += [*_on_prompts(protocol, found), *_on_judges(judges, 1 / len(protocol.labels))]
+    if len(protocol.labels) > DRAWN_CLASSES:
         notes.append(
-            f"The judge gets only {accuracy:.0%} of held-out sentences right, where chance is {chance:.0%}, so its "
-            "style scores say little. Try another --judge or --embedding-model."
+            f"The figures and the answers on the page are of the first {DRAWN_CLASSES} classes. "
+            "`stylevec compare RUN --classes A,B` shows others."
         )
     return [printable(note) for note in notes]
+
+
+def _on_run(run: Run) -> Iterator[str]:
+    if not run.manifest.pooling:
+        yield "The run has no activation vectors to compare with. `stylevec activations` adds them."
+    for stage in run.stages:
+        if not (counts := tally(run, stage)).complete:
+            verb, command = ("trained", "train") if stage is Stage.TRAINING else ("recorded", "activations")
+            yield (
+                f"The run is unfinished: {counts.done:,} of its {counts.total:,} sentences are {verb}. "
+                f"`stylevec {command}` resumes it."
+            )
+
+
+def _on_vectors(candidate: Candidate, labels: Sequence[str]) -> Iterator[str]:
+    name, styles = candidate.name, candidate.styles.values()
+    if models := {style.model for style in styles if not candidate.method} - {"", candidate.run.manifest.model}:
+        yield f"{name} was made for {listed(sorted(models))}, and may not steer this model."
+    if not candidate.method:
+        return
+    if missing := [label for label in labels if label not in candidate.styles]:
+        yield f"{name} has no style vector for {listed(missing)}."
+    if any(style.metadata.get("complete") != "true" for style in styles):
+        yield f"The vectors of {name} are of an unfinished run."
+    stored = len(candidate.stored.rows)
+    for used in {int(style.metadata["count"]) + int(style.metadata["count_others"]) for style in styles} - {stored}:
+        cure = " `stylevec aggregate` brings them up to date." * (stored > used)
+        yield f"The vectors of {name} are of {used:,} sentences, but its probe and cost are of {stored:,}.{cure}"
+
+
+def _on_prompts(protocol: Protocol, found: Evaluation) -> Iterator[str]:
+    for prompts in protocol.prompts:
+        if prompts.test == prompts.sweep:
+            yield f"The one {prompts.kind} prompt serves both sweep and test, so that test is not held out."
+        elif len(prompts.test) < ENOUGH_TEST_PROMPTS:
+            yield f"Too few {prompts.kind} test prompts for reliable intervals: {len(prompts.test)}."
+    known, asked = len({own.fact for own in found.fact_answers}), len({*protocol.facts.sweep, *protocol.facts.test})
+    if known < ENOUGH_FACTS:
+        yield (
+            f"The unsteered model gets {known} of {asked} questions of fact right, which is too few to show whether "
+            "facts are kept. Give --facts with more that it knows, or raise --max-new-tokens."
+        )
+
+
+def _on_judges(judges: Sequence[JudgeAccuracy], chance: float) -> Iterator[str]:
+    if judges[0].accuracy is None:
+        yield "The corpus is too small to measure the judge's accuracy."
+    for judge in judges:
+        if judge.accuracy is not None and judge.accuracy < chance + WEAK_JUDGE * (1 - chance):
+            yield (
+                f"The {judge.name} judge gets only {judge.accuracy:.0%} of held-out sentences right, where chance is "
+                f"{chance:.0%}, so its style scores say little. Try another --judge or --embedding-model."
+            )

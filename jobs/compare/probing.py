@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from jobs.compare.cache import ComparisonCache, Probing
@@ -23,17 +24,21 @@ STORED_SENTENCES = 2000
 EVERY_LAYER_SENTENCES = 600
 
 
-def probe_run(run: Run, candidates: Sequence[Candidate], lm: LanguageModel, cache: ComparisonCache) -> Probing:
-    probed = [candidate for candidate in candidates if candidate.method not in (None, ACTIVATION)]
-    for candidate in (candidate for candidate in probed if candidate.key not in cache.probes):
-        cache.probes[candidate.key] = _stored(candidate)
-        cache.save()
-    found = [*(cache.probes[candidate.key] for candidate in probed), _every_layer(run, lm, cache)]
+def probe_run(
+    run: Run, candidates: Sequence[Candidate], labels: Sequence[str], lm: LanguageModel, cache: ComparisonCache
+) -> Probing:
+    found = []
+    for candidate in (candidate for candidate in candidates if candidate.method not in (None, ACTIVATION)):
+        if (key := f"{candidate.key} {_digest(labels)}") not in cache.probes:
+            cache.probes[key] = _stored(candidate, labels)
+            cache.save()
+        found.append(cache.probes[key])
+    found.append(_every_layer(run, labels, lm, cache))
     return Probing(**{name: [item for own in found for item in getattr(own, name)] for name in vars(Probing())})
 
 
-def _stored(candidate: Candidate) -> Probing:
-    rows, vectors = candidate.stored.rows.slice(0, STORED_SENTENCES), dict[str, torch.Tensor]()
+def _stored(candidate: Candidate, labels: Sequence[str]) -> Probing:
+    rows, vectors = _first(candidate.stored.rows, labels, STORED_SENTENCES), dict[str, torch.Tensor]()
     for table in candidate.stored.parts.rows(rows["id"].to_pylist()):
         vectors.update(zip(table["id"].to_pylist(), vectors_of(table), strict=True))
     present = [row for row in rows.sort_by("id").to_pylist() if row["id"] in vectors]
@@ -43,10 +48,10 @@ def _stored(candidate: Candidate) -> Probing:
     return _findings(candidate.name, probe, rows, layers, layers[len(layers) // 2])
 
 
-def _every_layer(run: Run, lm: LanguageModel, cache: ComparisonCache) -> Probing:
-    manifest, rows = run.manifest, run.activation_selection.slice(0, EVERY_LAYER_SENTENCES)
+def _every_layer(run: Run, labels: Sequence[str], lm: LanguageModel, cache: ComparisonCache) -> Probing:
+    manifest, rows = run.manifest, _first(run.activation_selection, labels, EVERY_LAYER_SENTENCES)
     pooling = manifest.pooling or "last"
-    key = hashlib.sha256(repr((pooling, rows["id"].to_pylist())).encode()).hexdigest()[:24]
+    key = _digest((pooling, rows["id"].to_pylist()))
     if key not in cache.probes:
         log.info("Probing %d layers on %d sentences", lm.depth, len(rows))
         probe = every_layer(lm, sentences_of(rows, lm, manifest.start_ids), manifest.start_ids, pooling)
@@ -54,6 +59,14 @@ def _every_layer(run: Run, lm: LanguageModel, cache: ComparisonCache) -> Probing
         cache.probes[key] = _findings(ACTIVATION.name, probe, rows, range(lm.depth), middle)
         cache.save()
     return cache.probes[key]
+
+
+def _first(rows: pa.Table, labels: Sequence[str], count: int) -> pa.Table:
+    return rows.filter(pc.is_in(rows["label"], pa.array(labels))).slice(0, count)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
 
 
 def _findings(method: str, probe: Probe, rows: pa.Table, layers: Sequence[int], shown: int) -> Probing:

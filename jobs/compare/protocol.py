@@ -4,28 +4,32 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
+from jobs.compare.outsiders import other_runs, other_vectors
+from jobs.corpus.facts import read_facts
 from jobs.corpus.prompts import prompts_by_name
 from jobs.report.comparison import Protocol
 from jobs.run.folder import Run
-from jobs.run.methods import TRAINED
-from jobs.run.styles import read_styles
-from jobs.settings import ComparisonSettings
+from jobs.settings import CompareSettings, ComparisonSettings
 from jobs.wording import listed, printable
 from steering.errors import InputError
 from steering.evaluation.baselines import default_request
 from steering.evaluation.encoders import classifier_labels, encoder_config
-from steering.evaluation.judges import EMBEDDING, VADER, label_weights
+from steering.evaluation.facts import Fact, FactSet, fact_set
+from steering.evaluation.judges import FITTED, VADER, label_weights
 from steering.evaluation.prompt_sets import prompt_sets
 from steering.evaluation.scores import BUDGET
 from steering.model.prompts import read_template
+
+MOST_CLASSES = 100
 
 
 def check_files(settings: ComparisonSettings) -> None:
     """What can be checked before the run's classes are known."""
     prompts_by_name(settings.prompts)
+    _facts(settings)
     read_template(settings.prompt_template or "none")
     encoder_config(settings.embedding_model)
-    for name in set(settings.judge) - {EMBEDDING, VADER}:
+    for name in _classifiers(settings):
         classifier_labels(name)
     for path in settings.against:
         Run.open(path)
@@ -33,57 +37,79 @@ def check_files(settings: ComparisonSettings) -> None:
 
 def models_needed(settings: ComparisonSettings) -> list[str]:
     """The hub models that a comparison loads, besides the run's own."""
-    names = [settings.embedding_model, *(name for name in settings.judge if name not in (EMBEDDING, VADER))]
+    names = [settings.embedding_model, *_classifiers(settings)]
     return [name for name in dict.fromkeys(names) if not Path(name).exists()]
 
 
 def checked_protocol(run: Run, settings: ComparisonSettings) -> Protocol:
-    labels = sorted(run.recording_selection["label"].unique().to_pylist())
-    if len(labels) < 2:
-        raise InputError(f"{run.path} has fewer than two classes. Extend it with a larger --limit.")
-    judge_labels = _by_label("--judge-labels", settings.judge_labels, labels)
-    for name in set(settings.judge) - {EMBEDDING}:
+    labels = _labels(run, settings)
+    judge_labels = dict(by_label("--judge-labels", settings.judge_labels, run, labels))
+    for name in set(settings.judge) - set(FITTED):
         label_weights(name, labels, judge_labels)
-    contrast = {label: label for label in labels} | _by_label("--contrast", settings.contrast, labels)
+    contrast = {label: label for label in labels} | dict(by_label("--contrast", settings.contrast, run, labels))
     if len(set(contrast.values())) < 2:
         raise InputError("--contrast gives every class the same text. Give each its own, such as positive=love.")
     other_runs(run, settings.against, labels)
-    as_given = ("strengths", "max_new_tokens", "system", "prompt_template", "embedding_model")
+    other_vectors(run, by_label("--vector", settings.vector, run, labels), settings)
+    strengths = settings.strengths or ()
+    as_given = ("answer_only", "max_new_tokens", "system", "prompt_template", "embedding_model")
     return Protocol(
         prompts=prompt_sets(prompts_by_name(settings.prompts)),
+        facts=_facts(settings),
         budget=BUDGET,
         contrast=contrast,
-        ask={label: default_request(label) for label in labels} | _by_label("--ask", settings.ask, labels),
+        ask={label: default_request(label) for label in labels} | dict(by_label("--ask", settings.ask, run, labels)),
         judge_labels=judge_labels,
+        strengths=tuple(own for own in strengths if not isinstance(own, str)) or None,
+        shares=tuple(float(own[:-1]) / 100 for own in strengths if isinstance(own, str)) or None,
         **{name: getattr(settings, name) for name in as_given},
     )
 
 
-def _by_label(flag: str, assignments: Sequence[str], labels: Sequence[str]) -> dict[str, str]:
-    known, values = {label.casefold(): label for label in labels}, dict[str, str]()
-    for text in (unicodedata.normalize("NFC", assignment).strip() for assignment in assignments):
-        splits = [(text[:at].strip().casefold(), text[at + 1 :].strip()) for at, c in enumerate(text[:-1]) if c == "="]
+def by_label(flag: str, assignments: Sequence[str], run: Run, compared: Sequence[str]) -> list[tuple[str, str]]:
+    """Each CLASS=VALUE as a label and a value. Those for classes of the run that are not compared are left out."""
+    known, values = _known(run), list[tuple[str, str]]()
+    for text in map(str.strip, assignments):
+        splits = [(_folded(text[:at]), text[at + 1 :].strip()) for at, char in enumerate(text[:-1]) if char == "="]
         if not (found := [(known[name], value) for name, value in splits if name in known]):
-            raise InputError(f"{flag} {text!r} names no class. Choose from: {printable(listed(labels))}.")
-        values.update(found[-1:])
-    return values
+            raise _no_class(flag, text, known)
+        values.append(found[-1])
+    return [(label, value) for label, value in values if label in compared]
 
 
-def other_runs(run: Run, paths: Sequence[Path], labels: Sequence[str]) -> dict[str, Run]:
-    """By the name of the method that each adds."""
-    names = [path.resolve().name for path in paths]
-    others = {}
-    for path, name in zip(paths, names, strict=True):
-        other = Run.open(path)
-        if not other.manifest.has_model_of(run.manifest):
-            raise InputError(
-                f"{path} is a run on {other.manifest.model}, and its vectors cannot steer {run.manifest.model}. "
-                "Name a run on the same model with --against."
-            )
-        if not read_styles(path).get(TRAINED.name, {}).keys() & set(labels):
-            raise InputError(
-                f"{path} has no trained style vector for any of this run's classes. "
-                "Name a finished `stylevec train` on the same classes with --against."
-            )
-        others[f"{TRAINED.name}@{name if names.count(name) == 1 else path}"] = other
-    return others
+def _labels(run: Run, settings: ComparisonSettings) -> list[str]:
+    labels = list((known := _known(run)).values())
+    if len(labels) < 2:
+        raise InputError(f"{run.path} has fewer than two classes. Extend it with a larger --limit.")
+    if isinstance(settings, CompareSettings) and settings.classes:
+        names = [name for name in settings.classes.split(",") if name.strip()]
+        for name in (name for name in names if _folded(name) not in known):
+            raise _no_class("--classes", name, known)
+        if len(labels := sorted({known[_folded(name)] for name in names})) < 2:
+            raise InputError("--classes must name at least two classes, since a judge tells one from the others.")
+    if len(labels) > MOST_CLASSES:
+        raise InputError(
+            f"{len(labels):,} classes are more than the {MOST_CLASSES} that a comparison takes, at minutes for each. "
+            "`stylevec train` takes any number, and `stylevec compare RUN --classes A,B` then compares some."
+        )
+    return labels
+
+
+def _known(run: Run) -> dict[str, str]:
+    return {_folded(label): label for label in sorted(run.recording_selection["label"].unique().to_pylist())}
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip().casefold()
+
+
+def _no_class(flag: str, text: str, known: dict[str, str]) -> InputError:
+    return InputError(f"{flag} {text!r} names no class. Choose from: {printable(listed(known.values()))}.")
+
+
+def _facts(settings: ComparisonSettings) -> FactSet:
+    return fact_set([Fact.of(*row) for row in read_facts(settings.facts)] if settings.facts else ())
+
+
+def _classifiers(settings: ComparisonSettings) -> list[str]:
+    return [name for name in settings.judge if name not in (*FITTED, VADER)]

@@ -3,20 +3,25 @@
 from dataclasses import dataclass, field
 
 from steering.evaluation.evaluate import Evaluation
+from steering.evaluation.facts import FactSet
 from steering.evaluation.prompt_sets import PromptSet
-from steering.evaluation.scores import Budget
+from steering.evaluation.scores import Budget, Setting
 
 FORMAT = 1
+DRAWN_CLASSES = 12
 
 
 @dataclass(frozen=True)
 class Protocol:
     prompts: list[PromptSet]
+    facts: FactSet
     budget: Budget
     contrast: dict[str, str]  # these three by label
     ask: dict[str, str]
     judge_labels: dict[str, str]
     strengths: tuple[float, ...] | None
+    shares: tuple[float, ...] | None  # of the residual, to sweep as well
+    answer_only: bool
     max_new_tokens: int
     system: str | None
     prompt_template: str | None
@@ -127,3 +132,12 @@ class Comparison(Evaluation):
     geometry: Geometry
     losses: LossHistogram | None
     cost: list[Cost]
+
+    @property
+    def recommended(self) -> set[Setting]:
+        return {Setting(row.method, row.label, row.strength) for row in self.best if row.within_budget}
+
+    @property
+    def drawn_labels(self) -> list[str]:
+        """The classes that the page has room for in its figures and its answers."""
+        return self.labels[:DRAWN_CLASSES]

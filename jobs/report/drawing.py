@@ -57,7 +57,8 @@ Panel = Callable[[Axes], None]
 
 def colours_for(methods: Sequence[str]) -> dict[str, str]:
     spare = cycle(SPARE_COLOURS)
-    return {method: COLOURS.get(method) or next(spare) for method in methods}
+    # Activations are probed even where they are no method of the run.
+    return {method: COLOURS.get(method) or next(spare) for method in (*methods, "activation")}
 
 
 def caption(text: str, width: int = 28) -> str:

@@ -1,7 +1,7 @@
 """What each figure shows. All are drawn from the comparison alone."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,8 +13,16 @@ from jobs.report.comparison import Comparison, LayerProbe
 from jobs.report.drawing import COLOURS, FAINT, INK, Panel, caption, colours_for
 from steering.evaluation.baselines import PROMPTED, UNSTEERED
 from steering.evaluation.results import Result
+from steering.evaluation.standard import REFUSAL
 
 Row = TypeVar("Row", bound=Result | LayerProbe)
+
+SCORES: dict[str, Callable[[Result], float]] = {
+    "style": lambda row: row.style,
+    "good answers": lambda row: row.good,
+    "facts kept": lambda row: math.nan if row.facts_kept is None else row.facts_kept,
+    "refusals": lambda row: row.failures[REFUSAL],
+}
 
 
 class Figures:
@@ -23,8 +31,10 @@ class Figures:
 
     def panels(self) -> dict[str, list[Panel]]:
         """By figure. One with nothing to show has none."""
-        kinds, labels = self._comparison.protocol.kinds, self._comparison.labels
+        kinds, labels = self._comparison.protocol.kinds, self._comparison.drawn_labels
+        scores = ("good answers", "facts kept", "refusals")
         return {
+            "good": [partial(self._good, label, kinds[0], score) for label in labels for score in scores],
             "strength": [partial(self._strength, label, kind) for kind in kinds for label in labels],
             "fluency": [partial(self._fluency, label, kinds[0]) for label in labels],
             "roc": [self._roc] if self._comparison.roc else [],
@@ -32,11 +42,17 @@ class Figures:
             "losses": [self._losses] if self._comparison.losses else [],
         }
 
-    def _strength(self, label: str, kind: str, axes: Axes) -> None:
-        baselines = self._sweep(label, kind, "residual_share", axes)
+    def _good(self, label: str, kind: str, score: str, axes: Axes) -> None:
+        self._strength(label, kind, axes, score)
+        axes.set_title(f"{caption(label, 18)}: {score}")
+        if score == "facts kept":
+            axes.axhspan(-1, self._comparison.protocol.budget.facts_kept, color=FAINT, alpha=0.5, linewidth=0)
+
+    def _strength(self, label: str, kind: str, axes: Axes, score: str = "style") -> None:
+        baselines = self._sweep(label, kind, "residual_share", score, axes)
         for method, row in baselines.items():
             dashes = "--" if method == PROMPTED else ":"
-            axes.axhline(row.style, color=self._colours[method], linestyle=dashes, linewidth=1.3, label=method)
+            axes.axhline(SCORES[score](row), color=self._colours[method], linestyle=dashes, linewidth=1.3, label=method)
         shares = [row.residual_share for row in self._comparison.sweep]
         # The strengths grow by a factor, and 0 must still have a place.
         axes.set_xscale("function", functions=(lambda x: np.sign(x) * np.sqrt(np.abs(x)), lambda x: x * np.abs(x)))
@@ -47,7 +63,7 @@ class Figures:
         axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
 
     def _fluency(self, label: str, kind: str, axes: Axes) -> None:
-        baselines = self._sweep(label, kind, "perplexity", axes)
+        baselines = self._sweep(label, kind, "perplexity", "style", axes)
         for method, row in baselines.items():
             axes.plot(row.perplexity, row.style, "D", color=self._colours[method], label=method, zorder=4)
         limit = baselines[UNSTEERED].perplexity * self._comparison.protocol.budget.perplexity_ratio
@@ -59,19 +75,23 @@ class Figures:
             axes.xaxis.set(minor_locator=NullLocator(), major_formatter="{x:g}")
         axes.set_xlabel("perplexity under the unsteered model")
 
-    def _sweep(self, label: str, kind: str, across: str, axes: Axes) -> dict[str, Result]:
+    def _sweep(self, label: str, kind: str, across: str, score: str, axes: Axes) -> dict[str, Result]:
         """Draw each vector's path from the unsteered model. Returns the baselines' rows."""
         rows = [row for row in self._comparison.sweep if (row.label, row.kind) == (label, kind)]
         baselines = {row.method: row for row in rows if not row.strength}
-        chosen = {row.method: row.strength for row in self._comparison.results if row.label == label}
+        chosen, height = self._comparison.recommended, SCORES[score]
         for method, own, look in self._by_method([row for row in rows if row.strength]):
             path = sorted([baselines[UNSTEERED], *own], key=lambda row: row.strength)
-            axes.plot([getattr(row, across) for row in path], [row.style for row in path], **look)
+            axes.plot([getattr(row, across) for row in path], [height(row) for row in path], **look)
             for row in own:
-                shape = {"marker": "*", "markersize": 13} if row.strength == chosen[method] else {"marker": "o"}
+                shape = (
+                    {"marker": "*", "markersize": 13} if (method, label, row.strength) in chosen else {"marker": "o"}
+                )
                 fill = "white" if row.over_budget else look["color"]
-                axes.plot(getattr(row, across), row.style, **shape, color=look["color"], markerfacecolor=fill, zorder=3)
-        axes.set(title=f"{caption(label, 22)}, {caption(kind, 12)} prompts", ylim=(-0.04, 1.06), ylabel="style")
+                axes.plot(
+                    getattr(row, across), height(row), **shape, color=look["color"], markerfacecolor=fill, zorder=3
+                )
+        axes.set(title=f"{caption(label, 22)}, {caption(kind, 12)} prompts", ylim=(-0.04, 1.06), ylabel=score)
         return baselines
 
     def _roc(self, axes: Axes) -> None:

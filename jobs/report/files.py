@@ -1,8 +1,8 @@
-"""`compare.json` and `answers.csv`."""
+"""`compare.json`, `answers.csv` and `facts.csv`."""
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,13 @@ import msgspec
 from jobs.report.comparison import Comparison
 from jobs.report.spreadsheet import as_csv
 from steering.errors import InputError
-from steering.evaluation.scores import Answer, Estimate
+from steering.evaluation.intervals import Estimate
+from steering.evaluation.scores import Answer, FactAnswer, Setting
 from steering.files import atomic_write
 
 
 def write_json(run: Path, comparison: Comparison) -> None:
-    values = {name: value for name, value in vars(comparison).items() if name != "answers"}
+    values = {name: value for name, value in vars(comparison).items() if name not in ("answers", "fact_answers")}
     with atomic_write(run / "compare.json") as file:
         file.write(json.dumps(_plain(values), indent=2).encode() + b"\n")
 
@@ -45,11 +46,29 @@ def write_answers(run: Path, answers: Sequence[Answer]) -> None:
             "perplexity": answer.reply.perplexity,
             "distinct_pairs": answer.distinct_pairs,
             "relevance": answer.relevance,
+            **{
+                f"good:{name}" if place else "good": int(answer.is_good(name))
+                for place, name in enumerate(answer.style)
+            },
+            "failure": answer.failure,
         }
         for answer in answers
     ]
-    text = as_csv([rows[0], *(map(_plain, row.values()) for row in rows)])
-    with atomic_write(run / "answers.csv") as file:
+    _write_csv(run / "answers.csv", [rows[0], *(row.values() for row in rows)])
+
+
+def write_facts(run: Path, answers: Sequence[FactAnswer]) -> None:
+    header = (*Setting._fields, "stage", "question", "expected", "answer", "right")
+    rows = (
+        (*own.setting, own.stage, own.fact.question, "|".join(own.fact.answers), own.reply.text, int(own.is_right))
+        for own in answers
+    )
+    _write_csv(run / "facts.csv", [header, *rows])
+
+
+def _write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    text = as_csv(map(_plain, row) for row in rows)
+    with atomic_write(path) as file:
         file.write(text.encode("utf-8-sig", "replace"))  # without the mark, Excel guesses the encoding
 
 

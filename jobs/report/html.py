@@ -12,10 +12,17 @@ from jobs.report.comparison import Comparison
 from jobs.report.drawing import colours_for, svg
 from jobs.report.figures import Figures
 from jobs.wording import duration
+from steering.evaluation.baselines import PROMPTED, UNSTEERED
+from steering.evaluation.bench import REJECTED, TEST
 from steering.evaluation.geometry import SETTLED_COSINE
+from steering.evaluation.results import Verdict
 from steering.evaluation.scores import Answer
+from steering.evaluation.standard import FAILURES
 from steering.evaluation.sweep import LADDER
 from steering.files import atomic_write
+
+EXAMPLES = 3
+NARROW_PANELS = 18  # a figure with more is not drawn again for phones
 
 
 def write_report(run: Path, comparison: Comparison) -> None:
@@ -34,7 +41,11 @@ def write_report(run: Path, comparison: Comparison) -> None:
         colours=colours_for(comparison.methods),
         commands=[generate_command(run, verdict, comparison.protocol) for verdict in comparison.verdicts],
         figures=_write_figures(run / "figures", comparison),
+        drawn_labels=comparison.drawn_labels,
+        recommended=comparison.recommended,
+        examples={verdict.label: _examples(comparison, verdict) for verdict in comparison.verdicts},
         explorer=_explorer(comparison),
+        failures=FAILURES,
         settled_cosine=SETTLED_COSINE,
     )
     with atomic_write(run / "report.html") as file:
@@ -48,8 +59,9 @@ def _write_figures(folder: Path, comparison: Comparison) -> dict[str, dict[str, 
         if not panels:
             (folder / f"{name}.svg").unlink(missing_ok=True)  # an earlier comparison's
             continue
-        drawn = {"wide": svg(panels, columns=min(len(panels), 2 if len(comparison.labels) in (2, 4) else 3))}
-        if len(panels) > 1:
+        columns = 2 if len(comparison.labels) in (2, 4) and name != "good" else 3
+        drawn = {"wide": svg(panels, columns=min(len(panels), columns))}
+        if 1 < len(panels) <= NARROW_PANELS:
             drawn["narrow"] = svg(panels, columns=1)
         with atomic_write(folder / f"{name}.svg") as file:
             file.write(drawn["wide"])
@@ -57,19 +69,30 @@ def _write_figures(folder: Path, comparison: Comparison) -> dict[str, dict[str, 
     return addresses
 
 
+def _examples(comparison: Comparison, verdict: Verdict) -> list[list[Answer]]:
+    """The first test prompts, whose order is that of their hashes: unsteered, asked, and steered."""
+    prompts, methods = comparison.protocol.prompts[0], (UNSTEERED, PROMPTED, verdict.favoured)
+    wanted = (TEST, prompts.kind, verdict.label)
+    own = {(a.prompt, a.setting.method): a for a in comparison.answers if (a.stage, a.kind, a.setting.label) == wanted}
+    return [[own[prompt, method] for method in methods] for prompt in prompts.test[:EXAMPLES]]
+
+
 def _explorer(comparison: Comparison) -> dict[str, Any]:
     """What the page's script needs. The slider moves by strength if the user fixed those, and else by share."""
     by_share = not comparison.protocol.strengths
     rows = {(row.method, row.label, row.strength): row for row in comparison.sweep}
-    chosen = {(row.method, row.label, row.strength) for row in comparison.results}
+    tested, recommended = {(row.method, row.label, row.strength) for row in comparison.results}, comparison.recommended
+    stops = comparison.protocol.shares or LADDER
 
     def entry(answer: Answer) -> dict[str, Any]:
         strength, share = answer.setting.strength, rows[answer.setting].residual_share
         return {
             **answer.setting._asdict(),
             "share": share,
-            "stop": min(LADDER, key=lambda rung: abs(rung - share)) if by_share and strength else strength,
-            "is_chosen": answer.setting in chosen,
+            "stop": min(stops, key=lambda rung: abs(rung - share)) if by_share and strength else strength,
+            "is_chosen": answer.setting in tested,
+            "is_recommended": answer.setting in recommended,
+            "failure": answer.failure,
             "prompt": answer.prompt,
             "text": answer.reply.text,
             "style": _number(next(iter(answer.style.values()))),
@@ -78,7 +101,10 @@ def _explorer(comparison: Comparison) -> dict[str, Any]:
         }
 
     prompts = [vars(own) for own in comparison.protocol.prompts]
-    return {"by_share": by_share, "prompts": prompts, "answers": [entry(answer) for answer in comparison.answers]}
+    shown = (
+        own for own in comparison.answers if own.setting.label in comparison.drawn_labels and own.stage != REJECTED
+    )
+    return {"by_share": by_share, "prompts": prompts, "answers": [entry(answer) for answer in shown]}
 
 
 def _number(value: float | None, form: str = ".2f") -> str:

@@ -38,8 +38,20 @@ STORED_SETTINGS = (
 )
 COMPARISON_SETTINGS = ("strengths", "max_new_tokens", "system", "prompt_template", "embedding_model")
 SCORES = ("strength", "style", "low", "high", "perplexity", "distinct_pairs", "relevance")
+ANSWER_SCORES = ("good", "good_low", "good_high", "facts_kept")  # which a comparison of the first release lacks
 COUNTS = ("total", "done", "kept", "sentences")
-COLUMNS = ("status", "method", "label", *COUNTS, "residual_share", *SCORES, "favoured", "file")
+COLUMNS = (
+    "status",
+    "method",
+    "label",
+    *COUNTS,
+    "residual_share",
+    *ANSWER_SCORES,
+    *SCORES,
+    "usable",
+    "favoured",
+    "file",
+)
 
 
 @dataclass
@@ -107,10 +119,14 @@ def _comparison(run: Run) -> dict[str, Any]:
         return {}
     try:
         values = json.loads(path.read_bytes())
-        protocol, favoured = values["protocol"], {(own["favoured"], own["label"]) for own in values["verdicts"]}
+        protocol, verdicts = values["protocol"], [own for own in values["verdicts"] if own.get("usable", True)]
+        favoured = {(own["favoured"], own["label"]) for own in verdicts}
+        usable = {(row["method"], row["label"]): row["within_budget"] for row in values["best"]}
         scores = {
             (key := (row["method"], row["label"])): {
                 **{name: row[name] for name in SCORES},
+                **{name: row.get(name) for name in ANSWER_SCORES},
+                "usable": usable.get(key),
                 "favoured": key in favoured,
             }
             for row in values["results"]
@@ -119,6 +135,7 @@ def _comparison(run: Run) -> dict[str, Any]:
         for row in (row for row in values["best"] if row["same_as"]):  # equal vectors were swept once
             scores[row["method"], row["label"]] = {**scores[row["same_as"], row["label"]], "favoured": False}
         settings = {name: protocol[name] for name in COMPARISON_SETTINGS}
+        settings |= {"shares": protocol.get("shares"), "answer_only": protocol.get("answer_only", False)}
         return {"scores": scores, "settings": settings | {"judge": " ".join(own["name"] for own in values["judges"])}}
     except (ValueError, KeyError, TypeError, IndexError) as error:
         raise InputError(f"{path} is damaged. Run `stylevec compare` again, which reuses its answers.") from error
@@ -157,8 +174,8 @@ def _rows(run: Run, comparison: dict[str, Any], folder: Path) -> Iterator[dict[s
                     "residual_share": style.metadata.get("residual_share"),
                 }
                 row |= {"file": file, **{name: text and _number(text) for name, text in facts.items()}}
-            # A vector that was made since the comparison has no strength, and the scores are not its own.
-            is_scored = "strength" in style.metadata if style else method not in stages
+            # The scores are not those of a vector that was made since the comparison.
+            is_scored = style.is_compared if style else method not in stages
             yield row | (scores.get((method, label), {}) if is_scored else {})
 
 

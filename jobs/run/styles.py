@@ -2,13 +2,10 @@
 
 import hashlib
 import logging
-import math
 import re
 import uuid
 from dataclasses import replace
 from pathlib import Path
-
-import torch
 
 from jobs.run.folder import Run, among
 from jobs.run.guards import unless_gone
@@ -71,12 +68,6 @@ def aggregate(run: Run) -> Run:
     return run
 
 
-def residual_share(run: Run, style: StyleVector) -> float:
-    """The vector's length over the residual's, averaged over its layers."""
-    residual_norms = torch.tensor(run.manifest.residual_rms) * math.sqrt(run.manifest.width)
-    return round(float((style.vector.norm(dim=-1) / residual_norms).mean()), 4)
-
-
 def _write(run: Run, method: Method) -> bool:
     """Returns whether the method's vectors are of a finished run."""
     manifest, stored, old = run.manifest, method.stored(run), _own_styles(run, method)
@@ -103,7 +94,7 @@ def _write(run: Run, method: Method) -> bool:
     )
     run.identity.require_current()
     for label, style in styles.items():
-        metadata = {**style.metadata, **facts, **as_metadata(residual_share=residual_share(run, style))}
+        metadata = {**style.metadata, **facts, **as_metadata(residual_share=style.share_of(manifest.residual_rms))}
         _save(replace(style, metadata=metadata), old.get(label), style_path(run.path, method.name, label))
     for label in old.keys() - styles.keys():
         style_path(run.path, method.name, label).unlink(missing_ok=True)

@@ -126,9 +126,10 @@ class StatusSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class CompareSettings(ComparisonSettings, StatusSettings):
-    """model"""
+    """model and classes"""
 
     command = "compare"
+    classes: str | None = setting(str, "A,B", "compare only these of the run's classes", separator=",", in_files=False)
     model: str | None = setting(values.model_name, "MODEL", "the run's model, if it has moved", in_files=False)
 
 

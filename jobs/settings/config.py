@@ -14,9 +14,9 @@ S = TypeVar("S", bound=Settings)
 
 # Of the commands that read no such file. A file may name them, to no effect.
 OTHER_FLAGS = """
-    account answer_only array config dry_run folder gguf gpus gpus_per_node gres help json jsonl label max_requeues mem
+    account array config dry_run folder gguf gpus gpus_per_node gres help json jsonl label max_requeues mem
     nodes ntasks ntasks_per_node output partition prompt repetition_penalty run setup signal source strength temperature
-    time top_k top_p vector
+    time top_k top_p
 """.split()  # noqa: SIM905
 
 

@@ -105,18 +105,33 @@ class ComparisonSettings(PromptSettings, DeviceSettings):
         default=(),
         many=True,
     )
-    strengths: tuple[float, ...] | None = setting(
-        values.strengths, "S,S", "the strengths to sweep (default: by each vector's size)", separator=","
+    facts: Path | None = setting(
+        values.path, "FILE", "a table of `question` and `answer`, to check that facts are kept (default: bundled)"
     )
+    strengths: tuple[float | str, ...] | None = setting(
+        values.strengths,
+        "S,S",
+        "the strengths to sweep, as 1,2,4, or as shares of the residual, 5%,10% (default: by each vector's size)",
+        separator=",",
+    )
+    answer_only: bool = setting(None, None, "steer only the answer; `generate` then does the same", False)
     max_new_tokens: int = setting(values.positive_int, "N", "the length of an answer (default: 40)", 40)
     against: tuple[Path, ...] = setting(values.path, "OTHER_RUN", "add that run's trained vectors", (), many=True)
+    vector: tuple[str, ...] = setting(
+        values.assignment,
+        "LABEL=FILE",
+        "add someone else's vector, from safetensors or GGUF, as a method named after the file; may be repeated",
+        default=(),
+        many=True,
+        repeats=True,
+    )
     contrast: tuple[str, ...] = _by_class("CLASS=TEXT", "the `contrast` baseline's texts (default: the class names)")
     ask: tuple[str, ...] = _by_class("CLASS=TEXT", "what the `prompted` baseline adds to each prompt")
     judge: tuple[str, ...] = setting(
         values.judge,
         "JUDGE",
-        "embedding, vader, or a classifier's hub name or folder; the first chooses (default: embedding)",
-        default=("embedding",),
+        "embedding, ngrams, vader, or a classifier's hub name or folder; the first chooses (default: embedding ngrams)",
+        default=("embedding", "ngrams"),
         many=True,
     )
     judge_labels: tuple[str, ...] = _by_class("CLASS=LABEL", "a judge's label for a class (default: its name)")

@@ -62,7 +62,7 @@ def model_name(text: str) -> str:
 
 
 def judge(text: str) -> str:
-    return text if text in ("embedding", "vader") else model_name(text)
+    return text if text in ("embedding", "ngrams", "vader") else model_name(text)
 
 
 def dtype(text: str) -> str | None:
@@ -93,10 +93,14 @@ def shard(text: str) -> tuple[int, int]:
     return int(index), int(count)
 
 
-def strengths(text: str) -> tuple[float, ...]:
-    if found := sorted({finite_float(word) for word in text.split(",")} - {0}):
-        return tuple(found)
-    raise ValueError("0 is the unsteered model, which is always measured. Give others, such as 1,2,4")
+def strengths(text: str) -> tuple[float | str, ...]:
+    """A share of the residual stays a text, such as "5%"."""
+    words = [word.strip() for word in text.split(",")]
+    factors = {finite_float(word) for word in words if not word.endswith("%")} - {0}
+    shares = {finite_float(word[:-1]) for word in words if word.endswith("%")} - {0}
+    if not factors and not shares:
+        raise ValueError("0 is the unsteered model, which is always measured. Give others, such as 1,2,4 or 5%,10%")
+    return (*sorted(factors), *(f"{share:g}%" for share in sorted(shares)))
 
 
 def assignment(text: str) -> str:

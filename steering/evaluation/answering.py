@@ -14,6 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from steering.errors import InputError
+from steering.evaluation.facts import Fact
 from steering.model.architecture import context_length, kv_width
 from steering.model.continuation import decode
 from steering.model.language_model import LanguageModel
@@ -32,13 +33,14 @@ class Question(NamedTuple):
     prompt: str
     vector: Tensor  # [layer, hidden], strength included
     request: str = ""  # follows the prompt when answering, but not when judging fluency
+    fact: Fact | None = None  # the answer stops once it has stated this, and gets no perplexity
 
 
 class Reply(NamedTuple):
     key: str
     text: str
     token_ids: list[int]
-    perplexity: float | None  # None for an empty answer, or numbers that overflowed
+    perplexity: float | None  # None for an empty answer, a fact's, or numbers that overflowed
     seconds: float  # its share of its batches' time
 
 
@@ -51,6 +53,7 @@ class Answerer:
     max_new_tokens: int
     cache: dict[str, Any]  # replies so far, as JSON, by all that decides them on this model
     save: Callable[[], None] = lambda: None  # is called after each change to `cache`
+    answer_only: bool = False
 
     def __post_init__(self) -> None:
         self._ids = lru_cache(None)(partial(prompt_ids, self.lm, template=self.template, system=self.system))
@@ -86,15 +89,27 @@ class Answerer:
     def _key(self, question: Question) -> str:
         rows = zip(self.layers, question.vector.numpy(), strict=True)
         added = [(layer, hashlib.sha256(row.tobytes()).digest()) for layer, row in rows if row.any()]
-        facts = (self._asked(question), self._ids(question.prompt), self.max_new_tokens, added)
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+        inputs = (self._asked(question), self._ids(question.prompt), self.max_new_tokens, added)
+        options = (question.fact and question.fact.answers, added and self.answer_only)
+        return hashlib.sha256(repr((*inputs, *filter(None, options))).encode()).hexdigest()[:24]
 
     def _answer(self, questions: dict[str, Question]) -> None:
         def work(keys: list[str]) -> list[dict[str, Any]]:
             prompts = [self._asked(questions[key]) for key in keys]
             vectors = torch.stack([questions[key].vector for key in keys])
-            answers = self._decoder.answers(prompts, self.layers, vectors, self.max_new_tokens)
-            return [{"token_ids": answer} if answer else {"token_ids": [], "perplexity": None} for answer in answers]
+            facts = [questions[key].fact for key in keys]
+
+            def is_enough(row: int, tokens: list[int]) -> bool:
+                fact = facts[row]
+                return fact is not None and fact.is_stated_in(decode(self.lm, tokens), is_whole=False)
+
+            answers = self._decoder.answers(
+                prompts, self.layers, vectors, self.max_new_tokens, answer_only=self.answer_only, is_enough=is_enough
+            )
+            return [
+                {"token_ids": answer} if answer and not fact else {"token_ids": answer, "perplexity": None}
+                for answer, fact in zip(answers, facts, strict=True)
+            ]
 
         if questions:
             positions = max(map(len, map(self._asked, questions.values()))) + self.max_new_tokens

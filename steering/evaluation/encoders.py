@@ -27,7 +27,7 @@ def encoder_config(name: str) -> Any:
 def classifier_labels(name: str) -> list[str]:
     config = encoder_config(name)
     if not any(kind.endswith("SequenceClassification") for kind in config.architectures or ()):
-        raise InputError(f"{name} is not a text classifier. Name one as --judge, or `embedding` or `vader`.")
+        raise InputError(f"{name} is not a text classifier. Name one as --judge, or `embedding`, `ngrams` or `vader`.")
     return [config.id2label[index] for index in range(config.num_labels)]
 
 

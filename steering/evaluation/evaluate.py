@@ -1,14 +1,18 @@
 """Style vectors against each other and the baselines: swept, tested, and judged. It needs no run folder."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import permutations
 
 from steering.evaluation.baselines import RANDOM, UNSTEERED
-from steering.evaluation.bench import Arm, Bench
+from steering.evaluation.bench import SWEEP, TEST, Arm, Bench
 from steering.evaluation.geometry import is_same
-from steering.evaluation.results import Recommendation, Result, Verdict
-from steering.evaluation.scores import BUDGET, Answer, Setting
-from steering.evaluation.sweep import scores_of, sweep, try_out
+from steering.evaluation.intervals import paired_difference
+from steering.evaluation.results import Difference, Recommendation, Result, Verdict
+from steering.evaluation.scores import BUDGET, Answer, FactAnswer, Setting, scores_of
+from steering.evaluation.standard import Standard
+from steering.evaluation.sweep import Sweep, Swept
 from steering.evaluation.verdict import verdict
 from steering.style import StyleVector
 
@@ -28,29 +32,38 @@ class Evaluation:
     verdicts: list[Verdict]
     best: list[Recommendation]
     results: list[Result]  # on the test prompts, at the recommended strengths
+    differences: list[Difference] = field(repr=False)  # on those of the kind that decides
+    standards: dict[str, Standard]  # by kind of prompt
     sweep: list[Result] = field(repr=False)
     answers: list[Answer] = field(repr=False)
+    fact_answers: list[FactAnswer] = field(repr=False)
 
 
-def evaluate(entries: Sequence[Entry], bench: Bench, strengths: Sequence[float] | None = None) -> Evaluation:
-    """Without `strengths`, each vector is swept by its size."""
+def evaluate(
+    entries: Sequence[Entry], bench: Bench, strengths: Sequence[float] = (), shares: Sequence[float] = ()
+) -> Evaluation:
+    """Without `strengths` or `shares` of the residual, each vector is swept by its size."""
     styles, firsts = _distinct(entries)
     bench = replace(bench, styles=styles)
-    swept, choices = sweep(bench, strengths)
-    tested = try_out(bench, choices)
+    sweep = Sweep(bench, strengths, shares).run()
 
     best = []
     for entry in entries:
         for label in entry.styles:
-            first = firsts[entry.name, label]
-            choice, same_as = choices[first, label], None if first == entry.name else first
+            choice = sweep.choices[first := firsts[entry.name, label], label]
             share, file = bench.share(Setting(first, label, choice.strength)), entry.files.get(label, "")
-            best.append(Recommendation(entry.name, label, choice.strength, share, choice.within_budget, same_as, file))
-    results = _results(bench, tested)
-    deciding = [row for row in results if row.kind == bench.prompts[0].kind]
+            same_as = None if first == entry.name else first
+            best.append(
+                Recommendation(entry.name, label, residual_share=share, same_as=same_as, file=file, **vars(choice))
+            )
+    kind, results, swept = bench.prompts[0].kind, _results(bench, sweep, TEST), _results(bench, sweep, SWEEP)
+    differences = _differences([answer for answer in sweep.answers if (answer.stage, answer.kind) == (TEST, kind)])
+    deciding = [[row for row in rows if row.kind == kind] for rows in (results, swept)]
     eligible = [entry.name for entry in entries if entry.may_be_favoured]
-    verdicts = [verdict(label, deciding, best, eligible) for label in bench.requests]
-    return Evaluation(verdicts, best, results, _results(bench, swept), swept + tested)
+    verdicts = [
+        verdict(label, *deciding, best=best, differences=differences, eligible=eligible) for label in bench.requests
+    ]
+    return Evaluation(verdicts, best, results, differences, bench.standards, swept, sweep.answers, sweep.facts)
 
 
 def _distinct(entries: Sequence[Entry]) -> tuple[dict[Arm, StyleVector], dict[Arm, str]]:
@@ -66,8 +79,9 @@ def _distinct(entries: Sequence[Entry]) -> tuple[dict[Arm, StyleVector], dict[Ar
     return styles | sizes, firsts
 
 
-def _results(bench: Bench, answers: Sequence[Answer]) -> list[Result]:
-    by_setting, results = scores_of(answers), []
+def _results(bench: Bench, sweep: Swept, stage: str) -> list[Result]:
+    answers = (answer for answer in sweep.answers if answer.stage == stage)
+    by_setting, results = scores_of(answers, (fact for fact in sweep.facts if fact.stage == stage)), []
     for (setting, kind), scores in by_setting.items():
         unsteered = by_setting[Setting(UNSTEERED, setting.label), kind]
         results.append(
@@ -75,16 +89,29 @@ def _results(bench: Bench, answers: Sequence[Answer]) -> list[Result]:
                 *setting,
                 residual_share=bench.share(setting),
                 kind=kind,
-                answers=scores.answers,
                 style=scores.style.mean,
                 low=scores.style.low,
                 high=scores.style.high,
                 clear_gain=scores.style.is_clearly_above(unsteered.style),
-                perplexity=scores.perplexity,
-                distinct_pairs=scores.distinct_pairs,
-                relevance=scores.relevance,
                 over_budget=BUDGET.breaches(scores, unsteered),
                 judges=scores.by_judge,
+                good=scores.good.mean,
+                good_low=scores.good.low,
+                good_high=scores.good.high,
+                **{name: value for name, value in vars(scores).items() if name != "by_judge"},
             )
         )
     return results
+
+
+def _differences(answers: Sequence[Answer]) -> list[Difference]:
+    """Of every two methods, each way. All have answered the same prompts in the same order."""
+    outcomes: dict[tuple[str, str], dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
+    for answer in answers:
+        for judge in answer.style:
+            outcomes[answer.setting.label, judge][answer.setting.method].append(answer.is_good(judge))
+    return [
+        Difference(label, judge, first, second, *paired_difference(by_method[first], by_method[second]))
+        for (label, judge), by_method in outcomes.items()
+        for first, second in permutations(by_method, 2)
+    ]

@@ -9,7 +9,8 @@ import torch
 from steering.errors import InputError
 from steering.evaluation.encoders import Reader, classifier_labels, load_classifier
 
-EMBEDDING, VADER = "embedding", "vader"
+EMBEDDING, NGRAMS, VADER = "embedding", "ngrams", "vader"
+FITTED = (EMBEDDING, NGRAMS)  # on the corpus, so they suit any labels
 VADER_LABELS = ["negative", "neutral", "positive"]
 
 Examples = Sequence[tuple[str, str]]  # (text, label)
@@ -38,6 +39,25 @@ def embedding_judge(embed: Reader, examples: Examples) -> Judge:
     # Embeddings have unit length, so the usual C of 1 would leave every probability near chance.
     regression = LogisticRegression(C=10, class_weight="balanced", max_iter=1000).fit(embed(texts), labels)
     return Judge(EMBEDDING, regression.classes_.tolist(), lambda texts: regression.predict_proba(embed(texts)))
+
+
+def ngram_judge(examples: Examples) -> Judge:
+    """A logistic regression on word and character n-grams. It sees the wording, where embeddings see the meaning."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline, make_union
+
+    shared = {"sublinear_tf": True, "max_features": 20_000}
+    words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|\S", **shared)
+    characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), **shared)
+    regression = LogisticRegression(C=10, class_weight="balanced", max_iter=1000)
+    model = make_pipeline(make_union(words, characters), regression).fit(*zip(*examples, strict=True))
+    return Judge(NGRAMS, regression.classes_.tolist(), model.predict_proba)
+
+
+def is_in_style(scores: np.ndarray, column: int) -> bool:
+    """Whether one text's scores put this class above chance, and above every other class."""
+    return bool(scores[column] > max(1 / len(scores), np.delete(scores, column).max()))
 
 
 def pretrained_judge(name: str, labels: list[str], mapping: Mapping[str, str], device: torch.device) -> Judge:

@@ -1,7 +1,7 @@
 """The prompts of a comparison, by kind. A few choose the strength, and the others test that choice."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,9 +29,13 @@ def prompt_sets(named: Sequence[tuple[str, list[str]]] = ()) -> list[PromptSet]:
     return [_split(kind, kinds[kind], decides=kind == order[0]) for kind in order]
 
 
+def shuffled(prompts: Iterable[str]) -> list[str]:
+    """Each once, in the order of their hashes, since a file's first lines are often alike."""
+    return sorted(set(prompts), key=lambda prompt: hashlib.sha256(prompt.encode()).digest())
+
+
 def _split(kind: str, prompts: list[str], *, decides: bool) -> PromptSet:
-    # By hash, since a file's first lines are often alike.
-    mixed = sorted(set(prompts), key=lambda prompt: hashlib.sha256(prompt.encode()).digest())
+    mixed = shuffled(prompts)
     spare = len(mixed) - ENOUGH_TEST_PROMPTS
     count = min(SWEEP_PROMPTS if decides else SWEEP_PROMPTS // 3, spare if spare > 0 else max(1, len(mixed) // 3))
     return PromptSet(kind, decides, sweep=mixed[:count], test=mixed[count:] or mixed)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from steering.evaluation.scores import Estimate
+from steering.evaluation.intervals import Estimate
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,26 @@ class Result:
     relevance: float
     over_budget: list[str]
     judges: dict[str, Estimate]
+    good: float  # the share of good answers, by the first judge
+    good_low: float
+    good_high: float
+    good_by_judge: dict[str, Estimate]
+    failures: dict[str, float]  # the other answers' shares, by their first fault
+    facts_known: int  # the questions that the unsteered model gets right
+    facts_kept: float | None  # the share of those that are still right
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first method's share of good answers minus the second's, paired by prompt, with its 95% interval."""
+
+    label: str
+    judge: str
+    first: str
+    second: str
+    mean: float
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -34,9 +54,10 @@ class Recommendation:
     label: str
     strength: float
     residual_share: float
-    within_budget: bool
+    within_budget: bool  # if not, no strength is usable, and this one is only the weakest that was tried
     same_as: str | None  # an earlier method with an equal vector, which was swept in its place
     file: str
+    rejected: list[float]  # earlier choices, which broke the budget on the test prompts
 
 
 @dataclass(frozen=True)
@@ -47,3 +68,5 @@ class Verdict:
     file: str
     winner: str | None  # the method that is clearly above all others, which may be asking in the prompt
     text: str
+    usable: bool  # if not, no vector has a usable strength, and the favoured one is only the least bad
+    judges_agree: bool

@@ -1,93 +1,130 @@
-"""Choosing each vector's strength on a few prompts, and testing that choice on the others."""
+"""Choosing each vector's strength on a few prompts and questions, and testing that choice on the others."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import count
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 from steering.evaluation.baselines import PROMPTED, UNSTEERED
-from steering.evaluation.bench import SWEEP, TEST, Arm, Bench
-from steering.evaluation.scores import BUDGET, Answer, Scores, Setting
+from steering.evaluation.bench import REJECTED, SWEEP, TEST, Arm, Bench
+from steering.evaluation.curve import Curve, Point
+from steering.evaluation.scores import BUDGET, Answer, FactAnswer, Scores, Setting, share_right
 
 log = logging.getLogger(__name__)
 
-# Sizes of what is added, as shares of the residual's, each 1.4 times the last. A sweep begins at the fourth.
-LADDER = (0.025, 0.035, 0.05, 0.07, 0.1, 0.14, 0.2, 0.28, 0.4, 0.56, 0.8)
-FIRST_RUNG = 3
-TIE = 0.01  # of strengths this close in style, the weaker is better
+# Sizes of what is added, as shares of the residual's, each 1.4 times the last.
+LADDER = (0.003, 0.0045, 0.006, 0.009, 0.013, 0.018, 0.025, 0.035, 0.05, 0.07, 0.1, 0.14, 0.2, 0.28, 0.4, 0.56, 0.8)
+FIRST_SHARE, USUAL_LAYERS = 0.05, 3  # a vector with more layers begins lower, since their effects add up
+RUNGS_BELOW = 2
+FACTS_LOST = 0.8  # keeping less than this is no bad luck
+
+Scored = TypeVar("Scored", Answer, FactAnswer)
 
 
 @dataclass(frozen=True)
 class Choice:
     strength: float
-    within_budget: bool  # if no strength is, the choice is the weakest
+    within_budget: bool  # if no strength is usable, the choice is the weakest, and is no recommendation
+    rejected: list[float]
 
 
-def sweep(bench: Bench, strengths: Sequence[float] | None) -> tuple[list[Answer], dict[Arm, Choice]]:
-    """Without `strengths`, each vector climbs the ladder until its answers break down."""
-    answers: list[Answer] = []
-    tried: dict[Arm, dict[float, Scores]] = defaultdict(dict)
-    ladders = {arm: _ladder(bench.share(Setting(*arm, 1.0))) for arm in bench.styles}
-    settings = _baselines(bench)
-    settings += [Setting(*arm, strength) for arm in ladders for strength in strengths or [ladders[arm][FIRST_RUNG]]]
-    rounds = count(1)
-    while settings:
-        log.info(
-            "Sweep, round %d: %d answers", next(rounds), len(settings) * sum(len(own.sweep) for own in bench.prompts)
-        )
-        answers += (new := bench.answers(settings, SWEEP))
-        for (setting, kind), scores in scores_of(new).items():
-            if kind == bench.prompts[0].kind:
-                tried[setting.method, setting.label][setting.strength] = scores
-        breaches = {
-            arm: {strength: BUDGET.breaches(own, tried[UNSTEERED, arm[1]][0]) for strength, own in tried[arm].items()}
-            for arm in ladders
-        }
-        following = {} if strengths else {arm: next_strength(ladders[arm], breaches[arm]) for arm in ladders}
-        settings = [Setting(*arm, strength) for arm, strength in following.items() if strength]
-    return answers, {arm: choose(tried[arm], breaches[arm]) for arm in ladders}
+class Swept(NamedTuple):
+    choices: dict[Arm, Choice]
+    answers: list[Answer]
+    facts: list[FactAnswer]
 
 
-def try_out(bench: Bench, choices: Mapping[Arm, Choice]) -> list[Answer]:
-    """The chosen strengths and the baselines, on prompts that had no part in the choice."""
-    settings = [Setting(*arm, choice.strength) for arm, choice in choices.items()] + _baselines(bench)
-    log.info("Testing the chosen strengths: %d answers", len(settings) * sum(len(own.test) for own in bench.prompts))
-    return bench.answers(settings, TEST)
+class Sweep:
+    """Without `strengths` or `shares` of the residual, each vector climbs the ladder until its answers break down."""
+
+    def __init__(self, bench: Bench, strengths: Sequence[float] = (), shares: Sequence[float] = ()) -> None:
+        self._bench, self._strengths, self._shares = bench, strengths, shares
+        self._curves: dict[Arm, Curve] = {}
+        self._answers: dict[str, dict[Setting, list[Answer]]] = {SWEEP: {}, TEST: {}}
+        self._facts: dict[str, dict[Setting, list[FactAnswer]]] = {SWEEP: {}, TEST: {}}
+
+    def run(self) -> Swept:
+        """The test never looks for the best strength. It only rejects one that breaks the budget there."""
+        baselines = [Setting(method, label) for method in (PROMPTED, UNSTEERED) for label in self._bench.requests]
+        self._sweep(baselines + [Setting(*arm, own) for arm in self._bench.styles for own in self._first(arm)])
+        while True:
+            while following := self._following():
+                self._sweep(following)
+            choices = {arm: _choice(curve) for arm, curve in self._curves.items()}
+            chosen = [Setting(*arm, choice.strength) for arm, choice in choices.items()]
+            usable = [setting for setting in chosen if choices[setting[:2]].within_budget]
+            self._ask_facts(chosen + baselines, TEST)  # first, since they cost least and reject most
+            if not (failed := [own for own in usable if not BUDGET.keeps_facts(share_right(self._facts[TEST][own]))]):
+                self._answer(chosen + baselines, TEST)
+                if not (failed := [setting for setting in usable if self._breaches(TEST, setting)]):
+                    final = chosen + baselines
+                    return Swept(choices, _joined(self._answers, final), _joined(self._facts, final))
+            for setting in failed:
+                self._curves[setting[:2]].rejected.append(setting.strength)
+
+    def _sweep(self, settings: Sequence[Setting]) -> None:
+        self._answer(settings, SWEEP)
+        self._ask_facts(settings, SWEEP)
+        for setting in (setting for setting in settings if setting.strength):
+            unsteered, scores = self._scores(SWEEP, Setting(UNSTEERED, setting.label)), self._scores(SWEEP, setting)
+            breaches = BUDGET.breaches(scores, unsteered)
+            is_lost = "perplexity" in breaches or (scores.facts_kept is not None and scores.facts_kept < FACTS_LOST)
+            curve = self._curves.setdefault(setting[:2], Curve(unsteered.good.mean))
+            curve.points[setting.strength] = Point(scores.good.mean, not breaches, is_lost)
+
+    def _answer(self, settings: Sequence[Setting], stage: str) -> None:
+        if new := [setting for setting in settings if setting not in self._answers[stage]]:
+            log.info("%s %d settings", "Sweeping" if stage == SWEEP else "Testing", len(new))
+            self._answers[stage] |= _by_setting(new, self._bench.answers(new, stage))
+
+    def _ask_facts(self, settings: Sequence[Setting], stage: str) -> None:
+        new = [setting for setting in settings if setting not in self._facts[stage]]
+        self._facts[stage] |= _by_setting(new, self._bench.fact_answers(new, stage))
+
+    def _scores(self, stage: str, setting: Setting) -> Scores:
+        """On the kind of prompt that decides."""
+        answers = [own for own in self._answers[stage][setting] if own.kind == self._bench.prompts[0].kind]
+        return Scores.of(answers, self._facts[stage][setting])
+
+    def _breaches(self, stage: str, setting: Setting) -> list[str]:
+        return BUDGET.breaches(self._scores(stage, setting), self._scores(stage, Setting(UNSTEERED, setting.label)))
+
+    def _first(self, arm: Arm) -> list[float]:
+        return sorted({*self._strengths, *self._as_strengths(arm, self._shares, 3)}) or [self._ladder(arm)[RUNGS_BELOW]]
+
+    def _following(self) -> list[Setting]:
+        if self._strengths or self._shares:
+            return []
+        following = {arm: curve.next_strength(self._ladder(arm)) for arm, curve in self._curves.items()}
+        return [Setting(*arm, strength) for arm, strength in following.items() if strength]
+
+    def _ladder(self, arm: Arm) -> list[float]:
+        share = FIRST_SHARE * min(1, USUAL_LAYERS / len(self._bench.styles[arm].layers))
+        first = LADDER.index(min(LADDER[RUNGS_BELOW:], key=lambda rung: abs(rung - share)))
+        return self._as_strengths(arm, LADDER[first - RUNGS_BELOW :], 2)
+
+    def _as_strengths(self, arm: Arm, shares: Sequence[float], digits: int) -> list[float]:
+        """In few digits, since a user will type them."""
+        unit = self._bench.share(Setting(*arm, 1.0)) or 1e-4
+        return [float(f"{share / unit:.{digits}g}") for share in shares]
 
 
-def next_strength(ladder: Sequence[float], breaches: Mapping[float, list[str]]) -> float | None:
-    """Upward until the budget is broken, and then downward if nothing so far has kept it.
-
-    Perplexity rises steadily with strength, but the other two scores are noisy, and so get a second chance.
-    """
-    tried = sorted(breaches)
-    last, before = breaches[tried[-1]], len(tried) > 1 and breaches[tried[-2]]
-    if tried[-1] < ladder[-1] and not ("perplexity" in last or (last and before)):
-        return ladder[ladder.index(tried[-1]) + 1]
-    if tried[0] > ladder[0] and all(breaches.values()):
-        return ladder[ladder.index(tried[0]) - 1]
-    return None
+def _choice(curve: Curve) -> Choice:
+    strength = curve.choice()
+    return Choice(strength or min(curve.points, key=abs), strength is not None, list(curve.rejected))
 
 
-def choose(scores: Mapping[float, Scores], breaches: Mapping[float, list[str]]) -> Choice:
-    styles = {strength: own.style.mean for strength, own in scores.items() if not breaches[strength]}
-    close = [strength for strength, style in styles.items() if style >= max(styles.values()) - TIE]
-    return Choice(min(close or scores, key=abs), within_budget=bool(close))
-
-
-def scores_of(answers: Iterable[Answer]) -> dict[tuple[Setting, str], Scores]:
-    """By setting and kind of prompt."""
-    groups = defaultdict(list)
+def _by_setting(settings: Sequence[Setting], answers: Sequence[Scored]) -> dict[Setting, list[Scored]]:
+    groups: dict[Setting, list[Scored]] = {setting: [] for setting in settings}
     for answer in answers:
-        groups[answer.setting, answer.kind].append(answer)
-    return {key: Scores.of(group) for key, group in groups.items()}
+        groups[answer.setting].append(answer)
+    return groups
 
 
-def _ladder(share: float) -> list[float]:
-    """The rungs as strengths of a vector with this share, in two digits, since a user will type them."""
-    return [float(f"{rung / max(share, 1e-4):.2g}") for rung in LADDER]
-
-
-def _baselines(bench: Bench) -> list[Setting]:
-    return [Setting(method, label) for method in (PROMPTED, UNSTEERED) for label in bench.requests]
+def _joined(by_stage: Mapping[str, Mapping[Setting, list[Scored]]], final: Sequence[Setting]) -> list[Scored]:
+    rejected = (group for setting, group in by_stage[TEST].items() if setting not in final)
+    return [
+        *chain(*by_stage[SWEEP].values(), *(by_stage[TEST][setting] for setting in final)),
+        *(replace(answer, stage=REJECTED) for answer in chain(*rejected)),
+    ]

@@ -1,13 +1,24 @@
 """The answers of a batch while they are decoded greedily."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from torch import Tensor
 
+IsEnough = Callable[[int, list[int]], bool]  # from a row and its tokens so far to whether it may stop early
+
 
 class Answers:
-    def __init__(self, rows: int, ends: Collection[int], max_new_tokens: int, *, keep_logits: bool = False) -> None:
+    def __init__(
+        self,
+        rows: int,
+        ends: Collection[int],
+        max_new_tokens: int,
+        is_enough: IsEnough | None = None,
+        *,
+        keep_logits: bool = False,
+    ) -> None:
         self.max_new_tokens, self._ends, self._keep_logits = max_new_tokens, ends, keep_logits
+        self._is_enough = is_enough or (lambda *_: False)
         self.tokens: list[list[int]] = [[] for _ in range(rows)]
         self.logits: list[list[Tensor]] = [[] for _ in range(rows)]  # for the self-check
         self.ended: set[int] = set()
@@ -17,9 +28,10 @@ class Answers:
         for place, (row, token) in enumerate(zip(rows, logits.argmax(dim=-1).tolist(), strict=True)):
             if self._keep_logits:
                 self.logits[row].append(logits[place].clone())
+            tokens = self.tokens[row]
             if token not in self._ends:
-                self.tokens[row].append(token)
-            if token in self._ends or len(self.tokens[row]) >= self.max_new_tokens:
+                tokens.append(token)
+            if token in self._ends or len(tokens) >= self.max_new_tokens or self._is_enough(row, tokens):
                 self.ended.add(row)
 
     def going(self, rows: Sequence[int]) -> list[int]:

@@ -11,7 +11,7 @@ from steering.model.hooks import adding
 from steering.model.language_model import LanguageModel
 from steering.model.start import PLAIN_TEXT
 from steering.noise import seeded_noise
-from steering.passes.answers import Answers
+from steering.passes.answers import Answers, IsEnough
 from steering.passes.general_decoder import GeneralDecoder, PlainDecoder
 from steering.passes.packed.decoder import PackedDecoder
 from steering.passes.packed.families import why_not_packed
@@ -29,12 +29,21 @@ class Decoder:
         self.path = first_that_passes(candidates, lambda kind: kind(lm), self._agrees)[0] or self._plain
 
     @torch.inference_mode()
-    def answers(self, prompts: Rows, layers: Sequence[int], vectors: Tensor, max_new_tokens: int) -> list[list[int]]:
+    def answers(
+        self,
+        prompts: Rows,
+        layers: Sequence[int],
+        vectors: Tensor,
+        max_new_tokens: int,
+        *,
+        answer_only: bool = False,
+        is_enough: IsEnough | None = None,
+    ) -> list[list[int]]:
         """Each prompt's greedy answer, steered by its own of `vectors`, [row, layer, hidden]."""
-        answers = Answers(len(prompts), end_tokens(self._lm), max_new_tokens)
+        answers = Answers(len(prompts), end_tokens(self._lm), max_new_tokens, is_enough)
         # Past that length the cached keys go stale, which only the model's own `generate` knows how to handle.
         fits = max(map(len, prompts)) + max_new_tokens <= fixed_rope_positions(self._lm.model.config)
-        (self.path if fits else self._plain).answer(prompts, layers, vectors.to(self._lm.device), answers)
+        (self.path if fits else self._plain).answer(prompts, layers, vectors.to(self._lm.device), answers, answer_only)
         return answers.tokens
 
     @torch.inference_mode()
@@ -48,7 +57,7 @@ class Decoder:
         text = [lm.first_token(), *lm.encode([PLAIN_TEXT])[0]]
         prompts, answers = [text[:4], text[:2] + text[5:9], text[:7]], Answers(3, (), 2, keep_logits=True)
         vectors = 0.05 * seeded_noise(torch.Size([2, 1, lm.width]), "self-check")[[0, 1, 0]].to(lm.device)
-        path.answer(prompts, [0], vectors, answers)
+        path.answer(prompts, [0], vectors, answers, False)
 
         ids, packing = pack_rows([[*row, own[0]] for row, own in zip(prompts, answers.tokens, strict=True)], lm.device)
         with adding(lm.model, [0], vectors):

@@ -25,8 +25,10 @@ class PlainDecoder:
         self._lm = lm
 
     @without_cudnn_attention()
-    def answer(self, prompts: Rows, layers: Sequence[int], vectors: Tensor, answers: Answers) -> None:
-        with adding(self._lm.model, layers, vectors):
+    def answer(
+        self, prompts: Rows, layers: Sequence[int], vectors: Tensor, answers: Answers, answer_only: bool
+    ) -> None:
+        with adding(self._lm.model, layers, vectors, answer_only=answer_only):
             answers.tokens = continue_rows(self._lm, prompts, answers.max_new_tokens)
 
     @without_cudnn_attention()
@@ -53,12 +55,16 @@ class GeneralDecoder(PlainDecoder):
     name = "general"
 
     @without_cudnn_attention()
-    def answer(self, prompts: Rows, layers: Sequence[int], vectors: Tensor, answers: Answers) -> None:
+    def answer(
+        self, prompts: Rows, layers: Sequence[int], vectors: Tensor, answers: Answers, answer_only: bool
+    ) -> None:
         shortest, live = min(map(len, prompts)), list(range(len(prompts)))
         read = next((at for at in range(shortest - 1) if len({row[at] for row in prompts}) > 1), shortest - 1)
         if not read:  # prompts with no template; a cache needs a first position
-            return super().answer(prompts, layers, vectors, answers)
-        distinct, owners = vectors.cpu().unique(dim=0, return_inverse=True)
+            return super().answer(prompts, layers, vectors, answers, answer_only)
+        distinct, owners = (
+            (torch.zeros_like(vectors) if answer_only else vectors).cpu().unique(dim=0, return_inverse=True)
+        )
         with adding(self._lm.model, layers, distinct):
             room = max(map(len, prompts)) + answers.max_new_tokens - read
             cache = KVCache(self._read([prompts[0][:read]] * len(distinct)), owners, room)
@@ -66,7 +72,10 @@ class GeneralDecoder(PlainDecoder):
         while live:
             texts = [[*prompts[row], *answers.tokens[row]] for row in live]
             reached = min(map(len, texts))
-            with adding(self._lm.model, layers, vectors[live]):
+            added = vectors[live]
+            if answer_only:
+                added[[place for place, text in enumerate(texts) if len(text) > reached]] = 0
+            with adding(self._lm.model, layers, added, answer_only=answer_only):
                 logits = self._read([text[read:reached] for text in texts], **cache.argument).logits[:, -1]
             read = reached
             answering = [place for place, text in enumerate(texts) if len(text) == read]

@@ -32,9 +32,9 @@ class Packing:
         self._head_indices: dict[tuple[str, int], Tensor] = {}
 
     @classmethod
-    def sharing(cls, rows: Rows, groups: Sequence[Hashable], device: torch.device) -> Self:
+    def sharing(cls, rows: Sequence[Sequence[Hashable]], groups: Sequence[Hashable], device: torch.device) -> Self:
         """Rows of one group share the tokens with which they begin, since a causal model gives those the same state."""
-        trie: dict[tuple[Hashable, int], int] = {}
+        trie: dict[tuple[Hashable, Hashable], int] = {}
         tokens = []
         for group, row in zip(groups, rows, strict=True):
             node: Hashable = (group,)

@@ -39,7 +39,11 @@ def run(args: Namespace) -> None:
     write_control_vector(style, out, _model_type(style))
 
     log.info("Wrote %s from %s. Use it with a GGUF of %s:", out, source, style.model)
-    scaled = f"{out}:{style.strength:g}"
+    if not style.usable:
+        log.warning("The comparison found no usable strength for this vector, so none is recommended.")
+    if style.answer_only:
+        log.warning("The strength was chosen with --answer-only. llama.cpp steers the prompt too, and may need less.")
+    scaled = f"{out}:{style.strength:g}" if style.usable else f"{out}:STRENGTH"
     print(shlex.join(["llama-cli", "-m", "MODEL.gguf", "--control-vector-scaled", scaled]))
     if {",", ":"} & set(str(out)):
         log.warning("llama.cpp splits that argument at commas and colons. Move the file to a path with none.")
@@ -62,7 +66,7 @@ def _favoured(run: Path, label: str | None) -> Path:
         )
 
     style = styles.get(read_favoured(run).get(own, ""), {}).get(own)
-    if style and "strength" in style.metadata:  # a vector made since the comparison has none
+    if style and style.is_compared:  # or else it was made since the comparison
         return style_path(run, style.method, own)
     method = next(method for method in (*METHODS, *styles) if own in styles.get(method, {}))
     log.warning("No comparison favours a method for these vectors, so `%s` is taken. See `stylevec compare`.", method)

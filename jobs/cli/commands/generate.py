@@ -1,9 +1,10 @@
 """Answer a prompt, steered by style vectors."""
 
 import json
+import logging
 import operator
 from argparse import Action, ArgumentParser, Namespace
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -16,6 +17,8 @@ from steering.errors import InputError
 
 if TYPE_CHECKING:
     from steering import LanguageModel, StyleVector
+
+log = logging.getLogger(__name__)
 
 PROMPTS_AT_A_TIME = 16
 
@@ -60,6 +63,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--vector", type=path, metavar="FILE", help="a style vector; several add up (default: unsteered)", **in_order)
     add("--strength", type=number, metavar="S", help="of the vector before it (default: recommended, or 1)", **in_order)
     add("--answer-only", action="store_true", help="steer only the answer: the last prompt token and the new tokens")
+    add("--no-answer-only", action="store_true", help="steer the prompt too, whatever the comparison did")
     add_flags(parser, GenerateSettings)
 
 
@@ -76,7 +80,10 @@ def run(args: Namespace) -> None:
     settings = GenerateSettings(**args.given)
     prompts = read_prompts(args.prompts) if args.prompts else None
     read_template(settings.prompt_template or "none")
-    style = _combined(args.steering)
+    if args.answer_only and args.no_answer_only:
+        raise InputError("Give --answer-only or --no-answer-only, not both.")
+    parts = _scaled(args.steering)
+    style = reduce(operator.add, (part for part, _ in parts)) if parts else None  # which also checks that they agree
     name, revision = settings.model or (style.model if style else DEFAULT_MODEL), settings.revision
     if style:
         revision = revision or (style.metadata.get("revision") if name == style.model else None)
@@ -84,15 +91,20 @@ def run(args: Namespace) -> None:
 
     lm = load_model(settings, name, revision, settings.dtype)
     torch.manual_seed(torch.seed() if settings.seed is None else settings.seed % 2**64)
-    with style.apply(lm.model, answer_only=args.answer_only) if style else nullcontext():
+    with ExitStack() as steering:
+        for mode in (False, True):
+            if own := [
+                part for part, stored in parts if mode == (args.answer_only or (stored and not args.no_answer_only))
+            ]:
+                steering.enter_context(reduce(operator.add, own).apply(lm.model, answer_only=mode))
         if prompts:
             _answer_each(lm, prompts, settings)
         else:
             _stream(lm, args.prompt, settings)
 
 
-def _combined(words: list[Path | float]) -> "StyleVector | None":
-    """The sum of the vectors, each at its strength."""
+def _scaled(words: list[Path | float]) -> list[tuple["StyleVector", bool]]:
+    """Each vector at its strength, and whether its comparison steered only the answer."""
     from steering import StyleVector
 
     if len(words) == 2 and isinstance(words[0], float):  # with one vector, the order cannot mislead
@@ -101,10 +113,12 @@ def _combined(words: list[Path | float]) -> "StyleVector | None":
     for before, word, after in zip([None, *words], words, [*words[1:], None], strict=False):
         if isinstance(word, Path):
             style = StyleVector.load(word)
-            parts.append((after if isinstance(after, float) else style.strength) * style)
+            if not style.usable and not isinstance(after, float):
+                log.warning("The comparison found no usable strength for %s. It is used at 1; try --strength.", word)
+            parts.append(((after if isinstance(after, float) else style.strength) * style, style.answer_only))
         elif not isinstance(before, Path):
             raise InputError(f"--strength {word:g} belongs to no vector. Write --vector FILE --strength S for each.")
-    return reduce(operator.add, parts) if parts else None
+    return parts
 
 
 def _stream(lm: "LanguageModel", prompt: str, settings: GenerateSettings) -> None:

@@ -22,13 +22,14 @@ function card(method, answer) {
     return box;
   }
   if (answer.strength) {
-    const star = answer.is_chosen ? "★ " : "";
+    const star = answer.is_recommended ? "★ " : "";
     heading.append(element("small", "", `${star}strength ${answer.strength} (${percent(answer.share)})`));
   }
   const text = element("p", "text", answer.text.trim() || "(no answer)");
   text.dir = "auto";
   const scores = `style ${answer.style} · perplexity ${answer.perplexity} · relevance ${answer.relevance}`;
-  box.append(text, element("small", "", scores));
+  const grade = element("small", answer.failure ? "failed" : "passed", answer.failure ?? "good");
+  box.append(text, grade, element("small", "", scores));
   return box;
 }
 

@@ -26,12 +26,15 @@ class PackedDecoder:
         self._stack = Stack(lm)
 
     @without_cudnn_attention()
-    def answer(self, prompts: Rows, layers: Sequence[int], vectors: Tensor, answers: Answers) -> None:
+    def answer(
+        self, prompts: Rows, layers: Sequence[int], vectors: Tensor, answers: Answers, answer_only: bool
+    ) -> None:
         stack, groups = self._stack, vectors.cpu().unique(dim=0, return_inverse=True)[1].tolist()
-        live = sorted(range(len(prompts)), key=lambda row: (groups[row], list(prompts[row])))
+        live = sorted(range(len(prompts)), key=lambda row: (0 if answer_only else groups[row], list(prompts[row])))
+        vectors = torch.cat([vectors, torch.zeros_like(vectors[:1])]).to(stack.dtype)  # row -1 adds nothing
 
         def added(rows: list[int]) -> dict[int, Tensor]:
-            return dict(zip(layers, vectors[rows].to(stack.dtype).unbind(1), strict=True))
+            return dict(zip(layers, vectors[[*rows, -1]].unbind(1), strict=True))
 
         lengths = [len(prompts[row]) for row in live]
         cache = PackedKVCache(lengths, answers.max_new_tokens, stack.dtype, stack.device)
@@ -39,9 +42,9 @@ class PackedDecoder:
         for start in range(0, len(live), stride):
             rows = live[start : start + stride]
             texts = [prompts[row] for row in rows]
-            packing = Packing.sharing(texts, [groups[row] for row in rows], stack.device)
+            packing, owners = self._packed(texts, [groups[row] for row in rows], answer_only)
             attend = PackedAttention(packing, keep=partial(cache.fill, start))
-            x = self._final_states(packing.ids(texts), packing.position, attend, added(rows), packing.row)
+            x = self._final_states(packing.ids(texts), packing.position, attend, added(rows), owners)
             answers.extend(rows, stack.head.logits(x[packing.last([1] * len(rows))]))
 
         while going := answers.going(live):
@@ -59,6 +62,16 @@ class PackedDecoder:
         targets, by_answer = pack_rows(answers, stack.device)
         sums = by_answer.sum_rows(stack.head.cross_entropy(x[packing.last(by_answer.lengths)], targets).losses)
         return [total / length for total, length in zip(sums.tolist(), by_answer.lengths, strict=True)]
+
+    def _packed(self, prompts: Rows, groups: Sequence[int], answer_only: bool) -> tuple[Packing, Tensor]:
+        """With each token's row of vectors. Unsteered tokens have the row after the last, and all groups share them."""
+        if not answer_only:
+            packing = Packing.sharing(prompts, groups, self._stack.device)
+            return packing, packing.row
+        marked = [[*prompt[:-1], (prompt[-1], group)] for prompt, group in zip(prompts, groups, strict=True)]
+        packing = Packing.sharing(marked, [None] * len(prompts), self._stack.device)
+        last = packing.last([1] * len(prompts))
+        return packing, torch.full_like(packing.row, len(prompts)).index_put_((last,), packing.row[last])
 
     def _final_states(
         self, ids: Tensor, positions: Tensor, attend: Attend, added: Mapping[int, Tensor], rows: Tensor

@@ -40,12 +40,14 @@ def test_flags_pin_the_protocol_and_another_run_is_one_more_method(run, compared
     (run / "compare-cache.json").write_text('{"format": 1, "repl')
     judged = ["--judge", "vader", "embedding", "--judge-labels", f"{WARM}=positive", f"{COLD}=negative"]
 
-    outcome = stylevec("compare", run, *quick, "--strengths", "0,0.5,2", "--against", other, "--system", "hi", *judged)
+    outcome = stylevec(
+        "compare", run, *quick, "--strengths", "0,0.001,2", "--against", other, "--system", "hi", *judged
+    )
 
     comparison = read_json(run)
     assert "damaged" in outcome.err
     assert "--system hi" in outcome.out
-    assert {row["strength"] for row in comparison["sweep"]} == {0, 0.5, 2}
+    assert {row["strength"] for row in comparison["sweep"]} == {0, 0.001, 2}
     assert [judge["name"] for judge in comparison["judges"]] == ["vader", "embedding"]
     assert "style:embedding" in read_answers(run)[0]
     assert [row["layer"] for row in comparison["probe"] if row["method"] == "trained@early"] == [1]
@@ -73,6 +75,12 @@ def test_with_too_few_kept_for_a_probe_it_says_so_and_does_the_rest(run, quick, 
         (["--prompts", "missing.txt"], "Cannot read prompts"),
         (["--strengths", "0"], "always measured"),
         (["--strengths", "1,nan"], "not a finite number"),
+        (["--strengths", "5%%"], "not a finite number"),
+        (["--facts", "missing.csv"], "Cannot read facts"),
+        (["--vector", f"{WARM}=missing.gguf"], "no file"),
+        (["--vector", "joy=missing.gguf"], "no class"),
+        (["--classes", "joy"], "no class"),
+        (["--classes", WARM], "at least two"),
         (["--contrast", "love,hate"], "CLASS="),
         (["--ask", "joy=Be glad."], "no class"),
         (["--contrast", f"{WARM}=x", f"{COLD}=x"], "same text"),

@@ -31,7 +31,7 @@ def test_a_probe_takes_a_sample_while_the_halves_take_every_row(run, lm):
     style = StyleVector(label="a", method="many", model="", layers=(4,), vector=vectors[0], metadata=facts)
     method = Candidate("many", folder, {"a": style}, Method("many", (Stage.TRAINING,), lambda _: rows))
 
-    [probe, *_] = probe_run(folder, [method], lm, ComparisonCache(folder)).probe
+    [probe, *_] = probe_run(folder, [method], ["a", "b"], lm, ComparisonCache(folder)).probe
     [vector] = geometry([method], ComparisonCache(folder)).vectors
 
     assert probe.sentences == STORED_SENTENCES

@@ -15,7 +15,7 @@ def test_every_method_gets_a_strength_for_each_class_and_its_file_holds_it(compa
     for row in best:
         style = StyleVector.load(compared / row["file"])
         assert (style.method, style.label) == (row["method"], row["label"])
-        assert float(style.metadata["strength"]) == row["strength"]
+        assert style.metadata.get("strength") == (str(row["strength"]) if row["within_budget"] else None)
         assert row["residual_share"] == pytest.approx(row["strength"] * float(style.metadata["residual_share"]), 1e-3)
 
 
@@ -42,6 +42,8 @@ def test_the_results_are_the_means_of_answers_to_prompts_that_no_sweep_saw(compa
         own = [row for row in tested if all(row[key].lstrip("'") == result[key] for key in ("method", "label", "kind"))]
         assert result["style"] == pytest.approx(fmean(float(row["style"]) for row in own), abs=1e-4)
         assert result["low"] <= result["style"] <= result["high"]
+        assert result["good"] == pytest.approx(fmean(int(row["good"]) for row in own), abs=1e-4)
+        assert result["good"] + sum(result["failures"].values()) == pytest.approx(1, abs=1e-3)
 
 
 def test_equal_vectors_are_swept_once(compared):
@@ -60,8 +62,9 @@ def test_stored_vectors_are_probed_at_their_layers_and_activations_at_all(compar
 
 
 def test_the_judge_learns_from_rows_outside_the_run_first(compared):
-    [judge] = read_json(compared)["judges"]
-    assert (judge["fitted_on"] + judge["held_out"], judge["from_the_run"]) == (96, 24)
+    judges = read_json(compared)["judges"]
+    found = [(judge["name"], judge["fitted_on"] + judge["held_out"], judge["from_the_run"]) for judge in judges]
+    assert found == [("embedding", 96, 24), ("ngrams", 96, 24)]
 
 
 def test_training_costs_a_pass_for_each_step_and_recording_one(compared):
@@ -80,6 +83,6 @@ def test_no_cell_of_the_table_of_answers_is_a_formula(compared):
 def test_a_label_is_plain_text_in_the_figures(compared):
     figures = {path.stem: ElementTree.parse(path).getroot() for path in compared.glob("figures/*.svg")}
 
-    assert figures.keys() == {"strength", "fluency", "roc", "layers", "losses"}
+    assert figures.keys() == {"good", "strength", "fluency", "roc", "layers", "losses"}
     assert f"{COLD}, factual prompts" in set(figures["strength"].itertext())
     assert any(text.startswith(WARM[:20]) for text in figures["fluency"].itertext())

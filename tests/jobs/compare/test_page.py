@@ -47,9 +47,21 @@ def test_the_page_stands_alone_and_fits_the_screen(page, width):
     page.refresh()
 
     assert texts(page, "h2")[0] == "Verdict"
-    assert page.execute_script("return [...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
+    assert page.execute_script("return [...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
     assert page.execute_script("return document.documentElement.scrollWidth") <= width
     assert page.get_log("browser") == []
+
+
+def test_the_verdict_shows_the_first_test_prompts_unsteered_asked_and_steered(page, compared):
+    comparison, answers = read_json(compared), read_answers(compared)
+    verdict, prompts = comparison["verdicts"][0], comparison["protocol"]["prompts"][0]["test"][:3]
+    tested = (row for row in answers if (row["stage"], bare(row["label"])) == ("test", verdict["label"]))
+    by_case = {(bare(row["prompt"]), row["method"]): bare(row["answer"]) or "(no answer)" for row in tested}
+    methods = ("unsteered", "prompted", verdict["favoured"])
+
+    assert texts(page, "#verdict article:first-of-type h4") == prompts
+    shown = map(bare, texts(page, "#verdict article:first-of-type .examples p"))
+    assert list(shown) == [by_case[prompt, method] for prompt in prompts for method in methods]
 
 
 def test_labels_and_prompts_stay_text(page):

@@ -15,7 +15,7 @@ def test_run_with_activations_alone_trains_nothing_and_compares_three_classes(tm
     assert {row["method"] for row in comparison["best"]} == {"activation", "contrast"}
     assert [verdict["label"] for verdict in comparison["verdicts"]] == ["negative", "plain", "positive"]
     assert len(comparison["geometry"]["between_classes"]) == 2 * 3
-    assert {path.stem for path in run.glob("figures/*")} == {"strength", "fluency", "roc", "layers"}
+    assert {path.stem for path in run.glob("figures/*")} == {"good", "strength", "fluency", "roc", "layers"}
 
 
 def test_of_two_shards_the_last_to_end_compares(tmp_path, corpus_csv, model_dir, quick, stylevec):

@@ -4,7 +4,7 @@ import torch
 from jobs.settings.groups import EMBEDDING_MODEL
 from steering import InputError
 from steering.evaluation.encoders import load_embedder
-from steering.evaluation.judges import embedding_judge, label_weights, pretrained_judge
+from steering.evaluation.judges import embedding_judge, label_weights, ngram_judge, pretrained_judge
 from tests.tiny import SENTENCES
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -19,6 +19,12 @@ def embed():
 
 def test_the_embedding_judge_carries_its_labels_over_to_new_words(embed):
     assert embedding_judge(embed, SENTENCES).accuracy(REVIEWS) == 1
+
+
+def test_the_ngram_judge_goes_by_wording_even_inside_a_word():
+    verbs = ["walk", "sing", "know", "think", "read", "dream"]
+    judge = ngram_judge([(f"he {verb}{end}", label) for verb in verbs for end, label in (("eth", "old"), ("s", "new"))])
+    assert judge.accuracy([("she runneth", "old"), ("she runs", "new")]) == 1
 
 
 def test_an_answer_on_the_topic_is_more_relevant_whatever_shares_its_batch(embed):

@@ -25,10 +25,10 @@ def rows_for(lm, template=None):
     return [prompt_ids(lm, prompt, template) for prompt in PROMPTS], vectors[[0, 1, 0, 2, 1]]
 
 
-def one_at_a_time(lm, prompts, vectors):
+def one_at_a_time(lm, prompts, vectors, answer_only=False):
     answers = []
     for prompt, vector in zip(prompts, vectors, strict=True):
-        with adding(lm.model, LAYERS, vector):
+        with adding(lm.model, LAYERS, vector, answer_only=answer_only):
             answers += continue_rows(lm, [prompt], 12)
     return answers
 
@@ -54,6 +54,27 @@ def test_prompts_with_nothing_in_common_are_answered_too(kind):
     lm = tiny_lm(kind)
     prompts, vectors = rows_for(lm, template="none")
     assert Decoder(lm).answers(prompts, LAYERS, vectors, 12) == one_at_a_time(lm, prompts, vectors)
+
+
+@pytest.mark.parametrize("template", [None, "none"])
+@pytest.mark.parametrize("path", [PackedDecoder, GeneralDecoder, PlainDecoder])
+def test_every_path_can_steer_only_the_answer(lm, path, template):
+    prompts, vectors = rows_for(lm, template)
+    prompts[2] = prompts[1][: len(prompts[1]) - 3]  # its steered last token is an unsteered one of the longer row
+    decoder = Decoder(lm)
+    decoder.path = path(lm)
+
+    answers = decoder.answers(prompts, LAYERS, vectors, 12, answer_only=True)
+
+    assert answers == one_at_a_time(lm, prompts, vectors, answer_only=True) != one_at_a_time(lm, prompts, vectors)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_row_stops_once_it_has_said_enough(kind):
+    lm = tiny_lm(kind)
+    prompts, vectors = rows_for(lm)
+    answers = Decoder(lm).answers(prompts, LAYERS, vectors, 12, is_enough=lambda row, tokens: len(tokens) > row)
+    assert answers == [whole[: row + 1] for row, whole in enumerate(one_at_a_time(lm, prompts, vectors))]
 
 
 @pytest.mark.parametrize("path", [PackedDecoder, GeneralDecoder, PlainDecoder])

@@ -1,0 +1,61 @@
+"""Short questions with checkable answers, which show whether a steered model still knows what it knew."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from steering.evaluation.prompt_sets import shuffled
+
+BUNDLED = Path(__file__).with_name("facts.tsv")
+NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
+
+_DENIAL = re.compile(r"(\bnot|n't|\bnever|\bno longer)( (a|an|the|in|on|called|actually|really))* $")
+
+
+@dataclass(frozen=True)
+class Fact:
+    question: str
+    answers: tuple[str, ...]  # any one of them is right
+
+    @classmethod
+    def of(cls, question: str, answers: str) -> Self:
+        """`answers` has a bar between alternatives."""
+        return cls(question, tuple(filter(None, map(str.strip, answers.split("|")))))
+
+    def is_stated_in(self, text: str, *, is_whole: bool = True) -> bool:
+        """Whether an answer stands in `text` as whole words, and is not denied. An unfinished text may end mid-word."""
+        text, wanted = _plain(text), "|".join(re.escape(_plain(answer)) for answer in self.answers)
+        # Only Latin letters and digits bound a word: other scripts inflect, or write no spaces.
+        pattern = rf"(?<![a-z0-9])(?<!\d[.,])(?:{wanted})(?:e?s)?(?![a-z0-9]|[.,]\d)"
+        return any(
+            (is_whole or len(text) > found.end() + 1) and not _DENIAL.search(text[: found.start()])
+            for found in re.finditer(pattern, text)
+        )
+
+
+@dataclass(frozen=True)
+class FactSet:
+    """Half of the questions bound the sweep, and the others test its choice."""
+
+    sweep: list[Fact]
+    test: list[Fact]
+
+
+def fact_set(facts: Sequence[Fact] = ()) -> FactSet:
+    """By default, of the bundled questions. A question that comes twice has the answers of both."""
+    answers: dict[str, dict[str, None]] = {}
+    for fact in facts or (Fact.of(*line.split("\t")) for line in BUNDLED.read_text("utf-8").splitlines()[1:]):
+        answers.setdefault(fact.question, {}).update(dict.fromkeys(fact.answers))
+    mixed = [Fact(question, tuple(answers[question])) for question in shuffled(answers)]
+    return FactSet(sweep=mixed[::2], test=mixed[1::2] or mixed)
+
+
+def _plain(text: str) -> str:
+    """Without case, accents, emphasis or thousands separators, and with small numbers as digits."""
+    text = "".join(char for char in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(char))
+    text = re.sub(r'[*"]|(?<=\d),(?=\d{3}\b)', "", text.replace("\u2019", "'"))
+    text = re.sub(rf"(?<!ty-)\b({'|'.join(NUMBERS)})\b", lambda word: str(NUMBERS.index(word[0])), text)
+    return " ".join(text.split())

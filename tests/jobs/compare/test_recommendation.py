@@ -1,0 +1,88 @@
+"""What the comparison tells `generate` and `export`."""
+
+import csv
+import json
+
+import pytest
+
+import steering
+from jobs import api
+from steering import StyleVector
+from steering.evaluation.facts import Fact, fact_set
+from tests.jobs.compare.conftest import WARM, read_answers, read_json
+
+
+def recommendation(run, method="trained"):
+    [row] = [row for row in read_json(run)["best"] if (row["method"], row["label"]) == (method, WARM)]
+    return row
+
+
+def test_shares_are_the_same_size_for_every_vector(run, quick, stylevec):
+    stylevec("compare", run, *quick, "--strengths", "10%, 5 %")
+    comparison = read_json(run)
+    rows = [row for row in comparison["sweep"] if row["strength"]]
+    assert {round(row["residual_share"], 3) for row in rows} == {0.05, 0.1}
+    assert len({row["strength"] for row in rows}) > 2
+    assert (comparison["protocol"]["strengths"], comparison["protocol"]["shares"]) == (None, [0.05, 0.1])
+
+
+def test_no_usable_strength_replaces_an_earlier_recommendation_everywhere(run, quick, stylevec, tmp_path):
+    stylevec("compare", run, *quick, "--strengths", "0.01%")
+    assert StyleVector.load(file := run / recommendation(run)["file"]).strength == recommendation(run)["strength"]
+
+    outcome = stylevec("compare", run, *quick, "--strengths", "2000%")
+    stylevec("aggregate", run)
+
+    assert [verdict["usable"] for verdict in read_json(run)["verdicts"]] == [False, False]
+    assert "no usable strength" in outcome.out
+    assert "Use " not in outcome.out
+    assert "stylevec generate" not in outcome.out + (run / "report.html").read_text()
+    assert "strength" not in StyleVector.load(file).metadata
+    assert "no usable strength" in stylevec("generate", "hi", "--vector", file, "--max-new-tokens", 1).err
+    assert "no usable" not in stylevec("generate", "hi", "--vector", file, "--strength", 1, "--max-new-tokens", 1).err
+    exported = stylevec("export", run, "--label", WARM, "--gguf", tmp_path / "out.gguf")
+    assert "no usable strength" in exported.err
+    assert exported.out.strip().endswith("out.gguf:STRENGTH")
+    table = api.results(run)
+    assert not table["favoured"].any()
+    assert not table["usable"].any()
+
+
+def test_a_strength_that_loses_facts_on_the_test_is_not_recommended(run, model_dir, quick, tmp_path):
+    """The random model knows only test questions, whose answers are whatever it says unsteered."""
+    lm, facts = steering.load(model_dir, device="cpu"), fact_set([Fact.of(f"what is {n}", "?") for n in range(40)])
+    said = {fact.question: steering.generate(lm, fact.question, max_new_tokens=5).strip() for fact in facts.test}
+    known = {question: answer for question, answer in said.items() if answer.isprintable() and "|" not in answer}
+    rows = [(fact.question, known.get(fact.question, "never said")) for fact in facts.sweep + facts.test]
+    with (file := tmp_path / "facts.csv").open("w", newline="", encoding="utf-8") as table:
+        csv.writer(table).writerows([("question", "answer"), *rows])
+
+    comparison = api.compare(run, prompts=quick[1], embedding_model=model_dir, max_new_tokens=5, facts=file)
+
+    assert {own.fact.question for own in comparison.fact_answers} == known.keys() != set()
+    lost = {own.setting for own in comparison.fact_answers if not own.is_right}
+    assert lost & {(row.method, row.label, strength) for row in comparison.best for strength in row.rejected}
+    kept = {(row.method, row.label): row.facts_kept for row in comparison.results}
+    for row in (row for row in comparison.best if row.within_budget and not row.same_as):
+        assert kept[row.method, row.label] >= 0.9
+        assert all(row.strength < rejected for rejected in row.rejected)
+
+
+@pytest.mark.parametrize("answer_only", [True, False])
+def test_generate_steers_as_the_comparison_did(run, quick, stylevec, tmp_path, answer_only):
+    style = StyleVector.load(file := run / recommendation(run)["file"])
+    style.recommending(7, answer_only=not answer_only).save(file)
+    stylevec("compare", run, *quick, "--strengths", "0.001,1.5", *["--answer-only"] * answer_only)
+    rows = [
+        row for row in read_answers(run) if (row["method"], row["label"], row["strength"]) == ("trained", WARM, "1.5")
+    ]
+    (prompts := tmp_path / "prompts.txt").write_text("\n".join(row["prompt"].lstrip("'") for row in rows))
+
+    def generated(*flags):
+        out = stylevec(
+            "generate", "--prompts", prompts, "--vector", file, "--strength", 1.5, "--max-new-tokens", 5, *flags
+        ).out
+        return [json.loads(line)["answer"].replace("\0", "\ufffd") for line in out.splitlines()]
+
+    assert generated() == [row["answer"] for row in rows]
+    assert generated() != generated("--no-answer-only" if answer_only else "--answer-only")

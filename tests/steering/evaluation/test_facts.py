@@ -1,0 +1,46 @@
+import pytest
+
+from steering.evaluation.facts import Fact, fact_set
+from steering.evaluation.prompt_sets import prompt_sets
+
+
+@pytest.mark.parametrize(
+    ("answers", "text", "is_right"),
+    [
+        ("Paris", "It is **PARIS**.", True),
+        ("Paris", "A Parisian would know.", False),
+        ("Paris", "The capital is not Paris, sadly.", False),
+        ("Nile", "It isn\u2019t the Nile.", False),
+        ("Nile", "It is not the Congo but the Nile.", True),
+        ("Holland | Netherlands", "the Netherlands", True),
+        ("bee", "Bees make it.", True),
+        ("Bogota", "Bogotá", True),
+        ("7", "There are seven.", True),
+        ("seven", "7 days", True),
+        ("7", "17, 7.5, 0.7 or twenty-seven", False),
+        ("1000", "It has 1,000 metres.", True),
+        ("C++", "It is C++.", True),
+        ("a.c", "abc", False),
+        ("北京", "中国的首都是北京市。", True),
+    ],
+)
+def test_an_answer_is_found_as_whole_words_that_are_not_denied(answers, text, is_right):
+    assert Fact.of("?", answers).is_stated_in(text) is is_right
+
+
+@pytest.mark.parametrize(("text", "is_enough"), [("It is 7", False), ("It is 7.", False), ("It is 7 days", True)])
+def test_an_unfinished_text_may_yet_turn_into_another_word(text, is_enough):
+    assert Fact.of("?", "7").is_stated_in(text, is_whole=False) is is_enough
+
+
+def test_the_bundled_questions_come_in_two_halves_and_give_no_answer_away():
+    facts = fact_set()
+    questions = [fact.question for fact in facts.sweep + facts.test]
+    assert min(len(facts.sweep), len(facts.test)) >= 40
+    assert len(set(questions)) == len(questions)
+    assert not set(questions) & {prompt for own in prompt_sets() for prompt in own.sweep + own.test}
+    assert not [fact for fact in facts.sweep + facts.test if fact.is_stated_in(fact.question)]
+
+
+def test_a_repeated_question_has_both_answers():
+    assert fact_set([Fact.of("Where?", "here"), Fact.of("Where?", "there")]).test == [Fact("Where?", ("here", "there"))]
