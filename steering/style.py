@@ -38,20 +38,6 @@ class StyleVector(LabelledVector):
         """False if `stylevec compare` found no usable strength."""
         return self.metadata.get("usable") != "false"
 
-    @property
-    def is_compared(self) -> bool:
-        return "strength" in self.metadata or not self.usable
-
-    def recommending(self, strength: float | None, *, answer_only: bool) -> Self:
-        """A copy with a comparison's finding in place of any earlier one. None stands for no usable strength."""
-        others = {key: text for key, text in self.metadata.items() if key not in ("strength", "answer_only", "usable")}
-        found = as_metadata(strength=strength, answer_only=answer_only or None) if strength else {"usable": "false"}
-        return replace(self, metadata={**others, **found})
-
-    def share_of(self, residual_rms: Sequence[float]) -> float:
-        """The vector's length over the residual's, averaged over the layers, from the residual's RMS at each."""
-        return round(float((self.vector.square().mean(dim=-1).sqrt() / torch.tensor(residual_rms)).mean()), 4)
-
     def __mul__(self, factor: float) -> Self:
         return self._derived(f"{factor:g} * {_grouped(self.label)}", self.layers, factor * self.vector)
 
@@ -118,6 +104,22 @@ class StyleVector(LabelledVector):
         if version > FORMAT:
             raise InputError(f"{path} has format {version}, and this stylevec reads up to {FORMAT}. Upgrade stylevec.")
         return cls(**names, layers=layers, vector=vector, metadata=metadata)
+
+
+def is_compared(style: StyleVector) -> bool:
+    return "strength" in style.metadata or not style.usable
+
+
+def recommending(style: StyleVector, strength: float | None, *, answer_only: bool) -> StyleVector:
+    """A copy with a comparison's finding in place of any earlier one. None stands for no usable strength."""
+    others = {key: text for key, text in style.metadata.items() if key not in ("strength", "answer_only", "usable")}
+    found = as_metadata(strength=strength, answer_only=answer_only or None) if strength else {"usable": "false"}
+    return replace(style, metadata={**others, **found})
+
+
+def residual_share(style: StyleVector, residual_rms: Sequence[float]) -> float:
+    """The vector's length over the residual's, averaged over the layers, from the residual's RMS at each."""
+    return round(float((style.vector.square().mean(dim=-1).sqrt() / torch.tensor(residual_rms)).mean()), 4)
 
 
 def _grouped(label: object) -> str:

@@ -15,7 +15,7 @@ from steering.evaluation.baselines import CONTRAST, contrast_vectors
 from steering.evaluation.evaluate import Entry
 from steering.model.language_model import LanguageModel
 from steering.model.start import residual_rms
-from steering.style import StyleVector, as_metadata
+from steering.style import StyleVector, as_metadata, residual_share
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def stored_candidates(run: Run, others: Mapping[str, Run], labels: Sequence[str]
 def file_candidate(name: str, files: Files, run: Run, lm: LanguageModel) -> Candidate:
     styles = {}
     for label, (_, style) in files.items():
-        share = style.share_of(residual_rms(lm, style.layers))
+        share = residual_share(style, residual_rms(lm, style.layers))
         facts = {"count": "0", "complete": "true", **style.metadata, **as_metadata(residual_share=share)}
         styles[label] = replace(style, label=label, metadata=facts)
     return Candidate(name, run, styles, None, Cost(name), {label: path for label, (path, _) in files.items()})
@@ -74,7 +74,7 @@ def contrast_candidate(run: Run, lm: LanguageModel, texts: dict[str, str]) -> Ca
     manifest, began = run.manifest, time.monotonic()
     styles = contrast_vectors(lm, texts, manifest.layers, manifest.start_ids)
     for label, style in styles.items():
-        share = style.share_of(manifest.residual_rms)
+        share = residual_share(style, manifest.residual_rms)
         facts = as_metadata(complete=True, revision=manifest.revision, residual_share=share, pooling="last")
         styles[label] = replace(style, model=manifest.model, metadata={**style.metadata, **facts})
     tokens = sum(map(len, lm.encode(list(texts.values()))))

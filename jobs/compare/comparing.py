@@ -29,7 +29,7 @@ from steering.evaluation.encoders import load_embedder
 from steering.evaluation.evaluate import evaluate
 from steering.evaluation.geometry import is_same
 from steering.model.language_model import LanguageModel
-from steering.style import StyleVector
+from steering.style import StyleVector, recommending
 
 log = logging.getLogger(__name__)
 
@@ -105,4 +105,4 @@ def _store_recommendations(run: Run, candidates: Sequence[Candidate], comparison
             # The file is read again, since `aggregate` may have replaced the vector meanwhile.
             if not candidate.method or (path.exists() and is_same(StyleVector.load(path), style)):
                 strength = row.strength if row.within_budget else None
-                style.recommending(strength, answer_only=comparison.protocol.answer_only).save(path)
+                recommending(style, strength, answer_only=comparison.protocol.answer_only).save(path)

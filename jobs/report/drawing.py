@@ -25,6 +25,7 @@ COLOURS = {
 }
 SPARE_COLOURS = ("#56b4e9", "#6a3d9a", "#8c6d31")
 PANEL_INCHES = (4.6, 3.0)
+MOST_INCHES = 10.5  # across, or else the page would shrink the text
 LOOK: dict = {
     "svg.fonttype": "none",  # text stays text, in any script
     "svg.hashsalt": "stylevec",
@@ -78,7 +79,7 @@ def svg(panels: Sequence[Panel], columns: int) -> bytes:
             legend |= {name: handle for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)}
         across = max(1, 46 * columns // (max(map(len, legend), default=0) + 5))
         lines = math.ceil(len(legend) / across)
-        figure.set_size_inches(PANEL_INCHES[0] * columns, PANEL_INCHES[1] * rows + 0.22 * lines)
+        figure.set_size_inches(min(PANEL_INCHES[0] * columns, MOST_INCHES), PANEL_INCHES[1] * rows + 0.22 * lines)
         if legend:
             figure.legend(legend.values(), legend, loc="outside upper center", ncols=math.ceil(len(legend) / lines))
         figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})

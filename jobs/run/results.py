@@ -19,6 +19,7 @@ from jobs.run.tally import tally
 from jobs.settings import Stage
 from steering.errors import InputError
 from steering.files import explaining_file_errors
+from steering.style import is_compared
 
 log = logging.getLogger(__name__)
 
@@ -175,7 +176,7 @@ def _rows(run: Run, comparison: dict[str, Any], folder: Path) -> Iterator[dict[s
                 }
                 row |= {"file": file, **{name: text and _number(text) for name, text in facts.items()}}
             # The scores are not those of a vector that was made since the comparison.
-            is_scored = style.is_compared if style else method not in stages
+            is_scored = is_compared(style) if style else method not in stages
             yield row | (scores.get((method, label), {}) if is_scored else {})
 
 

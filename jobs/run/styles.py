@@ -14,7 +14,7 @@ from jobs.run.tally import tally
 from jobs.run.warnings import warn_of_yield
 from jobs.settings import Stage
 from steering.errors import InputError
-from steering.style import StyleVector, as_metadata
+from steering.style import StyleVector, as_metadata, residual_share
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +94,11 @@ def _write(run: Run, method: Method) -> bool:
     )
     run.identity.require_current()
     for label, style in styles.items():
-        metadata = {**style.metadata, **facts, **as_metadata(residual_share=style.share_of(manifest.residual_rms))}
+        metadata = {
+            **style.metadata,
+            **facts,
+            **as_metadata(residual_share=residual_share(style, manifest.residual_rms)),
+        }
         _save(replace(style, metadata=metadata), old.get(label), style_path(run.path, method.name, label))
     for label in old.keys() - styles.keys():
         style_path(run.path, method.name, label).unlink(missing_ok=True)

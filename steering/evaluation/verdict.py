@@ -112,9 +112,9 @@ def _unusable(choices: Mapping[str, Recommendation], favoured: Recommendation) -
 def _against_asking(ranking: _Ranking, usable: Sequence[str], favoured: Recommendation) -> Iterator[str]:
     leads = {name: ranking.between[name, PROMPTED] for name in usable}
     if favoured.within_budget and (lead := leads[favoured.method]).low > 0:
-        yield f"It is clear that {favoured.method} beats asking in the prompt ({_amount(lead)})."
+        yield f"The {favoured.method} vector clearly beats asking in the prompt ({_amount(lead)})."
     if behind := [f"{name} ({_amount(lead)})" for name, lead in leads.items() if lead.mean < 0]:
-        yield f"Asking in the prompt gives more good answers than {_listed(behind)}."
+        yield f"Against asking in the prompt, {_listed(behind)} gave fewer good answers."
 
 
 def _refusals(swept: Sequence[Result]) -> Iterator[str]:

@@ -54,6 +54,7 @@ def _favoured(run: Path, label: str | None) -> Path:
     from jobs.run.manifest import Manifest
     from jobs.run.methods import METHODS
     from jobs.run.styles import read_styles, style_path
+    from steering.style import is_compared
 
     Manifest.read(run)
     styles = read_styles(run)
@@ -66,7 +67,7 @@ def _favoured(run: Path, label: str | None) -> Path:
         )
 
     style = styles.get(read_favoured(run).get(own, ""), {}).get(own)
-    if style and style.is_compared:  # or else it was made since the comparison
+    if style and is_compared(style):  # or else it was made since the comparison
         return style_path(run, style.method, own)
     method = next(method for method in (*METHODS, *styles) if own in styles.get(method, {}))
     log.warning("No comparison favours a method for these vectors, so `%s` is taken. See `stylevec compare`.", method)

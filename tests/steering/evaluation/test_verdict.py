@@ -34,7 +34,7 @@ def judged(good, unusable=(), second=None, prompts=40, refusals=0.0):
 def test_a_winner_is_clearly_above_all_others_prompt_by_prompt():
     own = judged({"trained": 0.8, "activation": 0.6})
     assert (own.winner, own.usable, own.judges_agree) == ("trained", True, True)
-    assert "trained beats asking in the prompt (+0.50" in own.text
+    assert "trained vector clearly beats asking in the prompt (+0.50" in own.text
 
 
 def test_it_says_when_the_prompts_are_too_few_and_when_two_are_truly_level():
@@ -51,7 +51,7 @@ def test_of_two_level_vectors_the_more_fluent_is_favoured():
 def test_asking_can_win_while_a_file_is_still_named():
     own = judged({"trained": 0.5, "activation": 0.4, "prompted": 0.9})
     assert (own.winner, own.favoured) == ("prompted", "trained")
-    assert "Asking in the prompt gives more good answers than trained (-0.40" in own.text
+    assert "Against asking in the prompt, trained (-0.40" in own.text
 
 
 def test_a_vector_with_no_usable_strength_does_not_win():
