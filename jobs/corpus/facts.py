@@ -1,5 +1,6 @@
 """A user's questions of fact: a table with a question and its answer in each row."""
 
+import unicodedata
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -26,7 +27,7 @@ def read_facts(file: Path) -> list[tuple[str, str]]:
         for place, question, answers in source.records:
             if not answers.replace("|", "").strip():
                 raise InputError(f"A row has no answer: {source.at(place)}. {CURE}")
-            facts.append((question, answers))
+            facts.append((unicodedata.normalize("NFC", question), answers))
     if not facts:
         raise InputError(f"{file} holds no question with an answer. {CURE}")
     return facts

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -30,7 +31,7 @@ def read_prompts(file: Path) -> list[str]:
     cure = "--prompts takes a file with a prompt a line, or a table with a column `prompt`."
     if not file.exists() or file.is_dir():
         raise InputError(f"Cannot read prompts from {file}. {cure}")
-    if not (prompts := [prompt.strip() for prompt in _prompts(file) if prompt.strip()]):
+    if not (prompts := [unicodedata.normalize("NFC", own.strip()) for own in _prompts(file) if own.strip()]):
         raise InputError(f"{file} holds no prompt. {cure}")
     return prompts
 

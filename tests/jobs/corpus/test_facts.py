@@ -16,6 +16,7 @@ TABS = "".join(f"{question}\t{answer}\n" for question, answer in FACTS)
         ("excel.csv", CSV, "utf-8-sig"),
         ("excel.csv", CSV, "cp1252"),
         ("typed.txt", TABS, "utf-8"),
+        ("decomposed.txt", TABS.replace("á", "a\u0301"), "utf-8"),
         ("unicode.txt", "question\tanswer\n" + TABS, "utf-16"),
         ("turned.csv", "answers;id;prompt\n" + "".join(f"{a};1;{q}\n" for q, a in FACTS), "utf-8"),
         ("lines.jsonl", "\n".join(json.dumps({"answer": a, "question": q}) for q, a in FACTS), "utf-8"),

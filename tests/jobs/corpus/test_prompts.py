@@ -38,3 +38,8 @@ def test_a_table_with_no_column_of_prompts_is_refused():
 def test_a_file_without_prompts_is_refused(content):
     with pytest.raises(InputError, match=r"bad\.txt"):
         prompts_by_name([Path(write("mine/bad.txt", content)).parent])
+
+
+def test_an_accent_typed_as_two_characters_is_one(tmp_path):
+    (tmp_path / "prompts.txt").write_text("Describe the cafe\u0301.", "utf-8")
+    assert read_prompts(tmp_path / "prompts.txt") == ["Describe the café."]
