@@ -5,7 +5,7 @@ They log to the `jobs` logger, show progress on standard error, and raise `Input
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
@@ -54,14 +54,20 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+def _listed(value: Any) -> Any:
+    """Each run of a grid reads the keywords again, and would find an iterator spent."""
+    return list(value) if isinstance(value, Iterator) else value
+
+
 def _command(kind: type[Settings]) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Give a function the errors that all share, and its settings' names and help for `help()` and completion."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @wraps(function)
         def command(*args: P.args, **kwargs: P.kwargs) -> T:
+            keywords = {name: _listed(value) for name, value in kwargs.items()}
             with calling_own_handler(), explaining_file_errors():
-                return function(*args, **kwargs)
+                return function(*map(_listed, args), **keywords)
 
         signature, lines = inspect.signature(function), [f"    {name}: {f.help}" for name, f in kind.flags().items()]
         named = {name: own for name, own in signature.parameters.items() if own.kind != own.VAR_KEYWORD}
@@ -137,7 +143,7 @@ def results(folder: str | os.PathLike[str]) -> "pd.DataFrame":
     from jobs.run.results import results_table
 
     with explaining_file_errors():
-        return results_table(StatusSettings(run=Path(folder)).run)
+        return results_table(StatusSettings.of({"run": folder}).run)
 
 
 def _one_or_grid(kind: type[JobSettings], config: str | Path | None, /, **flags: Any) -> RunResult | list[RunResult]:

@@ -1,6 +1,5 @@
 """The run that `jobs.api` returns."""
 
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from jobs.run.folder import Run
@@ -23,24 +22,25 @@ class RunResult:
     """
 
     def __init__(self, run: Run, aggregated: bool, comparison: "Comparison | None" = None) -> None:
-        self._run, self.path, self.aggregated, self.comparison = run, run.path, aggregated, comparison
+        self.path, self.aggregated, self.comparison = run.path, aggregated, comparison
+        self._folder = run.path.absolute()  # a notebook may change its directory
 
     def __repr__(self) -> str:
         return f"RunResult({str(self.path)!r})"
 
     def __fspath__(self) -> str:
-        return str(self.path)
+        return str(self._folder)
 
-    @cached_property
+    @property
     def status(self) -> Status:
-        return status_of(self._run)
+        return status_of(Run.open(self._folder))
 
     @property
     def styles(self) -> dict[str, dict[str, "StyleVector"]]:
         """The style vectors, by method and then by label."""
         from jobs.run.styles import read_styles
 
-        return read_styles(self.path)
+        return read_styles(self._folder)
 
     def sentences(self, *, vectors: bool = False) -> "pd.DataFrame":
         """A row for each of the run's sentences, in sample order, with `id`, `text`, `label` and `tokens`.
@@ -52,4 +52,4 @@ class RunResult:
         """
         from jobs.run.tables import sentence_frame
 
-        return sentence_frame(self._run, vectors=vectors)
+        return sentence_frame(Run.open(self._folder), vectors=vectors)

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
 from typing import Any, TextIO
 
 from tqdm import tqdm
@@ -52,7 +53,11 @@ def standard_streams() -> Iterator[None]:
             raise ReaderGone
         raise InputError(f"Cannot write to standard output: {error.strerror}.")
 
-    with redirect_stdout(_Stream(sys.stdout, refuse)), redirect_stderr(_Stream(sys.stderr, lambda _: None)):
+    with (
+        Path(os.devnull).open("w") as nowhere,  # Python gives None for a stream that was closed before it started
+        redirect_stdout(_Stream(sys.stdout or nowhere, refuse)),
+        redirect_stderr(_Stream(sys.stderr or nowhere, lambda _: None)),
+    ):
         yield
 
 

@@ -16,9 +16,10 @@ from jobs.models import load_model
 from jobs.report.comparison import Comparison
 from jobs.report.files import write_answers, write_facts, write_json
 from jobs.report.html import write_report
-from jobs.run.folder import Run
-from jobs.run.same_model import require_present, require_same_numbers
-from jobs.run.styles import style_path
+from jobs.run.folder import COMPARING, Run
+from jobs.run.manifest import Manifest
+from jobs.run.same_model import require_present, require_same_numbers, with_model_of
+from jobs.run.styles import aggregate, style_path
 from jobs.run.tally import tally
 from jobs.settings import ComparisonSettings, Stage
 from steering.errors import InputError
@@ -62,6 +63,7 @@ def compare_run(
     answerer.require_room(prompts + questions, protocol.ask.values())
     candidates.append(contrast_candidate(run, lm, protocol.contrast))
 
+    (run.path / COMPARING).touch()
     names = [candidate.name for candidate in candidates]
     log.info("Comparing %s on %s (%s)", ", ".join(names), lm.device, manifest.dtype)
     embed = load_embedder(settings.embedding_model, lm.device)
@@ -91,6 +93,10 @@ def compare_run(
     write_facts(run.path, comparison.fact_answers)
     write_json(run.path, comparison)
     write_report(run.path, comparison)
+    if (stored := Manifest.read(run.path)).model != manifest.model:
+        with_model_of(stored, manifest).write(run.path)
+        aggregate(run)  # the vectors name the model too
+    (run.path / COMPARING).unlink(missing_ok=True)
     for note in comparison.notes:
         log.warning("%s", note)
     return comparison

@@ -24,6 +24,7 @@ from trainer.recipes import VERSIONS
 
 ABANDONED_SECONDS = 3600
 COMPARISON_CACHE = "compare-cache.json"
+COMPARING = ".comparing"  # there from a comparison's start to its end
 
 
 class Run:

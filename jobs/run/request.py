@@ -3,16 +3,17 @@
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jobs.corpus import Corpus
+from jobs.corpus import Corpus, select
 from jobs.run import corpus_file, manifest
 from jobs.run.fingerprint import fingerprint
 from jobs.run.folder import Run
 from jobs.run.manifest import Manifest
 from jobs.run.resuming import merged, reconciled
-from jobs.run.same_model import fingerprint_of, located
+from jobs.run.same_model import fingerprint_of, located, with_model_of
 from jobs.settings import DEFAULT_MODEL, JobSettings, Stage
 from jobs.wording import printable
 from steering.errors import InputError
@@ -122,9 +123,7 @@ class Request:
         """Store the extensions. The file is read again, since another job may have extended it meanwhile."""
         assert self.run
         stored, own = self.run.as_stored().manifest, self.run.manifest
-        wished = merged(stored, own)
-        if self.is_moved:
-            wished = replace(wished, model=own.model, revision=own.revision, revision_name=own.revision_name)
+        wished = merged(with_model_of(stored, own) if self.is_moved else stored, own)
         if wished != stored:
             wished.write(self.path)
 
@@ -152,6 +151,12 @@ class Request:
             max_sentence_tokens=MAX_SENTENCE_TOKENS,
         )
 
+    def _available(self, stored: Manifest) -> int:
+        """From DATA where it was read, since the run's copy may be what needs mending."""
+        if not self.corpus:
+            return len(Run(self.path, stored).available)
+        return len(select(self.corpus.rows, seed=stored.seed, limit=None, max_chars=stored.max_chars))
+
     def _applied_to(self, stored: Manifest) -> Manifest:
         if self.corpus and (digest := corpus_file.digest(self.corpus.rows)) != stored.corpus:
             raise InputError(
@@ -159,7 +164,7 @@ class Request:
                 f"{_named(self.sources)} has other rows (digest {digest[:8]}). Leave DATA out to resume with the "
                 "run's own copy, or give another --out."
             )
-        wished = reconciled(stored, self.settings, lambda: len(Run(self.path, stored).available))
+        wished = reconciled(stored, self.settings, partial(self._available, stored))
         if Stage.TRAINING in self.settings.stages:
             if not (recipe := VERSIONS.get((wished.recipe, wished.recipe_version))):
                 raise InputError(

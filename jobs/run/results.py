@@ -1,6 +1,5 @@
 """One table for a folder of runs: a row for each run, method and class."""
 
-import json
 import logging
 import os
 from collections.abc import Iterator
@@ -11,7 +10,8 @@ from typing import Any
 import pandas as pd
 
 from jobs.run import manifest
-from jobs.run.folder import COMPARISON_CACHE, Run
+from jobs.run.compared import ANSWER_SCORES, SCORES, read_comparison
+from jobs.run.folder import COMPARING, COMPARISON_CACHE, Run
 from jobs.run.grid_file import read_grid
 from jobs.run.methods import methods_of
 from jobs.run.styles import read_styles, style_path
@@ -37,9 +37,9 @@ STORED_SETTINGS = (
     "pooling",
     "activation_limit",
 )
-COMPARISON_SETTINGS = ("strengths", "max_new_tokens", "system", "prompt_template", "embedding_model")
-SCORES = ("strength", "style", "low", "high", "perplexity", "distinct_pairs", "relevance")
-ANSWER_SCORES = ("good", "good_low", "good_high", "facts_kept")  # which a comparison of the first release lacks
+# A grid's own words show these best. Any other may have been changed since, so the run's value is shown.
+AS_TYPED = ("model", "revision", "dtype", "data", "prompts", "facts", "classes", "judge", "ask", "contrast")
+LISTS = ("layers", "strengths")
 COUNTS = ("total", "done", "kept", "sentences")
 COLUMNS = (
     "status",
@@ -71,11 +71,12 @@ def results_table(folder: Path) -> pd.DataFrame:
         raise InputError(f"There is no run in {folder}. Name a grid's --out, or any folder with runs in it.")
     headers = {key.replace("-", "_"): key for run in runs.values() for key in run.grid}
     for run in runs.values():
-        run.settings |= {
-            key.replace("-", "_"): text if key == "layers" else _number(text) for key, text in run.grid.items()
-        }
+        typed = {key.replace("-", "_"): text if key in LISTS else _number(text) for key, text in run.grid.items()}
+        run.settings = typed | run.settings | {name: text for name, text in typed.items() if name in AS_TYPED}
     names = dict.fromkeys([*headers, *(name for run in runs.values() for name in run.settings)])
     varied = [name for name in names if len({run.settings[name] for run in runs.values() if name in run.settings}) > 1]
+    if {"data", "classes"} & set(varied):  # the digest is for runs that nothing else tells apart
+        varied = [name for name in varied if name != "corpus"]
     rows = [
         {"run": name, **{headers.get(own, own): run.settings.get(own) for own in varied}, **row}
         for name, run in runs.items()
@@ -93,7 +94,10 @@ def _runs_in(folder: Path) -> dict[Path, dict[str, str]]:
         if manifest.NAME in files:
             found.setdefault(Path(root), {})
         else:
-            found |= {Path(root, name): values for name, values in read_grid(Path(root)).items()}
+            try:
+                found |= {Path(root, name): values for name, values in read_grid(Path(root)).items()}
+            except InputError as error:
+                log.warning("%s", error)
         if manifest.NAME in files or (real := os.path.realpath(root)) in seen:
             folders.clear()
         else:
@@ -107,46 +111,19 @@ def _read(path: Path, folder: Path, grid: dict[str, str]) -> _Found:
     try:
         with explaining_file_errors():
             run = Run.open(path)
-            comparison = _comparison(run)
+            comparison = read_comparison(run)
             return _Found(grid, _settings(run, comparison), list(_rows(run, comparison, folder)))
     except InputError as error:
         log.warning("%s", error)
         return _Found(grid, rows=[{"status": "unreadable"}])
 
 
-def _comparison(run: Run) -> dict[str, Any]:
-    """Its settings, and its scores on the prompts that decide, by method and label."""
-    if not (path := run.path / "compare.json").exists():
-        return {}
-    try:
-        values = json.loads(path.read_bytes())
-        protocol, verdicts = values["protocol"], [own for own in values["verdicts"] if own.get("usable", True)]
-        favoured = {(own["favoured"], own["label"]) for own in verdicts}
-        usable = {(row["method"], row["label"]): row["within_budget"] for row in values["best"]}
-        scores = {
-            (key := (row["method"], row["label"])): {
-                **{name: row[name] for name in SCORES},
-                **{name: row.get(name) for name in ANSWER_SCORES},
-                "usable": usable.get(key),
-                "favoured": key in favoured,
-            }
-            for row in values["results"]
-            if row["kind"] == protocol["prompts"][0]["kind"]
-        }
-        for row in (row for row in values["best"] if row["same_as"]):  # equal vectors were swept once
-            scores[row["method"], row["label"]] = {**scores[row["same_as"], row["label"]], "favoured": False}
-        settings = {name: protocol[name] for name in COMPARISON_SETTINGS}
-        settings |= {"shares": protocol.get("shares"), "answer_only": protocol.get("answer_only", False)}
-        return {"scores": scores, "settings": settings | {"judge": " ".join(own["name"] for own in values["judges"])}}
-    except (ValueError, KeyError, TypeError, IndexError) as error:
-        raise InputError(f"{path} is damaged. Run `stylevec compare` again, which reuses its answers.") from error
-
-
 def _settings(run: Run, comparison: dict[str, Any]) -> dict[str, Any]:
     own = run.manifest
     values = {name: getattr(own, name) for name in STORED_SETTINGS} | {"max_loss": own.loss_filter}
     begun = {name: value for name, value in values.items() if value or name not in ("max_loss", "max_steps", "pooling")}
-    begun |= {"data": " ".join(own.sources), **comparison.get("settings", {})}
+    begun |= {"data": " ".join(own.sources), "classes": _labels(run), "corpus": own.corpus[:8]}
+    begun |= comparison.get("settings", {})
     return {name: ",".join(map(str, x)) if isinstance(x, list) else x for name, x in begun.items()}
 
 
@@ -154,13 +131,16 @@ def _rows(run: Run, comparison: dict[str, Any], folder: Path) -> Iterator[dict[s
     tallies = {stage: tally(run, stage) for stage in run.stages}
     styles, scores = read_styles(run.path), comparison.get("scores", {})
     stages = {method.name: method.needs[0] for method in methods_of(run)}
-    is_comparing = (run.path / COMPARISON_CACHE).exists() and not comparison
+    if not all(is_compared(style) for name, label in scores if (style := styles.get(name, {}).get(label))):
+        scores = {}  # a vector was made since the comparison
+    is_comparing = (run.path / COMPARING).exists() or ((run.path / COMPARISON_CACHE).exists() and not comparison)
     is_aggregated = all(
         own.metadata.get("complete") == "true" for name in stages for own in styles.get(name, {}).values()
     )
-    is_finished = styles and is_aggregated and not is_comparing and all(own.complete for own in tallies.values())
+    is_aggregated &= all(own.name in styles or len(own.rows(run)["label"].unique()) < 2 for own in methods_of(run))
+    is_finished = stages and is_aggregated and not is_comparing and all(own.complete for own in tallies.values())
     for method in dict.fromkeys([*stages, *styles, *(method for method, _ in scores)]):
-        for label in sorted(run.recording_selection["label"].unique().to_pylist()):
+        for label in _labels(run):
             row = {"status": "finished" if is_finished else "unfinished", "method": method, "label": label}
             if method in stages and (counts := tallies[stages[method]].classes.get(label)):
                 row |= {
@@ -175,9 +155,11 @@ def _rows(run: Run, comparison: dict[str, Any], folder: Path) -> Iterator[dict[s
                     "residual_share": style.metadata.get("residual_share"),
                 }
                 row |= {"file": file, **{name: text and _number(text) for name, text in facts.items()}}
-            # The scores are not those of a vector that was made since the comparison.
-            is_scored = is_compared(style) if style else method not in stages
-            yield row | (scores.get((method, label), {}) if is_scored else {})
+            yield row | (scores.get((method, label), {}) if style or method not in stages else {})
+
+
+def _labels(run: Run) -> list[str]:
+    return sorted(run.recording_selection["label"].unique().to_pylist())
 
 
 def _number(text: str) -> Any:

@@ -36,6 +36,10 @@ def located(manifest: Manifest, given: str | None, revision: str | None = None) 
     return replace(manifest, model=name, revision=cached_commit(name, revision), revision_name=revision)
 
 
+def with_model_of(stored: Manifest, moved: Manifest) -> Manifest:
+    return replace(stored, model=moved.model, revision=moved.revision, revision_name=moved.revision_name)
+
+
 def require_present(manifest: Manifest) -> None:
     if Path(manifest.model).is_absolute() and not Path(manifest.model).exists():
         raise InputError(f"The run's model is no longer in {manifest.model}. Name its new folder with --model.")

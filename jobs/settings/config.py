@@ -1,12 +1,14 @@
 """`--config FILE.toml`: settings kept in a file. Flags and keywords win over it."""
 
+import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jobs.settings.base import Flag, Settings
+from jobs.settings.base import Flag, Settings, flag_name
 from jobs.settings.commands import STAGE_SETTINGS, RunSettings
+from jobs.settings.values import with_home
 from steering.errors import InputError
 from steering.text_files import read_text
 
@@ -15,24 +17,38 @@ S = TypeVar("S", bound=Settings)
 # Of the commands that read no such file. A file may name them, to no effect.
 OTHER_FLAGS = """
     account array config dry_run folder gguf gpus gpus_per_node gres help json jsonl label max_requeues mem
-    nodes ntasks ntasks_per_node output partition prompt repetition_penalty run setup signal source strength temperature
-    time top_k top_p
+    no_answer_only nodes ntasks ntasks_per_node output partition prompt repetition_penalty run setup signal source
+    strength temperature time top_k top_p
 """.split()  # noqa: SIM905
 
 
 def settings_from(kind: type[S], config: str | Path | None = None, **given: Any) -> S:
-    if isinstance(data := given.get("data"), list | tuple) and not data:  # it must not stand for the bundled sample
-        raise InputError("The list of data is empty. Give files or (text, label) pairs, or leave it out.")
+    for name in ("data", "prompts"):  # an empty list must not stand for the bundled ones
+        if isinstance(value := given.get(name), list | tuple) and not value:
+            raise InputError(f"The list of {name} is empty. Put something in it, or leave it out.")
     given = {name: value for name, value in given.items() if value is not None or name not in kind.flags()}
-    return kind.of(without_skipped_stages(read_config(Path(config).expanduser(), kind) | given) if config else given)
+    if config is None:
+        return kind.of(given)
+    return kind.of(without_skipped_stages(read_config(config_path(config), kind, given) | given))
 
 
-def read_config(path: Path, kind: type[Settings]) -> dict[str, Any]:
+def config_path(config: object) -> Path:
+    if not isinstance(config, str | os.PathLike) or not config:
+        raise InputError(f"There is a bad value for config: {config!r} is not a path.")
+    return Path(with_home(os.fspath(config)))
+
+
+def read_config(path: Path, kind: type[Settings], given: Iterable[str] = ()) -> dict[str, Any]:
     """The file's checked values for this kind of settings. Other commands' keys are ignored, so one file serves all."""
-    flags, found = kind.flags(), {}
+    flags, found = {name: flag for name, flag in kind.flags().items() if flag.in_files}, {}
     for key, value in read_table(path).items():
         name = key.replace("-", "_")
-        if name in flags and flags[name].in_files:
+        if name == "grid" and isinstance(value, dict):
+            for own in {own.replace("-", "_") for own in value} & flags.keys() - set(given):
+                raise InputError(f"The grid in {path} varies {own}, so {kind.command} needs {flag_name(own)}.")
+        elif name == "vector" and isinstance(value, str) and "=" not in value:
+            continue  # `generate`'s flag of that name
+        elif name in flags:
             found[name] = checked_value(path, key, flags[name], value)
         elif name not in (*RunSettings.flags(), *OTHER_FLAGS, "grid"):
             raise InputError(f"{path} sets {key!r}, which is no flag. `stylevec run --help` lists the names.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from jobs.settings.commands import JobSettings, RunSettings
-from jobs.settings.config import checked_value, read_table, settings_from
+from jobs.settings.config import checked_value, config_path, read_table, settings_from
 from steering.errors import InputError
 
 S = TypeVar("S", bound=JobSettings)
@@ -28,8 +28,7 @@ class Cell(Generic[S]):
 
 def grid_from(kind: type[S], config: str | Path | None = None, **given: Any) -> list[Cell[S]]:
     """Empty without a grid. A flag that is given narrows its key to that one value."""
-    path = Path(config or "").expanduser()
-    if not config or (table := read_table(path).get("grid")) is None:
+    if config is None or (table := read_table(path := config_path(config)).get("grid")) is None:
         return []
     if not isinstance(table, dict) or not table:
         raise InputError(f"{path} has an empty grid. Under [grid], give lists such as seed = [0, 1].")

@@ -59,9 +59,19 @@ def resources(slurm: SlurmSettings, settings: JobSettings | CompareSettings) -> 
     return [*tasks, *_cores_and_memory(slurm, gpus, tasks), *(["--gpu-bind=none"] if is_bound else [])]
 
 
+def warn_of_unused_gpus(slurm: SlurmSettings, settings: JobSettings | CompareSettings) -> None:
+    gpus, device, workers = Gpus.asked_by(slurm), settings.device or "", getattr(settings, "workers", None)
+    if not gpus and device.startswith("cuda"):
+        log.warning("--device %s needs a GPU, and the job asks for none. Give --gpus-per-node N.", device)
+    elif gpus and device != "cuda" and (":" not in device or max(gpus.per_node, gpus.in_all) > 1):
+        log.warning("With --device %s, some of the job's GPUs will be idle. Leave the flag out.", device)
+    elif workers and gpus.per_node not in (0, workers) and not settings.device_map:
+        log.warning("A node has %s for %s.", counted(workers, "worker"), counted(gpus.per_node, "GPU"))
+
+
 def _has_own_tasks(slurm: SlurmSettings) -> bool:
     return bool(slurm.ntasks or slurm.ntasks_per_node) or any(
-        word.startswith(("--ntasks", "--tasks")) for word in slurm.passed_on
+        re.match(r"--n?tasks(-per-(node|gpu))?(=|$)", word) for word in slurm.passed_on
     )
 
 
@@ -79,6 +89,9 @@ def _tasks(slurm: SlurmSettings, settings: JobSettings | CompareSettings, gpus: 
         return [f"--ntasks={in_all or _nodes(slurm) * (each_node or gpus.per_node // gpus.per_task or 1)}"]
     if gpus.in_all and not each_node:
         return ["--ntasks-per-gpu=1"]
+    if each_node and gpus.in_all and not slurm.nodes:  # or else SLURM may spread the GPUs, and so multiply the tasks
+        nodes = 1 if settings.device_map else -(-gpus.in_all // each_node)
+        return [f"--nodes={nodes}", f"--ntasks-per-node={each_node}"]
     return [f"--ntasks-per-node={each_node or gpus.per_node or 1}"]
 
 

@@ -22,7 +22,7 @@ from jobs.slurm.directives import directives
 from jobs.slurm.disk import require_room
 from jobs.slurm.fetching import fetch_model
 from jobs.slurm.options import Array, SlurmSettings
-from jobs.slurm.resources import Gpus
+from jobs.slurm.resources import Gpus, warn_of_unused_gpus
 from jobs.work import slurm_client
 from jobs.work.zero3 import require_deepspeed
 from steering.errors import InputError
@@ -57,6 +57,8 @@ def submit(slurm: SlurmSettings, job: Submittable | Grid) -> str:
         fetch_model(name, revision, trust_remote_code=trust_remote_code)
     if isinstance(job, list):
         write_grid(job)
+        for own in runs:  # a run with a folder stays listed when a narrower grid is given
+            own.folder.mkdir(exist_ok=True)
     path = script.save(text, folder.absolute() / "slurm", runs[0].command)
     number = slurm_client.call("sbatch", "--parsable", str(path)).strip().partition(";")[0]
     following = shlex.join(["stylevec", "results" if isinstance(job, list) else "status", str(folder)])
@@ -69,6 +71,7 @@ def _runs(slurm: SlurmSettings, job: Submittable | Grid) -> tuple[Path, list[Sub
     runs: list[Submittable] = [cell.settings for cell in job] if isinstance(job, list) else [job]
     if Gpus.asked_by(slurm):
         runs = [replace(own, device="cuda") if own.device in (None, "auto") else own for own in runs]
+    warn_of_unused_gpus(slurm, runs[0])
     return grid_folder(job) if isinstance(job, list) else runs[0].folder, runs
 
 

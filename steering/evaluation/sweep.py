@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from steering.evaluation.baselines import PROMPTED, UNSTEERED
@@ -123,8 +122,6 @@ def _by_setting(settings: Sequence[Setting], answers: Sequence[Scored]) -> dict[
 
 
 def _joined(by_stage: Mapping[str, Mapping[Setting, list[Scored]]], final: Sequence[Setting]) -> list[Scored]:
-    rejected = (group for setting, group in by_stage[TEST].items() if setting not in final)
-    return [
-        *chain(*by_stage[SWEEP].values(), *(by_stage[TEST][setting] for setting in final)),
-        *(replace(answer, stage=REJECTED) for answer in chain(*rejected)),
-    ]
+    rejected = [answer for setting, group in by_stage[TEST].items() if setting not in final for answer in group]
+    kept = [*by_stage[SWEEP].values(), *(by_stage[TEST][setting] for setting in final)]
+    return [answer for group in kept for answer in group] + [replace(answer, stage=REJECTED) for answer in rejected]

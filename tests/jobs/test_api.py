@@ -1,5 +1,6 @@
 """`jobs.api`: the commands as functions."""
 
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,8 @@ import pytest
 import torch
 
 from jobs import api
+from jobs.settings import RunSettings
+from jobs.settings.config import settings_from
 from jobs.work.progress import Progress
 from jobs.work.signals import SIGNALS
 from steering import InputError
@@ -116,3 +119,46 @@ def test_ctrl_c_saves_and_is_then_a_keyboard_interrupt(small, monkeypatch):
 def test_it_works_outside_the_main_thread(small):
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(api.activations, SENTENCES, **small).result().status.activations.complete
+
+
+def test_a_returned_run_shows_the_folder_as_it_now_is(small, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = api.train(SENTENCES, **{**small, "out": "here", "limit": 4})
+    assert result.status.done == 4
+    api.train(out="here", limit=6)
+    monkeypatch.chdir("here")
+    assert result.status.done == len(result.sentences()) == 6 and "trained" in result.styles
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"data": iter(())}, "list of data is empty"),
+        ({"prompts": iter(())}, "list of prompts is empty"),
+        ({"config": 3}, "bad value for config"),
+        ({"config": "~nobody9/x.toml"}, "nobody9"),
+    ],
+)
+def test_a_keyword_that_names_nothing_is_refused(flags, message, small):
+    with pytest.raises(InputError, match=message):
+        api.run(**flags, **small)
+
+
+def test_a_settings_file_may_still_name_the_vector_of_generate(small, tmp_path):
+    (tmp_path / "run.toml").write_text("vector = 'a.safetensors'")
+    assert settings_from(RunSettings, tmp_path / "run.toml", **small).vector == ()
+
+
+def test_the_command_that_began_an_extended_run_mends_its_corpus(small):
+    api.train(SENTENCES[:8], **{**small, "limit": 8})
+    api.train(out=small["out"], limit=12)
+    (small["out"] / "corpus.parquet").write_bytes(b"")
+    assert api.train(SENTENCES[:8], **{**small, "limit": 8}).status.done == 8
+
+
+def test_compare_remembers_where_a_model_has_moved(small, model_dir, tmp_path):
+    first = shutil.copytree(model_dir, tmp_path / "first")
+    result = api.train(SENTENCES, **{**small, "model": first})
+    moved = str(first.rename(tmp_path / "moved"))
+    api.compare(result, model=moved, embedding_model=model_dir, strengths=[1], max_new_tokens=2)
+    assert result.status.model == result.styles["trained"]["positive"].model == moved

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import shutil
+import signal
 
 import pytest
 
@@ -12,6 +13,7 @@ from jobs.settings import RunSettings
 from jobs.settings.grid import grid_from
 from steering import InputError
 from tests.jobs.runs import contents, manifest
+from tests.tiny import SENTENCES
 
 
 @pytest.fixture
@@ -116,3 +118,43 @@ def test_a_bad_grid_is_refused_before_any_run(grid, message, config, tmp_path):
 def test_a_run_is_no_folder_for_a_grid(config, small_run):
     with pytest.raises(InputError, match="single run"):
         api.train(config=config("seed = [0]"), out=small_run)
+
+
+@pytest.mark.parametrize("form", [list, iter], ids=["list", "iterator"])
+def test_every_run_of_a_grid_gets_the_data_that_python_gave(form, config):
+    runs = api.train(form(SENTENCES[:6]), config=config("seed = [0, 1]"))
+    assert [set(run.sentences().text) for run in runs] == [{text for text, _ in SENTENCES[:6]}] * 2
+
+
+def test_compare_does_not_pass_over_a_grid_of_its_own_settings(config, small_run):
+    with pytest.raises(InputError, match="varies system, so compare needs --system"):
+        api.compare(small_run, config=config("system = ['a', 'b']"))
+
+
+def test_results_show_what_a_run_has_become_and_pass_over_a_strangers_file(config, tmp_path):
+    first, _ = api.train(config=config("limit = [4, 6]"))
+    api.train(out=first, limit=10)
+    (tmp_path / "grid.json").write_text("[1, 2]")
+    assert set(api.results(tmp_path).limit) == {10, 6}
+
+
+def test_a_run_that_kept_nothing_is_finished(model_dir, corpus_csv, tmp_path):
+    api.train(corpus_csv, model=model_dir, out=tmp_path / "run", limit=4, max_steps=1, max_loss=1e-3)
+    table = api.results(tmp_path)
+    assert (set(table.status), set(table.kept)) == ({"finished"}, {0})
+
+
+def test_results_tell_comparisons_apart_and_mark_one_that_was_cut_off(config, small_run, tmp_path, monkeypatch):
+    settings, other = {"config": config("seed = [0]")}, shutil.copytree(small_run, tmp_path / "other")
+    api.compare(small_run, **settings)
+    api.compare(other, ask={"positive": "Smile."}, **settings)
+    table = api.results(tmp_path)
+    assert list(table.columns[:3]) == ["run", "ask", "status"] and set(table.status) == {"finished"}
+
+    api.train(out=other, limit=30)
+    api.activations(out=other)
+    monkeypatch.setattr("jobs.compare.comparing.evaluate", lambda *_: signal.default_int_handler(2, None))
+    with pytest.raises(KeyboardInterrupt):
+        api.compare(other, **settings)
+    table = api.results(other)
+    assert set(table.status) == {"unfinished"} and table.good.isna().all()

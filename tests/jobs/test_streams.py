@@ -49,3 +49,7 @@ def test_ctrl_c_that_also_ends_the_logs_reader_is_a_stop(model_dir, corpus_csv, 
         process.stdout.close()
         process.send_signal(signal.SIGINT)
     assert process.returncode == 75
+
+
+def test_streams_that_were_closed_beforehand_are_no_error():
+    assert subprocess.run(["sh", "-c", '"$@" >&- 2>&-', "sh", *COMMAND, "data"]).returncode == 0

@@ -13,7 +13,7 @@ from steering.errors import InputError
 def is_in_memory(data: object) -> bool:
     """As against a DATA argument, or a list of those."""
     if isinstance(data, list | tuple):
-        return bool(data) and isinstance(data[0], list | tuple | Mapping) and not _is_table(data[0])
+        return bool(data) and isinstance(data[0], list | tuple | Mapping) and not is_in_memory(data[0])
     return _is_table(data)
 
 

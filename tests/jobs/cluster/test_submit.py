@@ -237,3 +237,28 @@ def test_the_papers_experiments_pass_submissions_checks_on_their_corpora(corpus,
         r"adds ([\d,]+)", stylevec("submit", "--dry-run", "--", *words, "--model", tmp_path / "model").err
     )
     assert 1000 < int(count.replace(",", "")) <= 6000
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "expected"),
+    [
+        (["--gpus-per-node", 4, "--ntasks-per-core=1"], [], {"--ntasks-per-node=4"}),
+        (["--gpus", 2], ["--device-map", "auto"], {"--nodes=1", "--ntasks-per-node=1"}),
+        (["--gpus", 8], ["--workers", 4], {"--nodes=2", "--ntasks-per-node=4"}),
+    ],
+)
+def test_the_tasks_match_the_gpus(options, flags, expected, dry_run):
+    assert expected <= set(directives(dry_run(*options, flags=flags).out))
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "warning"),
+    [
+        (["--gpus-per-node", 4], ["--workers", 2, "--device", "cuda"], "2 workers for 4 GPUs"),
+        (["--gpus-per-node", 4], ["--device", "cuda:0"], "will be idle"),
+        (["--gpus", 1], ["--device", "cpu"], "will be idle"),
+        ([], ["--device", "cuda"], "asks for none"),
+    ],
+)
+def test_a_job_that_would_waste_its_gpus_is_warned_of(options, flags, warning, dry_run):
+    assert warning in dry_run(*options, flags=flags).err
