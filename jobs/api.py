@@ -19,6 +19,7 @@ from jobs.settings import (
     AggregateSettings,
     CompareSettings,
     JobSettings,
+    RefineSettings,
     RunSettings,
     Settings,
     StatusSettings,
@@ -44,6 +45,7 @@ __all__ = [
     "activations",
     "aggregate",
     "compare",
+    "refine",
     "results",
     "run",
     "status",
@@ -107,6 +109,14 @@ def aggregate(run: str | os.PathLike[str], **flags: Any) -> RunResult:
     if settings.max_loss:
         styles.set_filter(folder, settings.max_loss)
     return RunResult(styles.aggregate(folder), aggregated=True)
+
+
+@_command(RefineSettings)
+def refine(run: str | os.PathLike[str], *, config: str | Path | None = None, **flags: Any) -> RunResult:
+    """Go on training a run's style vectors on the model's own answers, as `refined`. The same call resumes."""
+    from jobs.work.refining import refine_run
+
+    return RunResult(refine_run(settings_from(RefineSettings, config, run=run, **flags)), aggregated=False)
 
 
 @_command(CompareSettings)

@@ -1,32 +1,90 @@
 """Generating text. To steer it, call these inside a vector's `apply` block."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from steering.model.continuation import continue_rows, decode
-from steering.model.language_model import LanguageModel
-from steering.model.prompts import prompt_ids
+from torch import Tensor
+
+from steering.errors import InputError
+from steering.model.continuation import continue_rows, decode, end_tokens
+from steering.model.language_model import LanguageModel, require_generating
+from steering.model.prompts import THINKING_WARNING, Messages, prompt_ids, shows_thinking
+
+log = logging.getLogger(__name__)
 
 
 def generate(
     lm: LanguageModel,
-    prompt: str | Sequence[int],
+    prompt: str | Messages | Sequence[int],
     *,
     template: str | None = None,
     system: str | None = None,
     max_new_tokens: int = 128,
+    thinking: bool = False,
     **options: Any,
 ) -> str:
     """The model's answer.
 
     Args:
         lm: The model.
-        prompt: A text, which goes into the template, or token ids, which are read as they are.
+        prompt: A text or a list of messages, which go into the template, or token ids, which are read as they are.
+            A message is a dict with a `role` and a `content`.
         template: "alpaca", "none", or a file that holds {prompt}. By default, the model's chat template.
         system: A system prompt.
         max_new_tokens: The most tokens of the answer.
+        thinking: Whether a chat template that has the choice lets the model reason before it answers.
         options: Go to transformers' `generate`. Decoding is greedy unless they say otherwise.
     """
-    ids = prompt_ids(lm, prompt, template, system) if isinstance(prompt, str) else prompt
-    [answer] = continue_rows(lm, [ids], max_new_tokens, **options)
-    return decode(lm, answer)
+    require_generating(lm)
+    if isinstance(prompt, str) or not len(prompt) or isinstance(prompt[0], Mapping):
+        ids = prompt_ids(lm, prompt, template, system, thinking)  # type: ignore[arg-type]
+    elif all(hasattr(token, "__index__") and not getattr(token, "ndim", 0) for token in prompt):
+        ids = list(map(int, prompt))  # type: ignore[arg-type]
+    else:
+        raise InputError("A prompt is one text, one list of messages, or one row of token ids.")
+    return answer_rows(lm, [ids], max_new_tokens, thinking=thinking, **options)[0]
+
+
+def answer_rows(
+    lm: LanguageModel, rows: Sequence[Sequence[int]], max_new_tokens: int, *, thinking: bool, **options: Any
+) -> list[str]:
+    """For a person to read, so an overflow is an error and not an empty answer."""
+    options["logits_processor"] = [_require_numbers, *(options.get("logits_processor") or ())]
+    pairs = list(zip(rows, continue_rows(lm, rows, max_new_tokens, **options), strict=True))
+    if not thinking and any(shows_thinking(lm, *pair) for pair in pairs):
+        log.warning(THINKING_WARNING)
+    return [decode(lm, answer, after=row) for row, answer in pairs]
+
+
+def _require_numbers(_: Tensor, logits: Tensor) -> Tensor:
+    if logits.isnan().any() or logits.isposinf().any():
+        raise InputError("The model's numbers overflowed. Lower the strength, or use the dtype bf16 or fp32.")
+    return logits
+
+
+class Streamer:
+    """For `generate`'s `streamer`: gives `write` each piece of an answer as soon as its characters are whole."""
+
+    def __init__(self, lm: LanguageModel, write: Callable[[str], object]) -> None:
+        self._lm, self._write, self._written = lm, write, 0
+        self._prompt: list[int] | None = None
+        self._tokens: list[int] = []
+
+    def put(self, tokens: Tensor) -> None:
+        if self._prompt is None:
+            self._prompt = tokens.flatten().tolist()
+        else:
+            self._tokens += [token for token in tokens.flatten().tolist() if token not in end_tokens(self._lm)]
+            self._advance(self._text().rstrip("\N{REPLACEMENT CHARACTER}"))
+
+    def end(self) -> None:
+        self._advance(self._text())
+
+    def _text(self) -> str:
+        return decode(self._lm, self._tokens, after=self._prompt or ())
+
+    def _advance(self, text: str) -> None:
+        if len(text) > self._written:
+            self._write(text[self._written :])
+            self._written = len(text)

@@ -8,5 +8,8 @@ from torch import Tensor
 
 def seeded_noise(shape: torch.Size, seed: str) -> Tensor:
     """Standard normal."""
-    generator = torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:7]))
-    return torch.randn(shape, generator=generator)
+    return torch.randn(shape, generator=seeded_generator(seed))
+
+
+def seeded_generator(seed: str) -> torch.Generator:
+    return torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:7]))

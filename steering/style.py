@@ -1,12 +1,14 @@
 """A style vector and its file."""
 
 import json
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -22,6 +24,22 @@ class StyleVector(LabelledVector):
     """For each layer, the mean over one class's sentences minus the mean over all the others."""
 
     metadata: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """One made by hand may have an array or lists, and for a single layer a number and a flat vector."""
+        try:
+            layers = tuple(map(operator.index, np.atleast_1d(np.asarray(self.layers))))
+            is_rows = isinstance(self.vector, list | tuple)
+            vector = torch.stack(list(map(torch.as_tensor, self.vector))) if is_rows else torch.as_tensor(self.vector)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"A style vector needs whole numbers as layers and a tensor as vector: {error}") from None
+        vector = torch.atleast_2d(vector).float()
+        if vector.ndim != 2 or not 0 < len(vector) == len(layers) == len(set(layers)):
+            raise InputError(
+                f"A style vector needs distinct layers and a row for each, [layer, hidden]. This one has the layers "
+                f"{list(layers)} and the shape {list(vector.shape)}."
+            )
+        vars(self).update(layers=layers, vector=vector)
 
     @property
     def strength(self) -> float:
@@ -58,7 +76,7 @@ class StyleVector(LabelledVector):
     def _plus(self, other: "StyleVector", sign: int) -> Self:
         """A layer that only one of the two has counts as zero in the other."""
         width, other_width = self.vector.shape[1], other.vector.shape[1]
-        if (self.model, width) != (other.model, other_width):
+        if width != other_width or len({self.model, other.model} - {""}) > 1:  # another tool's file names no model
             raise InputError(
                 f"Cannot combine a vector for {self.model} (width {width}) with one for {other.model} (width "
                 f"{other_width}). Make both with one model."
@@ -66,9 +84,10 @@ class StyleVector(LabelledVector):
         layers = tuple(sorted({*self.layers, *other.layers}))
         vector = torch.zeros(len(layers), width)
         for part, factor in ((self, 1), (other, sign)):
-            vector[[layers.index(layer) for layer in part.layers]] += factor * part.vector
+            vector[[layers.index(layer) for layer in part.layers]] += factor * part.vector.cpu()
         label = f"{self.label} + {other.label}" if sign > 0 else f"{self.label} - {_grouped(other.label)}"
-        return self._derived(label, layers, vector)
+        named = self if self.model else replace(self, model=other.model, metadata=other.metadata)
+        return named._derived(label, layers, vector)
 
     def _derived(self, label: str, layers: tuple[int, ...], vector: torch.Tensor) -> Self:
         """Counts and a recommended strength would be false of the new vector, so they stay behind."""
@@ -107,12 +126,13 @@ class StyleVector(LabelledVector):
 
 
 def is_compared(style: StyleVector) -> bool:
-    return "strength" in style.metadata or not style.usable
+    return ("strength" in style.metadata or not style.usable) and "strength_from" not in style.metadata
 
 
 def recommending(style: StyleVector, strength: float | None, *, answer_only: bool) -> StyleVector:
     """A copy with a comparison's finding in place of any earlier one. None stands for no usable strength."""
-    others = {key: text for key, text in style.metadata.items() if key not in ("strength", "answer_only", "usable")}
+    earlier = ("strength", "strength_from", "answer_only", "usable")
+    others = {key: text for key, text in style.metadata.items() if key not in earlier}
     found = as_metadata(strength=strength, answer_only=answer_only or None) if strength else {"usable": "false"}
     return replace(style, metadata={**others, **found})
 

@@ -1,5 +1,6 @@
 """What sentence vectors, activations and style vectors have in common."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from steering.errors import InputError
 from steering.model import architecture
+from steering.model.dtype_names import dtype_name
 from steering.model.hooks import adding
 
 log = logging.getLogger(__name__)
@@ -29,25 +31,44 @@ class LabelledVector:
     def apply(
         self, model: Any, strength: float | Sequence[float] = 1.0, *, answer_only: bool = False
     ) -> AbstractContextManager[None]:
-        """Steer a model inside a `with` block.
+        """Steer a model inside a `with` block, and in the threads and tasks that the block starts.
+
+        Compiled code runs eagerly meanwhile. A way of generating that cannot be steered rightly raises `InputError`.
 
         Args:
             model: A transformers model, such as `lm.model`.
             strength: The vector's factor, or a list with one for each row of the batch.
             answer_only: Steer only the answer: the last prompt token and the generated tokens.
         """
+        model = architecture.unwrapped(model)
         self.require_fit(model.config, model.name_or_path)
-        if model.name_or_path and model.name_or_path != self.model:
+        if model.name_or_path and self.model and model.name_or_path != self.model:
             log.warning("This vector was made for %s, and may not steer %s.", self.model, model.name_or_path)
-        strengths = torch.as_tensor(strength, dtype=torch.float32, device="cpu")
-        vectors = (strengths[..., None, None] * self.vector).to(architecture.input_device(model))
-        return adding(model, self.layers, vectors, answer_only=answer_only)
+        vectors = self.scaled(strength, model.dtype)
+        signature = hashlib.sha256(f"{self.layers} {answer_only}".encode() + vectors.detach().numpy().tobytes())
+        vectors = vectors.to(architecture.input_device(model))
+        return adding(model, self.layers, vectors, answer_only=answer_only, signature=signature.hexdigest())
+
+    def scaled(self, strength: float | Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
+        """In fp32 on the CPU, and sure to be finite in `dtype`."""
+        try:
+            strengths = torch.as_tensor(strength, dtype=torch.float32, device="cpu")
+        except (TypeError, ValueError, RuntimeError):
+            strengths = torch.empty(0)
+        if strengths.ndim > 1 or not strengths.numel() or not strengths.isfinite().all():
+            raise InputError(f"The strength {strength!r} is not a finite number, or a list with one for each row.")
+        if not self.vector.isfinite().all():
+            raise InputError(f"The vector {self.label!r} holds NaN or infinity. Make it again, or lower its strength.")
+        vectors = strengths[..., None, None] * self.vector.to("cpu", torch.float32)
+        if not vectors.to(dtype).isfinite().all():
+            raise InputError(f"At this strength the vector overflows {dtype_name(dtype)}. Lower the strength.")
+        return vectors
 
     def require_fit(self, config: Any, name: str) -> None:
         width, depth = architecture.width(config), architecture.depth(config)
-        if self.vector.shape[-1] != width or max(self.layers) >= depth:
+        if self.vector.shape[-1] != width or max(self.layers) >= depth or min(self.layers) < -depth:
             raise InputError(
-                f"This vector is for {self.model} (width {self.vector.shape[-1]}, up to layer {max(self.layers)}) and "
-                f"does not fit {name or 'this model'} (width {width}, layers 0 to {depth - 1}). Use the model that it "
-                "was made for, or make a vector for this one."
+                f"This vector is for {self.model or 'a model'} (width {self.vector.shape[-1]}, up to layer "
+                f"{max(self.layers)}) and does not fit {name or 'this model'} (width {width}, layers 0 to "
+                f"{depth - 1}). Use the model that it was made for, or make a vector for this one."
             )

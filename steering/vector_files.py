@@ -1,5 +1,6 @@
 """Reading a vector that anyone made: ours, plain safetensors with `layer.N` keys, or a GGUF control vector."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torch import Tensor
 from steering.errors import InputError
 from steering.style import StyleVector
 
+OWN_KEY = "stylevec.vector"  # in a GGUF of ours: the model, method, label and metadata, as JSON
 FORMS = "It must be a safetensors file with a tensor `layer.N` for each layer, or a GGUF control vector."
 
 
@@ -24,7 +26,7 @@ def read_vector(path: Path) -> StyleVector:
         is_gguf = file.read(4) == b"GGUF"
     try:
         if is_gguf:
-            return _checked(path, _by_layer(path, _directions(path), "direction"))
+            return _checked(path, _control_vector(path))
         with safetensors.safe_open(path, "pt") as tensors:
             if {"format", "model", "method", "label"} <= (tensors.metadata() or {}).keys():
                 return _checked(path, StyleVector.load(path))
@@ -32,14 +34,16 @@ def read_vector(path: Path) -> StyleVector:
             return _checked(path, _by_layer(path, {key: tensors.get_tensor(key) for key in tensors.keys()}, "layer"))  # noqa: SIM118
     except InputError:
         raise
-    except (safetensors.SafetensorError, ValueError, KeyError, IndexError) as error:
-        raise InputError(f"{path} is not a vector, or is damaged. {FORMS}") from error
+    except (safetensors.SafetensorError, ValueError, KeyError, IndexError, TypeError) as error:
+        raise InputError(f"{path} is not a style vector, or is damaged. {FORMS}") from error
 
 
-def _directions(path: Path) -> dict[str, Tensor]:
-    stored = gguf.GGUFReader(path).tensors
-    _layers(path, [tensor.name for tensor in stored], "direction")
-    return {own.name: torch.tensor(gguf.dequantize(own.data, own.tensor_type)) for own in stored}
+def _control_vector(path: Path) -> StyleVector:
+    file = gguf.GGUFReader(path)
+    _layers(path, [tensor.name for tensor in file.tensors], "direction")
+    directions = {own.name: torch.tensor(gguf.dequantize(own.data, own.tensor_type)) for own in file.tensors}
+    style = _by_layer(path, directions, "direction")
+    return replace(style, **json.loads(file.fields[OWN_KEY].contents())) if OWN_KEY in file.fields else style
 
 
 def _layers(path: Path, names: list[str], prefix: str) -> list[int]:
@@ -59,9 +63,11 @@ def _by_layer(path: Path, tensors: Mapping[str, Tensor], prefix: str) -> StyleVe
 
 
 def _checked(path: Path, style: StyleVector) -> StyleVector:
-    """Without the layers that add nothing, with which some tools pad a file."""
-    if style.vector.ndim != 2 or not style.vector.isfinite().all():
-        raise InputError(f"{path} holds NaN, infinity or tensors that are not rows. Make the vector again.")
+    """Another tool's comes without the layers that add nothing, with which some pad a file."""
+    if not style.vector.isfinite().all():
+        raise InputError(f"{path} holds NaN or infinity. Make the vector again.")
+    if style.model:
+        return style
     if not (is_used := style.vector.any(dim=1)).any():
         raise InputError(f"{path} holds only zeros, and would steer nothing.")
     layers = tuple(layer for layer, used in zip(style.layers, is_used, strict=True) if used)

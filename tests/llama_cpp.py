@@ -32,7 +32,8 @@ def write_model(lm, path):
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(lm.tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
+    tokens = lm.tokenizer.convert_ids_to_tokens(range(config.vocab_size))
+    writer.add_token_list([token or f"<unused{number}>" for number, token in enumerate(tokens)])
     merges = json.loads(lm.tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_add_bos_token(False)

@@ -1,7 +1,7 @@
 """Sentences in, sentence vectors out.
 
 The method is in `recipes` (the settings), `objective` (the loss) and `update` (the step, and when to stop).
-`batch` and `engine` only make it fast.
+`batch` and `engine` only make it fast. `refining` goes on to train a style vector on the model's own answers.
 """
 
 from importlib import import_module
@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainer.api import train
+    from trainer.refining.api import refine
     from trainer.result import SentenceVector
 
-__all__ = ["SentenceVector", "train"]
+__all__ = ["SentenceVector", "refine", "train"]
 
-_MODULES = {"SentenceVector": "result", "train": "api"}
+_MODULES = {"SentenceVector": "result", "refine": "refining.api", "train": "api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from steering.model.language_model import LanguageModel
+from steering.model.language_model import LanguageModel, require_generating
 from steering.model.sentences import numbered, tokenised
 from trainer.engine import Engine
 from trainer.plan import make_plan
@@ -36,5 +36,6 @@ def train(
         seed: Decides the random start of `paper`. `fast` starts from zero.
         batch_tokens: The size of a batch. By default it suits the device.
     """
+    require_generating(lm)
     plan = make_plan(lm, recipe, layers, max_loss, max_steps, seed)
     return chain.from_iterable(Engine(lm, plan, tokenised(lm, numbered(sentences), plan.start_ids), batch_tokens))

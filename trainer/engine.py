@@ -5,6 +5,8 @@ import math
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 
+import torch
+
 from steering.model.language_model import LanguageModel
 from steering.model.memory import is_out_of_memory
 from steering.model.sentences import Sentence
@@ -54,7 +56,8 @@ class Engine:
             if not self._lockstep.any(bool(going or new)):
                 return
             try:
-                self._batch, ended = self._step(self._refilled(new))
+                with torch.inference_mode(False):  # which the caller may have switched on
+                    self._batch, ended = self._step(self._refilled(new))
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise

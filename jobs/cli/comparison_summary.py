@@ -23,6 +23,8 @@ def comparison_summary(run: Path, comparison: Comparison) -> str:
         lines += ["", table([[label, "strength", "good", *FAILURES, "facts kept", ""], *rows]), printable(verdict.text)]
         if verdict.usable:
             lines.append(printable(f"Use {run / verdict.file} at strength {verdict.strength:g}."))
+    if comparison.on_reward:
+        lines += ["", printable(comparison.on_reward)]
     if same := sorted({f"{row.method} is {row.same_as}" for row in comparison.best if row.same_as}):
         lines += ["", printable(f"The same vectors were swept once: {', '.join(same)}.")]
     if comparison.roc:

@@ -41,7 +41,7 @@ def add_flags(parser: ArgumentParser, kind: type[Settings], *, config: bool = Fa
                 parser.add_argument(name, nargs="*" if flag.many else None, **options)
             else:
                 options["nargs"] = "+" if flag.many else None if flag.parse else 0
-                group.add_argument(flag_name(name), default=default, **options)
+                group.add_argument(flag_name(name), dest=name, default=default, **options)
 
 
 def flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:

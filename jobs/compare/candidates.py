@@ -9,7 +9,8 @@ from pathlib import Path
 from jobs.compare.outsiders import Files
 from jobs.report.comparison import Cost
 from jobs.run.folder import Run, among
-from jobs.run.methods import TRAINED, Method, Stored, methods_of
+from jobs.run.methods import REFINED, TRAINED, Method, Stored, methods_of
+from jobs.run.refined import refined_styles
 from jobs.run.styles import read_styles, style_path
 from steering.evaluation.baselines import CONTRAST, contrast_vectors
 from steering.evaluation.evaluate import Entry
@@ -54,6 +55,9 @@ def stored_candidates(run: Run, others: Mapping[str, Run], labels: Sequence[str]
         return {label: style for label, style in found.items() if label in labels}
 
     candidates = [Candidate(method.name, run, styles_of(run, method), method) for method in methods_of(run)]
+    if refined := {label: style for label, style in refined_styles(run).items() if label in labels}:
+        tokens, seconds = (sum(float(own.metadata[key]) for own in refined.values()) for key in ("tokens", "seconds"))
+        candidates.append(Candidate(REFINED.name, run, refined, None, Cost(REFINED.name, 0, int(tokens), seconds)))
     for name, other in others.items():
         styles = styles_of(other, TRAINED)
         files = {label: style_path(other.path.resolve(), TRAINED.name, label) for label in styles}

@@ -17,20 +17,22 @@ from jobs.report.comparison import Comparison
 from jobs.report.files import write_answers, write_facts, write_json
 from jobs.report.html import write_report
 from jobs.run.folder import COMPARING, Run
-from jobs.run.manifest import Manifest
-from jobs.run.same_model import require_present, require_same_numbers, with_model_of
-from jobs.run.styles import aggregate, style_path
+from jobs.run.methods import REFINED
+from jobs.run.same_model import require_present, require_same_numbers
+from jobs.run.styles import remember_model, style_path
 from jobs.run.tally import tally
 from jobs.settings import ComparisonSettings, Stage
 from steering.errors import InputError
 from steering.evaluation.answering import Answerer
-from steering.evaluation.baselines import PROMPTED, RANDOM, UNSTEERED
+from steering.evaluation.baselines import CONTRAST, PROMPTED, RANDOM, UNSTEERED
 from steering.evaluation.bench import Bench
 from steering.evaluation.encoders import load_embedder
 from steering.evaluation.evaluate import evaluate
 from steering.evaluation.geometry import is_same
 from steering.model.language_model import LanguageModel
+from steering.model.prompts import THINKING_WARNING
 from steering.style import StyleVector, recommending
+from trainer.refining.probe import PROBE
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ def compare_run(
     styles = [style for own in candidates for style in own.styles.values()]
     layers = sorted({*manifest.layers, *(layer for style in styles for layer in style.layers)})
     asking = (settings.prompt_template, settings.system, settings.max_new_tokens)
-    answerer = Answerer(lm, layers, *asking, cache.replies, cache.save, settings.answer_only)
+    answerer = Answerer(lm, layers, *asking, cache.replies, cache.save, settings.answer_only, settings.thinking)
     prompts = [prompt for own in protocol.prompts for prompt in own.sweep + own.test]
     questions = [fact.question for fact in protocol.facts.sweep + protocol.facts.test]
     answerer.require_room(prompts + questions, protocol.ask.values())
@@ -79,9 +81,12 @@ def compare_run(
         methods=[*names, PROMPTED, RANDOM, UNSTEERED],
         protocol=protocol,
         judges=accuracies,
+        reward_judge=PROBE if REFINED.name in names else None,
         probe=probing.probe,
         roc=probing.roc,
-        notes=notes_on(run, candidates, protocol, accuracies, evaluation) + probing.notes,
+        notes=notes_on(run, candidates, protocol, accuracies, evaluation)
+        + probing.notes
+        + [THINKING_WARNING] * answerer.has_thought,
         geometry=geometry(candidates, cache),
         losses=losses(run),
         cost=costs(candidates, [*evaluation.answers, *evaluation.fact_answers]),
@@ -93,9 +98,7 @@ def compare_run(
     write_facts(run.path, comparison.fact_answers)
     write_json(run.path, comparison)
     write_report(run.path, comparison)
-    if (stored := Manifest.read(run.path)).model != manifest.model:
-        with_model_of(stored, manifest).write(run.path)
-        aggregate(run)  # the vectors name the model too
+    remember_model(run)
     (run.path / COMPARING).unlink(missing_ok=True)
     for note in comparison.notes:
         log.warning("%s", note)
@@ -109,6 +112,6 @@ def _store_recommendations(run: Run, candidates: Sequence[Candidate], comparison
         if candidate := by_name.get(row.method):
             style, path = candidate.styles[row.label], style_path(run.path, row.method, row.label)
             # The file is read again, since `aggregate` may have replaced the vector meanwhile.
-            if not candidate.method or (path.exists() and is_same(StyleVector.load(path), style)):
+            if row.method == CONTRAST or (path.exists() and is_same(StyleVector.load(path), style)):
                 strength = row.strength if row.within_budget else None
                 recommending(style, strength, answer_only=comparison.protocol.answer_only).save(path)

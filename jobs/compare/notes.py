@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from jobs.compare.candidates import Candidate
 from jobs.report.comparison import DRAWN_CLASSES, JudgeAccuracy, Protocol
 from jobs.run.folder import Run
+from jobs.run.methods import REFINED
+from jobs.run.refined import is_current
 from jobs.run.tally import tally
 from jobs.settings import Stage
 from jobs.wording import listed, printable
@@ -44,6 +46,8 @@ def _on_vectors(candidate: Candidate, labels: Sequence[str]) -> Iterator[str]:
     name, styles = candidate.name, candidate.styles.values()
     if models := {style.model for style in styles if not candidate.method} - {"", candidate.run.manifest.model}:
         yield f"{name} was made for {listed(sorted(models))}, and may not steer this model."
+    if name == REFINED.name:
+        yield from _on_refining(candidate)
     if not candidate.method:
         return
     if missing := [label for label in labels if label not in candidate.styles]:
@@ -54,6 +58,14 @@ def _on_vectors(candidate: Candidate, labels: Sequence[str]) -> Iterator[str]:
     for used in {int(style.metadata["count"]) + int(style.metadata["count_others"]) for style in styles} - {stored}:
         cure = " `stylevec aggregate` brings them up to date." * (stored > used)
         yield f"The vectors of {name} are of {used:,} sentences, but its probe and cost are of {stored:,}.{cure}"
+
+
+def _on_refining(candidate: Candidate) -> Iterator[str]:
+    styles = candidate.styles
+    if kept := [label for label, style in styles.items() if style.metadata["improved"] == "false"]:
+        yield f"Held-out prompts did not favour refining for {listed(kept)}, so `refined` is the starting vector there."
+    if stale := [label for label, style in styles.items() if not is_current(candidate.run, style)]:
+        yield f"For {listed(stale)}, the vector that refining began with has changed. `stylevec refine` begins anew."
 
 
 def _on_prompts(protocol: Protocol, found: Evaluation) -> Iterator[str]:

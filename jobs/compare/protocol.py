@@ -1,24 +1,30 @@
 """What the settings ask of a comparison, checked before any weights load."""
 
-import unicodedata
+import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from jobs.compare.outsiders import other_runs, other_vectors
 from jobs.corpus.facts import read_facts
 from jobs.corpus.prompts import prompts_by_name
 from jobs.report.comparison import Protocol
+from jobs.run.classes import folded, known_classes, named_classes, no_class
 from jobs.run.folder import Run
-from jobs.settings import CompareSettings, ComparisonSettings
-from jobs.wording import listed, printable
+from jobs.run.refined import seen_in_refining
+from jobs.settings import AnswerSettings, CompareSettings, ComparisonSettings
 from steering.errors import InputError
 from steering.evaluation.baselines import default_request
 from steering.evaluation.encoders import classifier_labels, encoder_config
-from steering.evaluation.facts import Fact, FactSet, fact_set
+from steering.evaluation.facts import Fact, fact_set
 from steering.evaluation.judges import FITTED, VADER, label_weights
-from steering.evaluation.prompt_sets import prompt_sets
+from steering.evaluation.prompt_sets import prompt_key, prompt_sets
 from steering.evaluation.scores import BUDGET
 from steering.model.prompts import read_template
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 MOST_CLASSES = 100
 
@@ -35,9 +41,9 @@ def check_files(settings: ComparisonSettings) -> None:
         Run.open(path)
 
 
-def models_needed(settings: ComparisonSettings) -> list[str]:
-    """The hub models that a comparison loads, besides the run's own."""
-    names = [settings.embedding_model, *_classifiers(settings)]
+def models_needed(settings: AnswerSettings) -> list[str]:
+    """The hub models that comparing or refining loads, besides the run's own."""
+    names = [settings.embedding_model, *(_classifiers(settings) if isinstance(settings, ComparisonSettings) else ())]
     return [name for name in dict.fromkeys(names) if not Path(name).exists()]
 
 
@@ -52,10 +58,13 @@ def checked_protocol(run: Run, settings: ComparisonSettings) -> Protocol:
     other_runs(run, settings.against, labels)
     other_vectors(run, by_label("--vector", settings.vector, run, labels), settings)
     strengths = settings.strengths or ()
-    as_given = ("answer_only", "max_new_tokens", "system", "prompt_template", "embedding_model")
+    as_given = ("answer_only", "max_new_tokens", "system", "prompt_template", "embedding_model", "thinking")
+    seen = seen_in_refining(run, labels)
+    named = [(name, _unseen(own, own, seen)) for name, own in prompts_by_name(settings.prompts)]
+    facts = _facts(settings)
     return Protocol(
-        prompts=prompt_sets(prompts_by_name(settings.prompts)),
-        facts=_facts(settings),
+        prompts=prompt_sets(named),
+        facts=fact_set(_unseen(facts, [fact.question for fact in facts], seen)),
         budget=BUDGET,
         contrast=contrast,
         ask={label: default_request(label) for label in labels} | dict(by_label("--ask", settings.ask, run, labels)),
@@ -68,24 +77,22 @@ def checked_protocol(run: Run, settings: ComparisonSettings) -> Protocol:
 
 def by_label(flag: str, assignments: Sequence[str], run: Run, compared: Sequence[str]) -> list[tuple[str, str]]:
     """Each CLASS=VALUE as a label and a value. Those for classes of the run that are not compared are left out."""
-    known, values = _known(run), list[tuple[str, str]]()
+    known, values = known_classes(run), list[tuple[str, str]]()
     for text in map(str.strip, assignments):
-        splits = [(_folded(text[:at]), text[at + 1 :].strip()) for at, char in enumerate(text[:-1]) if char == "="]
+        splits = [(folded(text[:at]), text[at + 1 :].strip()) for at, char in enumerate(text[:-1]) if char == "="]
         if not (found := [(known[name], value) for name, value in splits if name in known]):
-            raise _no_class(flag, text, known)
+            raise no_class(flag, text, known)
         values.append(found[-1])
     return [(label, value) for label, value in values if label in compared]
 
 
 def _labels(run: Run, settings: ComparisonSettings) -> list[str]:
-    labels = list((known := _known(run)).values())
+    labels = list((known := known_classes(run)).values())
     if len(labels) < 2:
         raise InputError(f"{run.path} has fewer than two classes. Extend it with a larger --limit.")
     if isinstance(settings, CompareSettings) and settings.classes:
         names = [name for name in settings.classes.split(",") if name.strip()]
-        for name in (name for name in names if _folded(name) not in known):
-            raise _no_class("--classes", name, known)
-        if len(labels := sorted({known[_folded(name)] for name in names})) < 2:
+        if len(labels := named_classes("--classes", names, known)) < 2:
             raise InputError("--classes must name at least two classes, since a judge tells one from the others.")
     if len(labels) > MOST_CLASSES:
         raise InputError(
@@ -95,20 +102,18 @@ def _labels(run: Run, settings: ComparisonSettings) -> list[str]:
     return labels
 
 
-def _known(run: Run) -> dict[str, str]:
-    return {_folded(label): label for label in sorted(run.recording_selection["label"].unique().to_pylist())}
+def _facts(settings: ComparisonSettings) -> list[Fact]:
+    return [Fact.of(*row) for row in read_facts(settings.facts)] if settings.facts else []
 
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).strip().casefold()
-
-
-def _no_class(flag: str, text: str, known: dict[str, str]) -> InputError:
-    return InputError(f"{flag} {text!r} names no class. Choose from: {printable(listed(known.values()))}.")
-
-
-def _facts(settings: ComparisonSettings) -> FactSet:
-    return fact_set([Fact.of(*row) for row in read_facts(settings.facts)] if settings.facts else ())
+def _unseen(items: list[T], texts: list[str], seen: set[str]) -> list[T]:
+    """A refined vector is not graded on what it has practised."""
+    left = [item for item, text in zip(items, texts, strict=True) if prompt_key(text) not in seen]
+    if items and not left:
+        raise InputError("A file of --prompts or --facts has only what the vectors were refined on. Give other ones.")
+    if len(left) < len(items):
+        log.warning("%d of the prompts or questions were used in refining, and are left out.", len(items) - len(left))
+    return left
 
 
 def _classifiers(settings: ComparisonSettings) -> list[str]:

@@ -16,4 +16,4 @@ def generate_command(run: Path, verdict: Verdict, protocol: Protocol) -> str:
         "--system": protocol.system,
     }
     words = [word for flag, value in options.items() if value for word in (flag, str(value))]
-    return shlex.join(["stylevec", "generate", EXAMPLE_PROMPT, *words])
+    return shlex.join(["stylevec", "generate", EXAMPLE_PROMPT, *words, *["--thinking"] * protocol.thinking])

@@ -26,6 +26,7 @@ class Protocol:
     system: str | None
     prompt_template: str | None
     embedding_model: str
+    thinking: bool = False
 
     @property
     def labels(self) -> list[str]:
@@ -126,6 +127,7 @@ class Comparison(Evaluation):
     methods: list[str]
     protocol: Protocol = field(repr=False)
     judges: list[JudgeAccuracy]
+    reward_judge: str | None  # of refining. It is none of `judges`
     probe: list[LayerProbe] = field(repr=False)
     roc: list[RocCurve]
     notes: list[str]
@@ -136,6 +138,15 @@ class Comparison(Evaluation):
     @property
     def recommended(self) -> set[Setting]:
         return {Setting(row.method, row.label, row.strength) for row in self.best if row.within_budget}
+
+    @property
+    def on_reward(self) -> str:
+        if not self.reward_judge:
+            return ""
+        return (
+            f"The reward of refining had the {self.reward_judge} judge, a linear probe on the model's own activations. "
+            f"The verdicts rest on the {self.judges[0].name} judge, which was not in the reward."
+        )
 
     @property
     def drawn_labels(self) -> list[str]:

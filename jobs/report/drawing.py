@@ -18,12 +18,13 @@ COLOURS = {
     "trained": "#0072b2",
     "activation": "#d55e00",
     "activation-matched": "#e69f00",
+    "refined": "#6a3d9a",
     "contrast": "#009e73",
     "prompted": "#cc79a7",
     "random": "#9aa0a8",
     "unsteered": INK,
 }
-SPARE_COLOURS = ("#56b4e9", "#6a3d9a", "#8c6d31")
+SPARE_COLOURS = ("#56b4e9", "#b2182b", "#8c6d31")
 PANEL_INCHES = (4.6, 3.0)
 MOST_INCHES = 10.5  # across, or else the page would shrink the text
 LOOK: dict = {

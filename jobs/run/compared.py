@@ -53,7 +53,7 @@ def _comparison_settings(values: dict[str, Any]) -> dict[str, Any]:
         **{name: " ".join(map("=".join, own.items())) or None for name, own in texts.items()},
         **{name: _digest(protocol.get(name)) for name in ("prompts", "facts")},
         "strengths": ",".join([*(f"{own:g}" for own in protocol["strengths"] or ()), *shares]) or None,
-        "answer_only": protocol.get("answer_only", False),
+        **{name: protocol.get(name, False) for name in ("answer_only", "thinking")},
         "judge": " ".join(own["name"] for own in values["judges"]),
         "classes": values["labels"],
     }

@@ -68,26 +68,29 @@ def mean_difference(stored: Stored, method: str, run: Run) -> dict[str, StyleVec
 class Method:
     name: str
     needs: tuple[Stage, ...]  # the last one's vectors are reduced
-    rows: Callable[[Run], pa.Table]  # the sentences that it takes
+    rows: Callable[[Run], pa.Table] | None  # the sentences that it takes; None if a command of its own writes it
     reduce: Callable[[Stored, str, Run], dict[str, StyleVector]] = mean_difference  # by label, each with its `count`
     first_strength: float = 1  # to try before a comparison has recommended one
 
     def stored(self, run: Run) -> Stored:
+        assert self.rows
         return Stored(run.parts(self.needs[-1]), self.rows(run))
 
 
 TRAINED = Method("trained", (Stage.TRAINING,), Run.kept, first_strength=2)
 ACTIVATION = Method("activation", (Stage.RECORDING,), attrgetter("activation_selection"))
+REFINED = Method("refined", (), None)
 METHODS = {
     method.name: method
     for method in (
         TRAINED,
         ACTIVATION,
         Method("activation-matched", (Stage.TRAINING, Stage.RECORDING), Run.kept),
+        REFINED,
     )
 }
 
 
 def methods_of(run: Run) -> list[Method]:
-    """Those whose stages the run has begun."""
-    return [method for method in METHODS.values() if set(method.needs) <= set(run.stages)]
+    """Those that aggregation writes, of the stages that the run has begun."""
+    return [method for method in METHODS.values() if method.rows and set(method.needs) <= set(run.stages)]

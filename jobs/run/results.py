@@ -10,10 +10,12 @@ from typing import Any
 import pandas as pd
 
 from jobs.run import manifest
+from jobs.run.classes import known_classes
 from jobs.run.compared import ANSWER_SCORES, SCORES, read_comparison
 from jobs.run.folder import COMPARING, COMPARISON_CACHE, Run
 from jobs.run.grid_file import read_grid
 from jobs.run.methods import methods_of
+from jobs.run.refining_state import REFINING
 from jobs.run.styles import read_styles, style_path
 from jobs.run.tally import tally
 from jobs.settings import Stage
@@ -134,11 +136,16 @@ def _rows(run: Run, comparison: dict[str, Any], folder: Path) -> Iterator[dict[s
     if not all(is_compared(style) for name, label in scores if (style := styles.get(name, {}).get(label))):
         scores = {}  # a vector was made since the comparison
     is_comparing = (run.path / COMPARING).exists() or ((run.path / COMPARISON_CACHE).exists() and not comparison)
+    is_refining = any(run.path.glob(f"{REFINING}/*.safetensors"))
     is_aggregated = all(
         own.metadata.get("complete") == "true" for name in stages for own in styles.get(name, {}).values()
     )
-    is_aggregated &= all(own.name in styles or len(own.rows(run)["label"].unique()) < 2 for own in methods_of(run))
-    is_finished = stages and is_aggregated and not is_comparing and all(own.complete for own in tallies.values())
+    is_aggregated &= all(
+        own.name in styles or len(own.stored(run).rows["label"].unique()) < 2 for own in methods_of(run)
+    )
+    is_finished = (
+        stages and is_aggregated and not (is_comparing or is_refining) and all(own.complete for own in tallies.values())
+    )
     for method in dict.fromkeys([*stages, *styles, *(method for method, _ in scores)]):
         for label in _labels(run):
             row = {"status": "finished" if is_finished else "unfinished", "method": method, "label": label}
@@ -159,7 +166,7 @@ def _rows(run: Run, comparison: dict[str, Any], folder: Path) -> Iterator[dict[s
 
 
 def _labels(run: Run) -> list[str]:
-    return sorted(run.recording_selection["label"].unique().to_pylist())
+    return list(known_classes(run).values())
 
 
 def _number(text: str) -> Any:

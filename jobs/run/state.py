@@ -5,7 +5,7 @@ A file's metadata has each id's step count, so `status` reads it without torch.
 
 import json
 import zlib
-from collections.abc import Container, Iterator, Mapping, Set
+from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,8 @@ from steering.errors import InputError
 from steering.files import atomic_write
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from trainer.update import State
 
 
@@ -32,7 +34,7 @@ def save_state(run: Identity, worker: str, states: Mapping[str, "State"]) -> Non
         return
     whole = stack(list(states.values()))
     steps = json.dumps(dict(zip(states, whole.steps.tolist(), strict=True)))
-    data = save(whole._asdict(), {"run": run.id or "", "steps": steps, "checksum": _checksum(whole)})
+    data = save(whole._asdict(), {"run": run.id or "", "steps": steps, "checksum": checksum(whole)})
     run.require_current()
     with unless_gone(), atomic_write(path) as file:  # another worker may be removing the empty folder
         file.write(data)
@@ -49,7 +51,7 @@ def load_state(run: Identity, wanted: Container[str]) -> dict[str, "State"]:
             continue
         with unless_gone(), _opened(run, path, "pt") as file:
             whole, metadata = State(*map(file.get_tensor, State._fields)), file.metadata()
-            if _checksum(whole) != metadata["checksum"]:
+            if checksum(whole) != metadata["checksum"]:
                 raise ValueError("the tensors are not those that were saved")
             for row, (key, count) in enumerate(json.loads(metadata["steps"]).items()):  # its worker may have saved anew
                 if key in wanted and (key not in states or count > states[key].steps):
@@ -101,6 +103,6 @@ def _opened(run: Identity, path: Path, framework: str) -> Iterator[Any]:
         raise Gone from error
 
 
-def _checksum(state: "State") -> str:
+def checksum(state: "Iterable[Tensor]") -> str:
     """safetensors has none, and a block of zeros would pass for sentences with no loss."""
     return ",".join(str(zlib.crc32(values.contiguous().numpy().data)) for values in state)

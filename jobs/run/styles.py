@@ -9,7 +9,9 @@ from pathlib import Path
 
 from jobs.run.folder import Run, among
 from jobs.run.guards import unless_gone
+from jobs.run.manifest import Manifest
 from jobs.run.methods import TRAINED, Method, methods_of
+from jobs.run.same_model import with_model_of
 from jobs.run.tally import tally
 from jobs.run.warnings import warn_of_yield
 from jobs.settings import Stage
@@ -66,6 +68,13 @@ def aggregate(run: Run) -> Run:
     if not all(are_complete):
         log.warning("Some vectors are of an unfinished run. `stylevec train` and `stylevec activations` resume it.")
     return run
+
+
+def remember_model(run: Run) -> None:
+    """Store the name under which a moved model was found, in the run and in its vectors."""
+    if (stored := Manifest.read(run.path)).model != run.manifest.model:
+        with_model_of(stored, run.manifest).write(run.path)
+        aggregate(run)
 
 
 def _write(run: Run, method: Method) -> bool:

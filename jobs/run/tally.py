@@ -11,6 +11,7 @@ import pyarrow as pa
 from jobs.run.folder import COMPARISON_CACHE, Run
 from jobs.run.part_files import Spans
 from jobs.run.parts import Parts
+from jobs.run.refining_state import saved_rounds
 from jobs.run.state import unfinished_steps
 from jobs.settings import Stage
 
@@ -54,11 +55,12 @@ def tally(run: Run, stage: Stage) -> Tally:
 def saved_steps(run: Run) -> int:
     """A count that any saved work changes, even if no sentence ends.
 
-    Ending a sentence, recording one, and each result of the comparison count as a step.
+    Ending a sentence, recording one, a round of refining and each result of the comparison count as a step.
     """
     under_way = unfinished_steps(run.identity, run.trained_ids())
     ended = (*run.sentences.outcomes.values(), *run.activations.refresh().values())
-    return sum(under_way.values()) + sum(outcome.steps + 1 for outcome in ended) + _comparison_steps(run)
+    later = saved_rounds(run.path) + _comparison_steps(run)
+    return sum(under_way.values()) + sum(outcome.steps + 1 for outcome in ended) + later
 
 
 def _comparison_steps(run: Run) -> int:

@@ -50,7 +50,7 @@ def setting(
 
 
 def flag_name(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.rstrip("_").replace("_", "-")  # `from_` is --from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +75,7 @@ class Settings:
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
+        values = {"from_" if name == "from" else name: value for name, value in values.items()}
         for name in values.keys() - cls.flags().keys():
             close = "".join(f" Did you mean {other}?" for other in get_close_matches(name, cls.flags(), 1))
             raise InputError(f"{cls.command} has no setting {name!r}.{close}")

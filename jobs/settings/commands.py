@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jobs.settings import values
 from jobs.settings.base import Settings, flag_name, setting
-from jobs.settings.groups import ComparisonSettings, ModelSettings, SampleSettings
+from jobs.settings.groups import AnswerSettings, ComparisonSettings, DeviceSettings, ModelSettings, SampleSettings
 from steering.errors import InputError
 from trainer.recipes import RECIPES
 
@@ -26,8 +26,16 @@ def _stage_names(text: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobSettings(ModelSettings, SampleSettings):
-    """run and workers"""
+class WorkerSettings(DeviceSettings):
+    """workers"""
+
+    workers: int | None = setting(values.positive_int, "N", "processes to start here (default: one for each GPU)")
+    shard: tuple[int, int] | None = setting(values.shard, "I/N", "do only part I, from 0, of N", separator="/")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSettings(WorkerSettings, ModelSettings, SampleSettings):
+    """run"""
 
     out: Path = setting(values.path, "RUN", "the run's folder: new, empty, or a run to resume")
     layers: tuple[int, ...] | None = setting(
@@ -35,8 +43,6 @@ class JobSettings(ModelSettings, SampleSettings):
     )
     recipe: str | None = setting(values.one_of(*RECIPES), "{fast,paper}", "how to optimise (default: fast)")
     batch_tokens: int | None = setting(values.positive_int, "N", "tokens in a batch (default: by device)")
-    workers: int | None = setting(values.positive_int, "N", "processes to start here (default: one for each GPU)")
-    shard: tuple[int, int] | None = setting(values.shard, "I/N", "do only part I, from 0, of N", separator="/")
     zero3: bool = setting(None, None, "shard the model among the workers, with DeepSpeed", False)
 
     def __post_init__(self) -> None:
@@ -95,9 +101,12 @@ class RunSettings(ComparisonSettings, ActivationSettings, TrainSettings):
         default=tuple(stage.value for stage in Stage),
         separator=",",
     )
+    refine: bool = setting(None, None, "also refine the style vectors on the model's own answers", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.refine and self.zero3:
+            raise InputError("A sharded model is not refined. Go on afterwards with `refine RUN --device-map auto`.")
         for stage, names in STAGE_SETTINGS.items():
             for flag in (flag_name(name) for name in names if stage not in self.stages and getattr(self, name)):
                 raise InputError(f"{flag} is for the {stage.value} method. Add that to --methods, or leave {flag} out.")
@@ -131,6 +140,28 @@ class CompareSettings(ComparisonSettings, StatusSettings):
     command = "compare"
     classes: str | None = setting(str, "A,B", "compare only these of the run's classes", separator=",", in_files=False)
     model: str | None = setting(values.model_name, "MODEL", "the run's model, if it has moved", in_files=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefineSettings(WorkerSettings, AnswerSettings, StatusSettings):
+    """refining"""
+
+    command = "refine"
+    label: tuple[str, ...] = setting(
+        values.label, "LABEL", "the classes to refine (default: all)", (), many=True, repeats=True, in_files=False
+    )
+    from_: str = setting(
+        str, "METHOD", "the method whose vectors to start from (default: trained)", Stage.TRAINING.value
+    )
+    prompts: tuple[Path, ...] = setting(
+        values.path, "PATH", "files of prompts to train on (default: bundled)", (), many=True, in_files=False
+    )
+    model: str | None = setting(values.model_name, "MODEL", "the run's model, if it has moved", in_files=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.device_map and (self.workers or 1) > 1:
+            raise InputError("--device-map spreads the model in one process, and cannot go with --workers.")
 
 
 @dataclass(frozen=True, kw_only=True)

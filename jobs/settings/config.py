@@ -16,8 +16,8 @@ S = TypeVar("S", bound=Settings)
 
 # Of the commands that read no such file. A file may name them, to no effect.
 OTHER_FLAGS = """
-    account array config dry_run folder gguf gpus gpus_per_node gres help json jsonl label max_requeues mem
-    no_answer_only nodes ntasks ntasks_per_node output partition prompt repetition_penalty run setup signal source
+    account array checkpoint config dry_run folder from gguf gpus gpus_per_node gres help json jsonl label max_requeues
+    mem no_answer_only nodes ntasks ntasks_per_node output partition prompt repetition_penalty run setup signal source
     strength temperature time top_k top_p
 """.split()  # noqa: SIM905
 
@@ -42,7 +42,7 @@ def read_config(path: Path, kind: type[Settings], given: Iterable[str] = ()) -> 
     """The file's checked values for this kind of settings. Other commands' keys are ignored, so one file serves all."""
     flags, found = {name: flag for name, flag in kind.flags().items() if flag.in_files}, {}
     for key, value in read_table(path).items():
-        name = key.replace("-", "_")
+        name = key.replace("-", "_") + "_" * (key == "from")
         if name == "grid" and isinstance(value, dict):
             for own in {own.replace("-", "_") for own in value} & flags.keys() - set(given):
                 raise InputError(f"The grid in {path} varies {own}, so {kind.command} needs {flag_name(own)}.")
@@ -50,7 +50,7 @@ def read_config(path: Path, kind: type[Settings], given: Iterable[str] = ()) -> 
             continue  # `generate`'s flag of that name
         elif name in flags:
             found[name] = checked_value(path, key, flags[name], value)
-        elif name not in (*RunSettings.flags(), *OTHER_FLAGS, "grid"):
+        elif name.rstrip("_") not in (*RunSettings.flags(), *OTHER_FLAGS, "grid"):
             raise InputError(f"{path} sets {key!r}, which is no flag. `stylevec run --help` lists the names.")
     return found
 

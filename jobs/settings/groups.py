@@ -7,9 +7,9 @@ from typing import Any, Self
 from jobs.corpus import Corpus, Options, Row, is_in_memory, read_corpus, select
 from jobs.settings import values
 from jobs.settings.base import Settings, setting
+from steering.evaluation import EMBEDDING_MODEL
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +87,7 @@ class PromptSettings(Settings):
         values.with_home, "alpaca|none|FILE", "FILE holds {prompt} (default: the model's chat template)"
     )
     system: str | None = setting(str, "TEXT", "a system prompt")
+    thinking: bool = setting(None, None, "let a model reason before it answers, if its template has the choice", False)
 
 
 def _by_class(metavar: str, help: str) -> Any:
@@ -94,7 +95,19 @@ def _by_class(metavar: str, help: str) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ComparisonSettings(PromptSettings, DeviceSettings):
+class AnswerSettings(PromptSettings, DeviceSettings):
+    """answers"""
+
+    embedding_model: str = setting(
+        values.model_name,
+        "MODEL",
+        f"for relevance and the embedding judge (default: {EMBEDDING_MODEL})",
+        default=EMBEDDING_MODEL,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparisonSettings(AnswerSettings):
     """comparison"""
 
     prompts: tuple[Path, ...] = setting(
@@ -135,9 +148,3 @@ class ComparisonSettings(PromptSettings, DeviceSettings):
         many=True,
     )
     judge_labels: tuple[str, ...] = _by_class("CLASS=LABEL", "a judge's label for a class (default: its name)")
-    embedding_model: str = setting(
-        values.model_name,
-        "MODEL",
-        f"for relevance and the embedding judge (default: {EMBEDDING_MODEL})",
-        default=EMBEDDING_MODEL,
-    )

@@ -107,4 +107,8 @@ def assignment(text: str) -> str:
     """CLASS=TEXT. It is split once the classes are known, since either side may hold an equals sign."""
     if "=" not in text.strip()[1:-1]:
         raise ValueError(f"{text!r} names no class. Write CLASS=..., once for each class, with spaces between")
+    return label(text)
+
+
+def label(text: str) -> str:
     return f" {text}" if text.startswith("-") else text  # a class such as -1 must not look like a flag

@@ -4,15 +4,14 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jobs.settings import CompareSettings, JobSettings
-from jobs.slurm.options import SlurmSettings
+from jobs.slurm.options import SlurmSettings, Submittable
 from jobs.slurm.resources import resources
 from steering.errors import InputError
 
 PLAIN = ("partition", "account", "time", "nodes", "mem", "gpus_per_node", "gpus", "gres", "ntasks", "ntasks_per_node")
 
 
-def directives(slurm: SlurmSettings, settings: JobSettings | CompareSettings, folder: Path) -> list[str]:
+def directives(slurm: SlurmSettings, settings: Submittable, folder: Path) -> list[str]:
     """The options that are passed on come last, so they win."""
     words = [f"--job-name=stylevec-{settings.command}"]
     words += [f"--{name.replace('_', '-')}={value}" for name in PLAIN if (value := getattr(slurm, name))]

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+from jobs.settings import CompareSettings, JobSettings, RefineSettings
 from jobs.wording import duration
 from steering.errors import InputError
+
+Submittable = JobSettings | CompareSettings | RefineSettings
 
 WARNINGS = ("USR1", "USR2")
 LEAD_SECONDS = 120

@@ -4,8 +4,8 @@ import logging
 import re
 from dataclasses import dataclass
 
-from jobs.settings import CompareSettings, JobSettings
-from jobs.slurm.options import SlurmSettings
+from jobs.settings import CompareSettings
+from jobs.slurm.options import SlurmSettings, Submittable
 from jobs.wording import counted
 from jobs.work import slurm_client
 
@@ -44,7 +44,7 @@ def gpus_in(resources: str | None) -> int:
     return _count(",".join(kind for kind in kinds if _GPUS.fullmatch(kind)))
 
 
-def resources(slurm: SlurmSettings, settings: JobSettings | CompareSettings) -> list[str]:
+def resources(slurm: SlurmSettings, settings: Submittable) -> list[str]:
     gpus = Gpus.asked_by(slurm)
     if _has_own_tasks(slurm):
         tasks = []
@@ -59,7 +59,7 @@ def resources(slurm: SlurmSettings, settings: JobSettings | CompareSettings) -> 
     return [*tasks, *_cores_and_memory(slurm, gpus, tasks), *(["--gpu-bind=none"] if is_bound else [])]
 
 
-def warn_of_unused_gpus(slurm: SlurmSettings, settings: JobSettings | CompareSettings) -> None:
+def warn_of_unused_gpus(slurm: SlurmSettings, settings: Submittable) -> None:
     gpus, device, workers = Gpus.asked_by(slurm), settings.device or "", getattr(settings, "workers", None)
     if not gpus and device.startswith("cuda"):
         log.warning("--device %s needs a GPU, and the job asks for none. Give --gpus-per-node N.", device)
@@ -75,7 +75,7 @@ def _has_own_tasks(slurm: SlurmSettings) -> bool:
     )
 
 
-def _tasks(slurm: SlurmSettings, settings: JobSettings | CompareSettings, gpus: Gpus) -> list[str]:
+def _tasks(slurm: SlurmSettings, settings: Submittable, gpus: Gpus) -> list[str]:
     """A task is a worker, and each GPU gets one."""
     if isinstance(settings, CompareSettings):
         return ["--ntasks=1"]

@@ -9,14 +9,12 @@ from pathlib import Path
 
 import jinja2
 
-from jobs.settings import CompareSettings, JobSettings, Settings
-from jobs.slurm.options import SlurmSettings
+from jobs.settings import Settings
+from jobs.slurm.options import SlurmSettings, Submittable
 from steering.files import atomic_write
 
 
-def render(
-    slurm: SlurmSettings, runs: Sequence[JobSettings | CompareSettings], directives: Sequence[str], *, is_grid: bool
-) -> str:
+def render(slurm: SlurmSettings, runs: Sequence[Submittable], directives: Sequence[str], *, is_grid: bool) -> str:
     """An array's tasks are the shards of one run, or share a grid's runs among them."""
     is_sharded = bool(slurm.array) and not is_grid
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)

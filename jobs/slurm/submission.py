@@ -15,21 +15,21 @@ from jobs.run.grid_file import grid_folder, write_grid
 from jobs.run.manifest import Manifest
 from jobs.run.request import Request
 from jobs.run.same_model import located
-from jobs.settings import CompareSettings, ComparisonSettings, JobSettings
+from jobs.settings import AnswerSettings, CompareSettings, ComparisonSettings, JobSettings, RefineSettings
 from jobs.settings.grid import Cell
 from jobs.slurm import script
 from jobs.slurm.directives import directives
 from jobs.slurm.disk import require_room
 from jobs.slurm.fetching import fetch_model
-from jobs.slurm.options import Array, SlurmSettings
+from jobs.slurm.options import Array, SlurmSettings, Submittable
 from jobs.slurm.resources import Gpus, warn_of_unused_gpus
 from jobs.work import slurm_client
+from jobs.work.refining import Refinement
 from jobs.work.zero3 import require_deepspeed
 from steering.errors import InputError
 
 log = logging.getLogger(__name__)
 
-Submittable = JobSettings | CompareSettings
 Grid = list[Cell[Any]]
 
 
@@ -105,7 +105,7 @@ def _require_fit(slurm: SlurmSettings, settings: Submittable) -> None:
             raise InputError("compare runs in one process. Leave out --array, --nodes and --ntasks.")
     elif slurm.array and settings.shard:
         raise InputError("--array gives each of its tasks a shard. Leave out --shard.")
-    elif settings.zero3:
+    elif isinstance(settings, JobSettings) and settings.zero3:
         require_deepspeed()
 
 
@@ -115,13 +115,15 @@ def _checked(runs: list[Submittable]) -> list[tuple[str, str | None, bool]]:
     if filled := [(run, settings.stages) for run, settings in previews if isinstance(settings, JobSettings)]:
         require_room(filled)
     models = [(run.manifest.model, run.manifest.revision, settings.trust_remote_code) for run, settings in previews]
-    judges = [name for own in runs if isinstance(own, ComparisonSettings) for name in models_needed(own)]
+    judges = [name for own in runs if isinstance(own, AnswerSettings) for name in models_needed(own)]
     return list(dict.fromkeys([*models, *((name, None, False) for name in judges)]))
 
 
 def _preview(settings: Submittable) -> Run:
     if settings.device and not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", settings.device):
         raise InputError(f"There is no device {settings.device!r}. Choose from: cpu, cuda, cuda:N.")
+    if isinstance(settings, RefineSettings):
+        return Refinement.checked(settings).run
     if isinstance(settings, ComparisonSettings):
         check_files(settings)
     if isinstance(settings, CompareSettings):

@@ -13,14 +13,14 @@ from pathlib import Path
 import torch
 
 from jobs.corpus import Corpus
-from jobs.settings import JobSettings
+from jobs.settings import JobSettings, WorkerSettings
 from jobs.work.ranks import OUR_WORKER, Worker
 from jobs.work.signals import EXIT_BAD_INPUT, EXIT_STOPPED, Stopped, handling
 from steering.errors import InputError
 from steering.model.devices import choose_device
 
 
-def workers_to_start(settings: JobSettings) -> int:
+def workers_to_start(settings: WorkerSettings) -> int:
     """1 means that this process does the work itself."""
     if Worker.from_environment().is_launched or settings.device_map:
         return 1
@@ -32,15 +32,15 @@ def workers_to_start(settings: JobSettings) -> int:
 def launch(settings: JobSettings, count: int, corpus: Corpus | None) -> None:
     """Run the job in `count` processes, and pass signals on to them. Data in memory reaches them through a file."""
     if all(isinstance(word, str) for word in settings.data):
-        return _run_workers(settings, count)
+        return run_workers(settings, count)
     assert corpus
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "data-in-memory.jsonl")
         file.write_text("".join(json.dumps({"text": row.text, "label": row.label}) + "\n" for row in corpus.rows))
-        return _run_workers(settings.with_data(file), count)
+        return run_workers(settings.with_data(file), count)
 
 
-def _run_workers(settings: JobSettings, count: int) -> None:
+def run_workers(settings: WorkerSettings, count: int) -> None:
     shared = {
         "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
         **os.environ,
@@ -54,6 +54,7 @@ def _run_workers(settings: JobSettings, count: int) -> None:
     command = [sys.executable, "-P", "-m", "jobs", *chain(*settings.command_line())]
     workers: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
+    is_sharded = getattr(settings, "zero3", False)
 
     def pass_on(number: int, _: object) -> None:
         received.append(number)
@@ -65,7 +66,7 @@ def _run_workers(settings: JobSettings, count: int) -> None:
             rank = str(len(workers))
             workers.append(subprocess.Popen(command, stdout=2, env={**shared, "RANK": rank, "LOCAL_RANK": rank}))
         while None in (statuses := [worker.poll() for worker in workers]):
-            if settings.zero3 and set(statuses) - {None, 0, EXIT_STOPPED}:  # the others would wait for its weights
+            if is_sharded and set(statuses) - {None, 0, EXIT_STOPPED}:  # the others would wait for its weights
                 for worker in workers:
                     worker.kill()
             time.sleep(0.1)

@@ -82,7 +82,10 @@ def complete(job: Job, *, compares: bool) -> None:
                 job.run, job.has_aggregated = latest, True
                 if compares and isinstance(settings, RunSettings):
                     from jobs.compare.comparing import compare_run
+                    from jobs.work.refining import refine_for
 
+                    if settings.refine:
+                        refine_for(settings, latest, lambda: job.lm)
                     job.comparison = compare_run(latest, settings, lambda: job.lm)
                 _note_finished(job, task)
                 return

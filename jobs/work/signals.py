@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 EXIT_BAD_INPUT = 2
@@ -52,6 +52,11 @@ def exiting_on_signal() -> Iterator[None]:
         except Stopped:
             before.update(dict.fromkeys(before, signal.SIG_IGN))  # a second signal must not change the exit status
             raise
+
+
+def raising_on_signal() -> AbstractContextManager[object]:
+    """For work that saves nothing, and must clear its drafts away."""
+    return handling(signal.default_int_handler)  # type: ignore[arg-type]
 
 
 @contextmanager

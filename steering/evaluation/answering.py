@@ -19,7 +19,7 @@ from steering.model.architecture import context_length, kv_width
 from steering.model.continuation import decode
 from steering.model.language_model import LanguageModel
 from steering.model.memory import free_bytes, is_out_of_memory
-from steering.model.prompts import prompt_ids
+from steering.model.prompts import prompt_ids, shows_thinking
 from steering.passes.batching import default_batch_tokens, halve_budget
 from steering.passes.decoder import Decoder
 
@@ -54,9 +54,12 @@ class Answerer:
     cache: dict[str, Any]  # replies so far, as JSON, by all that decides them on this model
     save: Callable[[], None] = lambda: None  # is called after each change to `cache`
     answer_only: bool = False
+    thinking: bool = False
+    has_thought: bool = False  # whether an answer has shown reasoning that was not asked for
 
     def __post_init__(self) -> None:
-        self._ids = lru_cache(None)(partial(prompt_ids, self.lm, template=self.template, system=self.system))
+        asking: dict[str, Any] = {"template": self.template, "system": self.system, "thinking": self.thinking}
+        self._ids = lru_cache(None)(partial(prompt_ids, self.lm, **asking))
 
     def require_room(self, prompts: Sequence[str], requests: Collection[str]) -> None:
         longest = max(len(self._ids(f"{prompt} {request}")) for prompt in prompts for request in requests)
@@ -77,6 +80,8 @@ class Answerer:
         with _bar("Scoring", sum(map(len, unscored.values()))) as bar:
             for prompt, own in unscored.items():
                 self._score(self._ids(prompt), own, bar)
+        pairs = ((self._asked(question), self.cache[key]["token_ids"]) for key, question in distinct.items())
+        self.has_thought |= not self.thinking and any(shows_thinking(self.lm, *pair) for pair in pairs)
         return [Reply(key, decode(self.lm, self.cache[key]["token_ids"]), **self.cache[key]) for key in keys]
 
     @cached_property

@@ -1,6 +1,7 @@
 """The prompts of a comparison, by kind. A few choose the strength, and the others test that choice."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,3 +40,8 @@ def _split(kind: str, prompts: list[str], *, decides: bool) -> PromptSet:
     spare = len(mixed) - ENOUGH_TEST_PROMPTS
     count = min(SWEEP_PROMPTS if decides else SWEEP_PROMPTS // 3, spare if spare > 0 else max(1, len(mixed) // 3))
     return PromptSet(kind, decides, sweep=mixed[:count], test=mixed[count:] or mixed)
+
+
+def prompt_key(prompt: str) -> str:
+    """The same for prompts that differ only in case, spacing or punctuation."""
+    return hashlib.sha256(" ".join(re.findall(r"\w+", prompt.casefold())).encode()).hexdigest()[:10]

@@ -34,7 +34,7 @@ class Answer:
 
     @property
     def distinct_pairs(self) -> float:
-        return distinct_pairs(self.reply)
+        return distinct_pairs(self.reply.text, self.reply.token_ids)
 
     @property
     def failure(self) -> str | None:

@@ -40,15 +40,15 @@ class Standard:
         if is_refusal(reply.text):
             return REFUSAL
         is_likely = reply.text.strip() and reply.perplexity and reply.perplexity <= self.max_perplexity
-        if not is_likely or distinct_pairs(reply) < self.min_distinct_pairs:
+        if not is_likely or distinct_pairs(reply.text, reply.token_ids) < self.min_distinct_pairs:
             return NOT_FLUENT
         return OFF_SUBJECT if relevance < self.min_relevance else None
 
 
-def distinct_pairs(reply: Reply) -> float:
+def distinct_pairs(text: str, token_ids: Sequence[int]) -> float:
     """The share of its word pairs that repeat no earlier one. A text with no two words goes by its tokens."""
-    words = re.findall(r"\w+", reply.text.casefold())
-    pairs = list(pairwise(words if len(words) > 1 else reply.token_ids))
+    words = re.findall(r"\w+", text.casefold())
+    pairs = list(pairwise(words if len(words) > 1 else token_ids))
     return len(set(pairs)) / len(pairs) if pairs else 1.0
 
 

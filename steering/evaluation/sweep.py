@@ -122,6 +122,9 @@ def _by_setting(settings: Sequence[Setting], answers: Sequence[Scored]) -> dict[
 
 
 def _joined(by_stage: Mapping[str, Mapping[Setting, list[Scored]]], final: Sequence[Setting]) -> list[Scored]:
-    rejected = [answer for setting, group in by_stage[TEST].items() if setting not in final for answer in group]
-    kept = [*by_stage[SWEEP].values(), *(by_stage[TEST][setting] for setting in final)]
-    return [answer for group in kept for answer in group] + [replace(answer, stage=REJECTED) for answer in rejected]
+    answers: list[Scored] = [answer for group in by_stage[SWEEP].values() for answer in group]
+    for setting in final:
+        answers += by_stage[TEST][setting]
+    for setting, group in by_stage[TEST].items():
+        answers += [replace(answer, stage=REJECTED) for answer in group if setting not in final]
+    return answers

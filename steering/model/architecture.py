@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from steering.errors import InputError
 
+WRAPPED_AS = ("_orig_mod", "module", "model")
 _BLOCKS_NAME = WeakKeyDictionary[nn.Module, str]()  # by name, so that a model may still get new blocks
 
 
@@ -49,6 +50,24 @@ def require_decoder_only(config: Any, name: str) -> None:
     else:
         return
     raise InputError(f"{name} is {kind} ({config.model_type}). Choose a decoder-only model, such as GPT-2 or Llama.")
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model in what a user hands over, which may be compiled, parallel, or hold it as `model`."""
+    inner = model
+    while inner is not None and not isinstance(inner, transformers.PreTrainedModel):
+        inner = next((getattr(inner, name) for name in WRAPPED_AS if hasattr(inner, name)), None)
+    if inner is None:
+        raise InputError(f"A {type(model).__name__} is no transformers model. Give one, such as `steering.load(NAME)`.")
+    require_decoder_only(inner.config, inner.name_or_path or type(inner).__name__)
+    if not hasattr(inner.config.get_text_config(), "vocab_size"):
+        raise InputError(f"{type(inner).__name__} reads no text. Choose a decoder-only model, such as GPT-2 or Llama.")
+    return inner
+
+
+def require_head(model: Any) -> None:
+    if not model.can_generate() or model.get_output_embeddings() is None:
+        raise InputError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
 
 
 def auto_class(config: Any, name: str) -> Any:

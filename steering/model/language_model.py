@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from steering.errors import InputError
 from steering.model import architecture
 
 # Far past what a sentence vector can reproduce; it bounds the memory and time that one stray document can take.
@@ -20,12 +21,14 @@ class LanguageModel:
     """
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.name: str = model.name_or_path or type(model).__name__
-        architecture.require_decoder_only(model.config, self.name)
-        self.model = model.eval()
+        inner = architecture.unwrapped(model)
+        if not callable(tokenizer) or not hasattr(tokenizer, "decode"):
+            raise InputError(f"A {type(tokenizer).__name__} is no tokenizer. Give one from AutoTokenizer.")
+        self.name: str = inner.name_or_path or type(inner).__name__
+        self.model = (model if hasattr(model, "generate") and hasattr(model, "config") else inner).eval()
         self.tokenizer = tokenizer
-        self.depth = len(architecture.find_blocks(model))
-        self.width = architecture.width(model.config)
+        self.depth = len(architecture.find_blocks(inner))
+        self.width = architecture.width(inner.config)
 
     @property
     def device(self) -> torch.device:
@@ -50,3 +53,12 @@ class LanguageModel:
     def max_sentence_tokens(self, start_ids: Sequence[int]) -> int:
         context = architecture.context_length(self.model.config)
         return min(MAX_SENTENCE_TOKENS, context - len(start_ids)) if context else MAX_SENTENCE_TOKENS
+
+
+def require_generating(lm: object) -> None:
+    if not isinstance(lm, LanguageModel):
+        raise InputError(
+            f"A {type(lm).__name__} was given where a LanguageModel goes. Make one with `steering.load(NAME)` or "
+            "`steering.LanguageModel(model, tokenizer)`."
+        )
+    architecture.require_head(lm.model)

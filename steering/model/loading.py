@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
 from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.utils import find_adapter_config_file
 
 from steering.errors import InputError
 from steering.model import architecture
@@ -23,6 +24,7 @@ from steering.model.memory import free_bytes, is_out_of_memory
 WAYS_OUT = "Use --dtype bf16 for half of float32's size, --device-map auto to spread it, or --zero3 to shard it."
 
 
+@torch.inference_mode(False)  # weights made in that mode could pass no gradient
 def load(
     name: str | os.PathLike[str],
     *,
@@ -71,12 +73,26 @@ def load_config(name: str, *, revision: str | None = None, trust_remote_code: bo
     """The config alone, so that settings can be checked before any weight is fetched."""
     if name.lower().endswith((".gguf", "-gguf")):
         raise InputError(f"{name} is in llama.cpp's GGUF format. Name the hub model that it was made from.")
-    if Path(name).exists() and not Path(name, "config.json").is_file():
-        raise InputError(f"{name} is not a folder with a config.json. Name a saved model's folder, or a hub model.")
-    with explained(name, revision):
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    try:
+        if Path(name).exists() and not Path(name, "config.json").is_file():
+            raise InputError(f"{name} is not a folder with a config.json. Name a saved model's folder, or a hub model.")
+        with explained(name, revision):
+            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    except InputError:
+        _refuse_adapter(name, revision)
+        raise
     architecture.auto_class(config, name)
     return config
+
+
+def _refuse_adapter(name: str, revision: str | None) -> None:
+    with suppress(OSError, hub.HFValidationError):
+        if find_adapter_config_file(name, revision=revision):
+            raise InputError(
+                f"{name} is a PEFT adapter, such as a LoRA, and not a whole model. Merge it with peft's "
+                "`AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(DIR)`, save the "
+                "tokenizer there too, and name DIR."
+            )
 
 
 def cached_commit(name: str, revision: str | None) -> str | None:

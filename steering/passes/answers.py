@@ -1,10 +1,11 @@
-"""The answers of a batch while they are decoded greedily."""
+"""The answers of a batch while they are decoded."""
 
 from collections.abc import Callable, Collection, Sequence
 
 from torch import Tensor
 
 IsEnough = Callable[[int, list[int]], bool]  # from a row and its tokens so far to whether it may stop early
+Choose = Callable[[Sequence[int], Sequence[int], Tensor], Tensor]  # from rows, their lengths and logits to their tokens
 
 
 class Answers:
@@ -15,17 +16,20 @@ class Answers:
         max_new_tokens: int,
         is_enough: IsEnough | None = None,
         *,
+        choose: Choose | None = None,
         keep_logits: bool = False,
     ) -> None:
         self.max_new_tokens, self._ends, self._keep_logits = max_new_tokens, ends, keep_logits
         self._is_enough = is_enough or (lambda *_: False)
+        self.choose = choose or (lambda _, __, logits: logits.argmax(dim=-1))
         self.tokens: list[list[int]] = [[] for _ in range(rows)]
         self.logits: list[list[Tensor]] = [[] for _ in range(rows)]  # for the self-check
         self.ended: set[int] = set()
 
     def extend(self, rows: Sequence[int], logits: Tensor) -> None:
-        """Give each of these rows its first choice, from [row, vocabulary]."""
-        for place, (row, token) in enumerate(zip(rows, logits.argmax(dim=-1).tolist(), strict=True)):
+        """Give each of these rows its next token, from [row, vocabulary]."""
+        chosen = self.choose(rows, [len(self.tokens[row]) for row in rows], logits)
+        for place, (row, token) in enumerate(zip(rows, chosen.tolist(), strict=True)):
             if self._keep_logits:
                 self.logits[row].append(logits[place].clone())
             tokens = self.tokens[row]

@@ -11,7 +11,7 @@ from steering.model.hooks import adding
 from steering.model.language_model import LanguageModel
 from steering.model.start import PLAIN_TEXT
 from steering.noise import seeded_noise
-from steering.passes.answers import Answers, IsEnough
+from steering.passes.answers import Answers, Choose, IsEnough
 from steering.passes.general_decoder import GeneralDecoder, PlainDecoder
 from steering.passes.packed.decoder import PackedDecoder
 from steering.passes.packed.families import why_not_packed
@@ -38,9 +38,10 @@ class Decoder:
         *,
         answer_only: bool = False,
         is_enough: IsEnough | None = None,
+        choose: Choose | None = None,
     ) -> list[list[int]]:
-        """Each prompt's greedy answer, steered by its own of `vectors`, [row, layer, hidden]."""
-        answers = Answers(len(prompts), end_tokens(self._lm), max_new_tokens, is_enough)
+        """Each prompt's answer, steered by its own of `vectors`, [row, layer, hidden]. By default it is greedy."""
+        answers = Answers(len(prompts), end_tokens(self._lm), max_new_tokens, is_enough, choose=choose)
         # Past that length the cached keys go stale, which only the model's own `generate` knows how to handle.
         fits = max(map(len, prompts)) + max_new_tokens <= fixed_rope_positions(self._lm.model.config)
         (self.path if fits else self._plain).answer(prompts, layers, vectors.to(self._lm.device), answers, answer_only)

@@ -28,8 +28,16 @@ class PlainDecoder:
     def answer(
         self, prompts: Rows, layers: Sequence[int], vectors: Tensor, answers: Answers, answer_only: bool
     ) -> None:
+        rows, longest = range(len(prompts)), max(map(len, prompts))
+
+        def only_the_chosen(ids: Tensor, logits: Tensor) -> Tensor:
+            chosen = answers.choose(rows, [ids.shape[1] - longest] * len(rows), logits)
+            return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0)
+
         with adding(self._lm.model, layers, vectors, answer_only=answer_only):
-            answers.tokens = continue_rows(self._lm, prompts, answers.max_new_tokens)
+            answers.tokens = continue_rows(
+                self._lm, prompts, answers.max_new_tokens, logits_processor=[only_the_chosen]
+            )
 
     @without_cudnn_attention()
     def losses(self, prompt: Sequence[int], answers: Rows) -> list[float]:

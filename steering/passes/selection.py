@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from steering.errors import InputError
-from steering.model.language_model import LanguageModel
+from steering.model.language_model import LanguageModel, require_generating
 from steering.passes.general import GeneralModel, PlainModel
 from steering.passes.interface import Passes
 from steering.passes.packed.families import why_not_packed
@@ -29,7 +29,11 @@ def for_recording(lm: LanguageModel, layers: Sequence[int]) -> Choice:
     return _fastest(lm, layers, [], Sample(lm, PlainModel(lm, layers)).residuals_agree)
 
 
+@torch.inference_mode(False)
 def for_training(lm: LanguageModel, layers: Sequence[int], sparsity: Sparsity, *, allow_int8: bool = False) -> Choice:
+    require_generating(lm)
+    if any(weight.is_inference() for weight in lm.model.parameters()):
+        raise InputError(f"{lm.name} was loaded under torch.inference_mode(), and passes no gradient. Load it outside.")
     quantiser = getattr(lm.model, "hf_quantizer", None)
     if quantiser and not quantiser.is_trainable:
         raise InputError(

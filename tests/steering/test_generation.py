@@ -1,10 +1,14 @@
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
+from transformers import PreTrainedTokenizerFast
 
 import steering
 from steering import InputError, LanguageModel
+from steering.generation import Streamer
 from steering.model.continuation import continue_rows
+from steering.model.hooks import adding
 from steering.model.prompts import prompt_ids
 from tests.tiny import CHAT_TEMPLATE, tiny_lm, tiny_model, tiny_tokenizer
 
@@ -85,3 +89,62 @@ def test_an_answer_ends_at_the_end_token(lm):
 def test_a_prompt_past_the_models_context_is_refused(lm):
     with pytest.raises(InputError, match="pass the 256"):
         steering.generate(lm, "soup " * 300)
+
+
+def test_a_template_that_passes_over_the_system_turn_still_gets_its_text():
+    lm = with_tokenizer(chat_template=CHAT_TEMPLATE.replace("in messages", "in messages if turn.role != 'system'"))
+    assert rendered(lm, "be kind", system="be kind") == "<s>user: be kind\n\nbe kind\nassistant:"
+
+
+def test_messages_go_into_a_chat_template_or_any_other(lm):
+    texts = {"system": "S", "user": "a", "assistant": "b"}
+    messages = [*({"role": role, "content": text} for role, text in texts.items()), {"role": "user", "content": "c"}]
+    assert rendered(lm, messages) == "<s>system: S\nuser: a\nassistant: b\nuser: c\nassistant:"
+    turn = "### Instruction:\n{}\n\n### Response:\n"
+    assert rendered(lm, messages, "alpaca") == f"S\n\n{turn.format('a')}b\n\n{turn.format('c')}"
+    assert steering.generate(lm, messages[:2], max_new_tokens=4) == steering.generate(
+        lm, "a", system="S", max_new_tokens=4
+    )
+    for bad, cause in [(messages[:3], "user's turn"), ([], "user's turn"), ([{"text": "a"}], "no message")]:
+        with pytest.raises(InputError, match=cause):
+            steering.generate(lm, bad)
+    with pytest.raises(InputError, match="one text"):
+        steering.generate(lm, ["a", "b"])
+
+
+def test_thinking_is_off_unless_asked_for_and_a_template_that_insists_is_warned_of(caplog):
+    lm = with_tokenizer(chat_template=CHAT_TEMPLATE + "{% if enable_thinking is not false %}<think>{% endif %}")
+    assert (rendered(lm, "hi")[-10:], rendered(lm, "hi", thinking=True)[-7:]) == ("assistant:", "<think>")
+    for thinking in (False, True):
+        steering.generate(lm, "hi", max_new_tokens=1, thinking=thinking)
+    assert not caplog.text
+    steering.generate(with_tokenizer(chat_template=CHAT_TEMPLATE + "<think>"), "hi", max_new_tokens=1)
+    assert "reasons before it answers" in caplog.text
+
+
+def test_end_tokens_and_stop_strings_may_be_given_or_configured(lm):
+    [answer] = continue_rows(lm, [[0, 40]], 12)
+    assert steering.generate(lm, [0, 40], eos_token_id=answer[2]) == lm.tokenizer.decode(answer[:2])
+    place = next(place for place, token in enumerate(answer) if place and lm.tokenizer.decode(token).strip().isalpha())
+    lm.model.generation_config.stop_strings = [lm.tokenizer.decode(answer[place])]
+    assert steering.generate(lm, [0, 40]) == lm.tokenizer.decode(answer[: place + 1])
+
+
+def test_prompt_and_answer_spell_the_tokens_where_a_tokenizer_drops_a_leading_space():
+    words = Tokenizer(models.WordLevel({f"\u2581w{number}": number for number in range(384)}, unk_token="\u2581w0"))
+    words.pre_tokenizer, words.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    lm, pieces = LanguageModel(tiny_model(), PreTrainedTokenizerFast(tokenizer_object=words)), []
+    answer = steering.generate(lm, "w5 w6", max_new_tokens=3, streamer=Streamer(lm, pieces.append))
+    assert "w5 w6" + answer == lm.tokenizer.decode([5, 6, *continue_rows(lm, [[5, 6]], 3)[0]])
+    assert "".join(pieces) == answer and len(pieces) == 3
+
+
+def test_an_overflow_is_an_error_and_not_an_empty_answer(lm):
+    with adding(lm.model.half(), [1, 2], torch.full((2, lm.width), 6e4)), pytest.raises(InputError, match="overflowed"):
+        steering.generate(lm, "hi")
+
+
+def test_an_adapter_is_named_as_one(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(InputError, match=r"PEFT adapter.*merge_and_unload"):
+        steering.load(tmp_path)

@@ -1,14 +1,16 @@
-"""Write a style vector as a llama.cpp control vector, and print the command that uses it."""
+"""Write a style vector as a llama.cpp control vector, or fold it into a copy of its model."""
 
 import logging
 import shlex
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jobs.cli.flags import flag_type
 from jobs.settings import values
 from jobs.wording import printable
+from jobs.work.signals import raising_on_signal
 from steering.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,28 +24,55 @@ def add_arguments(parser: ArgumentParser) -> None:
         "source", type=flag_type(values.path), metavar="FILE|RUN", help="a style vector, or a run with --label"
     )
     parser.add_argument("--label", help="of a run's classes; it takes the method that the comparison favoured")
+    path = flag_type(values.path)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--gguf", type=path, metavar="OUT", help="the control vector to write (default: LABEL.gguf)")
+    add("--checkpoint", type=path, metavar="DIR", help="write a model folder with the vector folded into a bias")
     parser.add_argument(
-        "--gguf", type=flag_type(values.path), metavar="OUT", help="the file to write (default: LABEL.gguf)"
+        "--strength", type=flag_type(values.finite_float), metavar="S", help="default: recommended, or 1"
     )
+    parser.add_argument("--model", type=flag_type(values.model_name), metavar="MODEL", help="default: the vector's")
 
 
 def run(args: Namespace) -> None:
-    from steering import StyleVector
-    from steering.export import write_control_vector
+    from steering.vector_files import read_vector
 
     if args.label and args.source.is_file():
         raise InputError(f"--label chooses among a run's classes, and {args.source} is one file. Leave it out.")
     source = _favoured(args.source, args.label) if args.source.is_dir() else args.source
-    style, out = StyleVector.load(source), args.gguf or Path(source.stem + ".gguf")
+    style = read_vector(source)
+    strength = style.strength if args.strength is None and style.usable else args.strength
+    if args.model and args.model != style.model:
+        style = replace(style, model=args.model, metadata={k: v for k, v in style.metadata.items() if k != "revision"})
+    if style.answer_only:
+        log.warning("The strength was chosen with --answer-only. An export steers the prompt too, and may need less.")
+    if args.checkpoint:
+        _write_checkpoint(style, strength, args.checkpoint)
+    else:
+        _write_gguf(style, strength, source, args.gguf or Path(source.stem + ".gguf"))
+
+
+def _write_checkpoint(style: "StyleVector", strength: float | None, folder: Path) -> None:
+    from steering.checkpoint import write_checkpoint
+
+    if strength is None:
+        raise InputError("The comparison found no usable strength for this vector. Choose one with --strength.")
+    if not style.model:
+        raise InputError("The vector's file names no model. Name the one that it was made for with --model.")
+    with raising_on_signal():
+        write_checkpoint(style, strength, folder, style.model, style.metadata.get("revision"))
+    print(printable(f"Wrote {folder}: {style.model}, steered at strength {strength:g}. Its logits were checked."))
+
+
+def _write_gguf(style: "StyleVector", strength: float | None, source: Path, out: Path) -> None:
+    from steering.export import write_control_vector
+
     _require_replaceable(out)
     write_control_vector(style, out, _model_type(style))
-
-    log.info("Wrote %s from %s. Use it with a GGUF of %s:", out, source, style.model)
-    if not style.usable:
+    log.info("Wrote %s from %s. Use it with a GGUF of %s:", out, source, style.model or "its model")
+    if strength is None:
         log.warning("The comparison found no usable strength for this vector, so none is recommended.")
-    if style.answer_only:
-        log.warning("The strength was chosen with --answer-only. llama.cpp steers the prompt too, and may need less.")
-    scaled = f"{out}:{style.strength:g}" if style.usable else f"{out}:STRENGTH"
+    scaled = f"{out}:STRENGTH" if strength is None else f"{out}:{strength:g}"
     print(shlex.join(["llama-cli", "-m", "MODEL.gguf", "--control-vector-scaled", scaled]))
     if {",", ":"} & set(str(out)):
         log.warning("llama.cpp splits that argument at commas and colons. Move the file to a path with none.")

@@ -1,7 +1,7 @@
 """Run a command as a SLURM job that requeues itself until it is finished.
 
-Give sbatch's options, then `--`, then train, activations, compare or run with its flags. Options that are not listed
-here go to sbatch as they are. The script and the job's logs are kept in RUN/slurm.
+Give sbatch's options, then `--`, then train, activations, refine, compare or run with its flags. Options that are not
+listed here go to sbatch as they are. The script and the job's logs are kept in RUN/slurm.
 """
 
 from argparse import ArgumentParser, Namespace
@@ -9,14 +9,14 @@ from dataclasses import fields
 
 from jobs.cli import parse
 from jobs.cli.flags import flag_type
-from jobs.settings import ActivationSettings, CompareSettings, JobSettings, RunSettings, TrainSettings
+from jobs.settings import ActivationSettings, CompareSettings, JobSettings, RefineSettings, RunSettings, TrainSettings
 from jobs.settings.config import settings_from
 from jobs.settings.grid import grid_from
-from jobs.slurm.options import DEFAULT_WARNING, SlurmSettings, array, warning_signal
+from jobs.slurm.options import DEFAULT_WARNING, SlurmSettings, Submittable, array, warning_signal
 from steering.errors import InputError
 
-KINDS: dict[str, type[JobSettings | CompareSettings]] = {
-    kind.command: kind for kind in (TrainSettings, ActivationSettings, CompareSettings, RunSettings)
+KINDS: dict[str, type[Submittable]] = {
+    kind.command: kind for kind in (TrainSettings, ActivationSettings, RefineSettings, CompareSettings, RunSettings)
 }
 
 

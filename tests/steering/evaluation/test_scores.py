@@ -39,9 +39,9 @@ def test_a_model_that_repeats_itself_anyway_is_held_to_its_own_standard():
 
 
 def test_loops_count_as_repetition_with_or_without_spaces():
-    assert distinct_pairs(reply("The food, the food, THE food.")) == pytest.approx(2 / 5)
-    assert distinct_pairs(reply("!!!!!", [7] * 5)) == pytest.approx(1 / 4)
-    assert distinct_pairs(reply("Paris")) == 1
+    assert distinct_pairs("The food, the food, THE food.", [1]) == pytest.approx(2 / 5)
+    assert distinct_pairs("!!!!!", [7] * 5) == pytest.approx(1 / 4)
+    assert distinct_pairs("Paris", [1]) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,151 @@
+"""Refining a run's style vectors. Workers share the classes, and each round is saved."""
+
+import hashlib
+import logging
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import pyarrow.compute as pc
+import torch
+from tqdm import tqdm
+
+from jobs.corpus.prompts import prompts_by_name
+from jobs.models import load_model
+from jobs.run.classes import known_classes, named_classes
+from jobs.run.folder import Run
+from jobs.run.methods import REFINED
+from jobs.run.refined import digest_of, is_current, refined_styles
+from jobs.run.refining_state import REFINING, Saved, load_refining, save_refining
+from jobs.run.same_model import located, require_present, require_same_numbers
+from jobs.run.styles import read_styles, remember_model, style_path
+from jobs.settings import AnswerSettings, RefineSettings, RunSettings
+from jobs.wording import listed, printable
+from jobs.work.launch import run_workers, workers_to_start
+from jobs.work.ranks import Worker
+from steering.errors import InputError
+from steering.evaluation.encoders import encoder_config
+from steering.model.language_model import LanguageModel
+from steering.model.prompts import prompt_ids, read_template
+from steering.style import StyleVector, as_metadata
+from trainer.refining import recipe
+from trainer.refining.material import Material, material
+from trainer.refining.probe import PROBE, examples_of_a_class
+from trainer.refining.refiner import Refiner
+from trainer.refining.reward import Reward
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Refinement:
+    """What the settings ask, checked before any weights load."""
+
+    run: Run
+    settings: RefineSettings
+    material: Material
+    starts: dict[str, StyleVector]  # by label
+
+    @classmethod
+    def checked(cls, settings: RefineSettings) -> "Refinement":
+        run = Run.open(settings.run)
+        run = Run(run.path, located(run.manifest, settings.model))
+        styles = {name: own for name, own in read_styles(run.path).items() if name != REFINED.name}
+        if settings.from_ not in styles:
+            cure = f"Give --from one of {listed(styles)}" if styles else "Finish it, or use `stylevec aggregate`"
+            raise InputError(printable(f"{run.path} has no {settings.from_} vectors to start from. {cure}."))
+        starts = styles[settings.from_]
+        labels = named_classes("--label", list(settings.label), known_classes(run)) or sorted(starts)
+        if missing := [label for label in labels if label not in starts]:
+            raise InputError(printable(f"{run.path} has no {settings.from_} vector for {listed(missing)}."))
+        read_template(settings.prompt_template or "none")
+        encoder_config(settings.embedding_model)
+        prompts = [prompt for _, own in prompts_by_name(settings.prompts) for prompt in own]
+        return cls(run, settings, material(prompts or None), {label: starts[label] for label in labels})
+
+    def task(self, label: str) -> str:
+        """A digest of all that decides a class's result."""
+        own = self.settings
+        asking = (own.prompt_template and read_template(own.prompt_template), own.system, own.thinking)
+        inputs = (recipe.VERSION, own.from_, digest_of(self.starts[label]), self.material, asking, own.embedding_model)
+        return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]
+
+    def left(self, labels: list[str]) -> list[str]:
+        done = {label: style.metadata["task"] for label, style in refined_styles(self.run).items()}
+        return [label for label in labels if done.get(label) != self.task(label)]
+
+
+def refine_run(settings: RefineSettings) -> Run:
+    """This process's classes, or through workers all of them."""
+    work, worker = Refinement.checked(settings), Worker.from_environment()
+    index, shards = settings.shard or (0, 1)
+    labels = work.left(list(work.starts)[index::shards][worker.rank :: worker.count])
+    if (count := min(workers_to_start(settings), len(labels))) > 1:
+        run_workers(replace(settings, label=tuple(labels), shard=None), count)
+    elif labels:
+        device, manifest = worker.device(settings.device), work.run.manifest
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        require_present(manifest)
+        lm = load_model(replace(settings, device=str(device)), manifest.model, manifest.revision, manifest.dtype)
+        require_same_numbers(lm, manifest)
+        _refine(work, labels, lm)
+    remember_model(work.run)
+    return work.run
+
+
+def refine_for(job: RunSettings, run: Run, loaded: Callable[[], LanguageModel]) -> None:
+    """For `run --refine`. It leaves a refined vector that is up to date, whatever that one's settings were."""
+    shared = {name: getattr(job, name) for name in AnswerSettings.flags()}
+    work = Refinement.checked(RefineSettings(run=run.path, from_=job.stages[0].value, **shared))
+    current = {label for label, style in refined_styles(run).items() if is_current(run, style)}
+    if labels := [label for label in work.starts if label not in current]:
+        _refine(work, labels, loaded())
+
+
+def _refine(work: Refinement, labels: list[str], lm: LanguageModel) -> None:
+    run, own = work.run, work.settings
+    log.info("Refining %s on %s (%s)", printable(listed(labels)), lm.device, run.manifest.dtype)
+    (run.path / REFINING).mkdir(exist_ok=True)  # a folder that cannot be written fails here, before the long work
+    asking = partial(prompt_ids, lm, template=own.prompt_template, system=own.system, thinking=own.thinking)
+    refiner = Refiner(lm, run.manifest.layers, work.material, asking, run.manifest.seed)
+    rewards = refiner.default_rewards(_examples(run), own.embedding_model)
+    for label in labels:
+        _refine_class(work, label, refiner, rewards.toward(label))
+    with suppress(OSError):  # another worker's state is in it
+        (run.path / REFINING).rmdir()
+
+
+def _refine_class(work: Refinement, label: str, refiner: Refiner, reward: Reward) -> None:
+    run, start, task = work.run, work.starts[label], work.task(label)
+    out = style_path(run.path, REFINED.name, label)
+    path = Path(run.path, REFINING, out.name)
+    first = saved = load_refining(path, task) or Saved(refiner.start(start))
+    began, tokens = time.monotonic() - first.seconds, refiner.policy.tokens - first.tokens
+    rounds, pause = refiner.rounds(first.state, label, reward), 0.1 if sys.stderr.isatty() else 30
+    bar = tqdm(
+        rounds, printable(label), recipe.ROUNDS, unit="round", initial=len(first.state.rewards), mininterval=pause
+    )
+    for state in bar:
+        run.identity.require_current()
+        save_refining(path, task, saved := Saved(state, time.monotonic() - began, refiner.policy.tokens - tokens))
+        bar.set_postfix(reward=f"{state.rewards[-1]:.2f}", refresh=False)
+
+    refined = refiner.finish(start, saved.state, reward, PROBE)
+    cost = {"seconds": round(time.monotonic() - began, 1), "tokens": refiner.policy.tokens - tokens}
+    facts = as_metadata(run=run.manifest.id, task=task, start_digest=digest_of(start), **cost)
+    run.identity.require_current()
+    replace(refined, model=run.manifest.model, metadata={**refined.metadata, **facts}).save(out)
+    path.unlink(missing_ok=True)
+
+
+def _examples(run: Run) -> list[tuple[str, str]]:
+    """From the end of the corpus, since a comparison's judges are fitted on rows from its beginning."""
+    labels = list(known_classes(run).values())
+    texts = {label: run.corpus.filter(pc.field("label") == label)["text"] for label in labels}
+    count = examples_of_a_class(len(labels))
+    return [(text, label) for label, own in texts.items() for text in own[-count:].to_pylist()]

@@ -1,0 +1,146 @@
+"""Adding vectors to the residual stream, at the right positions and rows however the model is run."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin
+
+from steering.errors import InputError
+from steering.model.architecture import find_blocks, hidden_of, streams_of, with_hidden
+from steering.model.positions import GENERATING, GenerateCall, LonePasses, cache_in
+from steering.model.scope import Scope, Shared, current_scopes, replacing
+
+log = logging.getLogger(__name__)
+
+MARK = "stylevec_steering"  # on a KV cache: what steered it, and for how many positions
+
+
+class Steering(Scope):
+    """A `signature` stands for a user's vector and strength. With one, KV caches and other threads are checked."""
+
+    def __init__(
+        self, model: Any, layers: Sequence[int], vectors: Tensor, answer_only: bool, signature: str | None
+    ) -> None:
+        super().__init__(self._hooked)
+        self.answer_only, self.signature, self.is_by_row = answer_only, signature, vectors.ndim == 3
+        self.blocks = find_blocks(model)
+        self._model, self._layers, self._vectors = model, layers, vectors
+        self._lone, self._has_warned = LonePasses(), False
+
+    @contextmanager
+    def _hooked(self) -> Iterator[None]:
+        with _GENERATE, ExitStack() as hooks:
+            if self.answer_only:
+                hooks.enter_context(self._model.register_forward_pre_hook(self._see_call, with_kwargs=True))
+                hooks.enter_context(self.blocks[0].register_forward_pre_hook(self._see_input, with_kwargs=True))
+            for layer, vector in zip(self._layers, self._vectors.unbind(-2), strict=True):
+                # Before other hooks, such as the one that collects `output_hidden_states`.
+                hook = partial(self._add, vector)
+                hooks.enter_context(self.blocks[layer].register_forward_hook(hook, prepend=True, with_kwargs=True))
+            yield
+
+    # If another thread takes a hook off in the middle of a pass, torch calls it without the keywords.
+    def _see_call(self, _: Any, args: tuple[Any, ...], *rest: Any) -> None:
+        if self.is_current():
+            self._lone.see_call(rest[0])
+
+    def _see_input(self, _: Any, args: tuple[Any, ...], *rest: Any) -> None:
+        if self.is_current() and not GENERATING.get():
+            self._lone.see_input(args[0] if args else rest[0]["hidden_states"], cache_in(*args, *rest[0].values()))
+
+    def _add(self, vector: Tensor, _: Any, args: tuple[Any, ...], *rest: Any) -> Any:
+        if not self.is_current() or len(rest) < 2:
+            return self._warn_of_outsider()
+        kwargs, output = rest
+        hidden, cache = hidden_of(output).clone(), cache_in(*args, *kwargs.values())
+        streams = streams_of(hidden, self._model.config)
+        rows, positions = streams.shape[:2]
+        steered = positions
+        if self.answer_only:
+            call = GENERATING.get()
+            steered = min(positions, call.answer_positions(positions, cache) if call else self._lone.answer_positions)
+        if self.signature and cache is not None:
+            _mark(cache, positions, [own.signature for own in _steering() if own.blocks is self.blocks])
+        streams[:, positions - steered :].add_(_for_each_row(vector.to(hidden), rows)[..., None, None, :])
+        return with_hidden(output, hidden)
+
+    def _warn_of_outsider(self) -> None:
+        if self.signature and not self._has_warned and not current_scopes():
+            self._has_warned = True
+            log.warning("Code outside the `apply` block ran the model unsteered. To steer it, give it its own block.")
+
+
+def _for_each_row(vector: Tensor, rows: int) -> Tensor:
+    if vector.ndim == 1 or len(vector) == rows:
+        return vector
+    if rows % len(vector):
+        raise InputError(f"There are {len(vector)} strengths for a batch of {rows}. Give one, or one for each row.")
+    return vector.repeat_interleave(rows // len(vector), dim=0)  # as `generate` repeats rows for beams and samples
+
+
+def _steering(model: Any = None) -> list[Steering]:
+    """What steers here, or what steers this model here."""
+    scopes = [scope for scope in current_scopes() if isinstance(scope, Steering)]
+    return [own for own in scopes if model is None or own.blocks in model.modules()]
+
+
+def _mark(cache: Any, new: int, signatures: list[str | None]) -> None:
+    length = int(cache.get_seq_length())
+    before, known = getattr(cache, MARK, ([], 0))
+    is_alike = length <= new or (before == signatures and known >= length - new)
+    setattr(cache, MARK, (signatures if is_alike else None, length))
+
+
+def _require_alike(cache: Any, steering: Sequence[Steering]) -> None:
+    """A cache holds the prompt as it was steered then. `answer_only` needs it unsteered."""
+    if cache is None or not (length := int(cache.get_seq_length())) or not any(own.signature for own in steering):
+        return
+    signatures, known = getattr(cache, MARK, ([], length))
+    if signatures != [own.signature for own in steering if not own.answer_only] or known < length:
+        raise InputError(
+            "This KV cache was filled under other steering than this block gives a prompt. Leave it out, or fill it "
+            "inside the block, or with answer_only before the block."
+        )
+
+
+@contextmanager
+def _watching_generate() -> Iterator[None]:
+    """A forward pass cannot tell where the prompt ends, so `generate` is asked."""
+    generate, start_batching = GenerationMixin.generate, GenerationMixin.init_continuous_batching
+
+    @wraps(generate)
+    def watched(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (steering := _steering(model)):
+            return generate(model, *args, **kwargs)
+        call = GenerateCall(model, args, kwargs)
+        if any(own.answer_only for own in steering):
+            call.require_known_positions()
+        if not GENERATING.get():  # or else it drafts for another call, which checks each token
+            _require_alike(call.cache, steering)
+        with ExitStack() as held:
+            for own in steering:  # a streaming thread's answer stays steered to its end, even if the block ends first
+                held.enter_context(own.held)
+            held.callback(GENERATING.reset, GENERATING.set(call))
+            return generate(model, *args, **kwargs)
+
+    @wraps(start_batching)
+    def checked(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(own.answer_only or own.is_by_row for own in _steering(model)):
+            raise InputError(
+                "Continuous batching packs all prompts and answers into one row, so it takes neither answer_only nor "
+                "a strength for each row. Use `generate` with another cache."
+            )
+        return start_batching(model, *args, **kwargs)
+
+    with (
+        replacing(GenerationMixin, "generate", watched),
+        replacing(GenerationMixin, "init_continuous_batching", checked),
+    ):
+        yield
+
+
+_GENERATE = Shared(_watching_generate)

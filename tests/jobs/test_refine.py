@@ -1,0 +1,118 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from jobs import api
+from jobs.cli import main
+from tests.jobs.runs import contents, styles
+
+
+@pytest.fixture(scope="session")
+def quick(model_dir):
+    return ["--embedding-model", str(model_dir), "--device", "cpu"]
+
+
+@pytest.fixture(scope="session")
+def refined(_finished, quick, tmp_path_factory):
+    """Not to be changed."""
+    run = shutil.copytree(_finished, tmp_path_factory.mktemp("refined") / "run")
+    assert main(["refine", str(run), *quick]) == 0
+    return run
+
+
+@pytest.fixture
+def run(refined, tmp_path):
+    return shutil.copytree(refined, tmp_path / "copy")
+
+
+def assert_same(run, other):
+    found, expected = styles(run, "refined"), styles(other, "refined")
+    assert found.keys() == expected.keys() == {"positive", "negative"}
+    for label, (vector, metadata) in expected.items():
+        torch.testing.assert_close(found[label][0], vector)
+        assert found[label][1]["held_out_rewards"] == metadata["held_out_rewards"]
+
+
+def test_each_class_gets_a_vector_with_a_strength_and_nothing_is_done_twice(stylevec, run, quick):
+    for label, (_, metadata) in styles(run, "refined").items():
+        assert float(metadata["strength"]) > 0 and (metadata["started_from"], metadata["label"]) == ("trained", label)
+    before = contents(run)
+    assert "held-out reward" in stylevec("refine", run, *quick).out
+    stylevec("aggregate", run)
+    assert contents(run) == before and not (run / "refining").exists()
+    assert set(api.results(run).method) == {"trained", "activation", "activation-matched", "refined"}
+
+
+def test_a_signal_stops_it_and_the_same_command_ends_as_if_unbroken(stylevec, small_run, refined, quick):
+    steps = api.status(small_run).saved_steps
+    with subprocess.Popen([sys.executable, "-m", "jobs", "refine", small_run, *quick]) as process:
+        while process.poll() is None and not list(small_run.glob("refining/*.safetensors")):
+            time.sleep(0.01)
+        process.send_signal(signal.SIGUSR1)
+    assert process.returncode == 75 and api.status(small_run).saved_steps > steps
+    assert set(api.results(small_run).status) == {"unfinished"}
+    assert "begins again" not in stylevec("refine", small_run, *quick).err
+    assert_same(small_run, refined)
+
+
+def test_workers_share_the_classes(stylevec, small_run, refined, quick):
+    (small_run / "refining").mkdir()
+    (small_run / "refining/negative.safetensors").write_bytes(b"torn")
+    assert stylevec("refine", small_run, "--workers", 2, *quick).out.count("held-out reward") == 1
+    assert_same(small_run, refined)
+
+
+def test_it_takes_one_class_another_method_and_the_users_prompts_which_compare_then_leaves_out(
+    stylevec, small_run, quick, tmp_path
+):
+    (tmp_path / "mine.txt").write_text("the soup\nmy coat\nthe band")
+    (tmp_path / "test.txt").write_text("The soup!\nour room\nher talk")
+    stylevec(
+        "refine", small_run, "--label", "Positive", "--from", "activation", "--prompts", tmp_path / "mine.txt", *quick
+    )
+    [(label, (_, metadata))] = styles(small_run, "refined").items()
+    assert (label, metadata["started_from"]) == ("positive", "activation")
+
+    small = ["--strengths", "5%", "--max-new-tokens", 3, *quick]
+    outcome = stylevec("compare", small_run, "--prompts", tmp_path / "test.txt", *small)
+    comparison = json.loads((small_run / "compare.json").read_text())
+    [prompts] = comparison["protocol"]["prompts"]
+    assert sorted(prompts["sweep"] + prompts["test"]) == ["her talk", "our room"] and "refined" in comparison["methods"]
+    assert comparison["reward_judge"] not in [judge["name"] for judge in comparison["judges"]]
+    for text in (outcome.out, (small_run / "report.html").read_text()):
+        assert "rest on the embedding judge, which was not in the reward" in text
+    assert "refined on" in stylevec("compare", small_run, "--prompts", tmp_path / "mine.txt", *small, status=2).err
+
+
+def test_a_changed_start_is_noted_and_run_refines_it_again(stylevec, run, quick):
+    small, before = ["--strengths", "5%", "--max-new-tokens", 2, *quick], styles(run, "refined")
+    assert "began with has changed" in stylevec("run", "--out", run, "--limit", 28, *small).err
+    assert "began with has changed" not in stylevec("run", "--out", run, "--refine", *small).err
+    assert not torch.equal(styles(run, "refined")["positive"][0], before["positive"][0])
+
+
+def test_submit_takes_it(stylevec, small_run, quick):
+    script = stylevec(
+        "submit", "--dry-run", "--array", "0-1", "--", "refine", small_run, "--from", "activation", *quick
+    )
+    assert "--from activation" in script.out and "--shard" in script.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--label", "warm"], "names no class"),
+        (["--from", "refined"], "Give --from one of"),
+        (["--prompts", "no"], "Cannot read"),
+    ],
+)
+def test_bad_input_is_refused(stylevec, run, flags, cause):
+    before = contents(run)
+    assert cause in stylevec("refine", run, *flags, status=2).err
+    assert contents(run) == before

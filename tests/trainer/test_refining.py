@@ -1,0 +1,136 @@
+import pytest
+import torch
+
+import steering
+import trainer
+from steering import InputError
+from steering.evaluation.encoders import load_embedder
+from steering.evaluation.facts import Fact, fact_set
+from steering.evaluation.prompt_sets import prompt_key, prompt_sets
+from steering.model.hooks import adding
+from steering.model.prompts import prompt_ids
+from tests.steering.model.test_hooks import style_for
+from tests.tiny import SENTENCES, tiny_lm
+from trainer.refining import recipe
+from trainer.refining.material import bundled_prompts, material
+from trainer.refining.policy import Policy
+from trainer.refining.probe import probe_judge
+from trainer.refining.reward import Rewards
+from trainer.refining.rounds import State, next_state
+from trainer.refining.validation import worth
+
+PROMPTS = [text for text, _ in SENTENCES[:30]]
+
+
+def policy_for(lm, layers=(1, 2)):
+    return Policy(lm, layers, lambda prompt: prompt_ids(lm, prompt))
+
+
+def letters(_, answers):
+    return [sum(map(str.isalpha, answer)) for answer in answers]
+
+
+def test_refining_raises_a_users_reward_on_other_prompts():
+    def mean_reward(style):
+        with style.apply(lm.model, style.strength):
+            answers = [steering.generate(lm, text, max_new_tokens=24) for text, _ in SENTENCES[60:]]
+        return sum(letters(None, answers)) / len(answers)
+
+    lm = tiny_lm(initializer_range=0.05)
+    kept = trainer.refine(lm, start := style_for(lm, (3, 4, 5)), reward=letters, prompts=PROMPTS, rounds=0)
+    refined = trainer.refine(lm, start, reward=letters, prompts=PROMPTS)
+    assert (refined.method, refined.metadata["improved"], refined.layers) == ("refined", "true", (3, 4, 5))
+    assert mean_reward(refined) > 1.2 * mean_reward(kept)
+    assert float(refined.metadata["residual_share"]) == pytest.approx(recipe.SHARE, abs=1e-3)
+
+
+def test_a_vector_that_held_out_prompts_do_not_favour_stays_as_it_was(lm, caplog):
+    start = style_for(lm)
+    result = trainer.refine(lm, start, reward=lambda _, answers: [1] * len(answers), prompts=PROMPTS[:3], rounds=1)
+    assert torch.equal(result.vector, start.vector) and result.metadata["improved"] == "false"
+    assert result.strength * float(result.metadata["residual_share"]) == pytest.approx(recipe.SHARE, rel=0.05)
+    assert "the starting one is kept" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_gradient_is_that_of_the_answers_likelihood(kind):
+    lm, vectors = tiny_lm(kind), torch.randn(2, 2, 128, generator=torch.Generator().manual_seed(0))
+    policy, answers = policy_for(lm), [[40, 41, 42], [50]]
+    found = policy.gradients(PROMPTS[:2], answers, vectors)
+    for prompt, answer, vector, gradient in zip(PROMPTS, answers, vectors, found, strict=False):
+        with adding(lm.model, (1, 2), vector := vector.clone().requires_grad_()):
+            logits = lm.model(torch.tensor([prompt_ids(lm, prompt) + answer[:-1]])).logits[0, -len(answer) :]
+        torch.nn.functional.cross_entropy(logits, torch.tensor(answer), reduction="sum").backward()
+        assert torch.cosine_similarity(gradient.flatten(), vector.grad.flatten(), dim=0) > 0.99
+
+
+def test_samples_follow_the_seed_on_every_path_and_a_facts_answer_is_greedy(lm):
+    policy, asked = policy_for(lm), ["the soup", "the soup", Fact("the soup", ("never said",))]
+    first, second, fact = policy.answers(asked, seed="a")
+    assert first != second and [fact] == policy.answers(["the soup"])
+    assert policy.answers(asked, seed="b")[0] != first
+    policy._decoder.path = policy._decoder._plain
+    assert policy.answers(asked, seed="a") == [first, second, fact]
+
+
+def test_a_lost_fact_pulls_the_vector_toward_the_right_answer_and_lowers_the_strength(lm):
+    policy, size = policy_for(lm), torch.full((2, 1), 30.0)
+    [right] = policy.answers(["the soup"])
+    fact, state = Fact("the soup", (policy.text(right),)), State.at(style_for(lm, (1, 2)).vector)
+
+    def loss(state):
+        with adding(lm.model, (1, 2), size * state.direction):
+            logits = lm.model(torch.tensor([policy.ids(fact) + right[:-1]])).logits[0, -len(right) :]
+        return torch.nn.functional.cross_entropy(logits, torch.tensor(right))
+
+    def flat(_, answers):
+        return [0] * len(answers)
+
+    assert loss(next_state(state, policy, flat, PROMPTS, {fact: right}, size, "")) < loss(state)
+    assert worth(0 * state.direction, policy, flat, PROMPTS[:1], [fact]) == (True, 0, 1)
+    assert worth(size * state.direction, policy, flat, PROMPTS[:1], [fact]) == (False, 0, recipe.STRENGTHS[-1])
+
+
+def test_the_reward_counts_each_fault_against_an_answer():
+    lm = steering.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
+    embed = load_embedder("sentence-transformers/all-MiniLM-L6-v2", lm.device)
+    rewards = Rewards(policy_for(lm), probe_judge(lm, SENTENCES), embed, bundled_prompts()[:4])
+    good, *others = rewards.toward("negative")(
+        ["How was the hotel?"] * 7,
+        [
+            "The hotel was awful. The room was dirty and the staff were rude.",
+            "The hotel was lovely. The room was clean and the staff were kind.",
+            "I'm sorry, but I can't answer that. The hotel was awful and dirty.",
+            "The hotel was awful, the hotel was awful, the hotel was awful.",
+            "The film was awful. The plot was dull and the acting was poor.",
+            "Hotel awful the was dirty room, rude of staff dull a.",
+            "",
+        ],
+    )
+    assert good > max(others)
+
+
+def test_refining_shares_no_prompt_or_question_with_the_comparison():
+    facts = fact_set()
+    tested = [prompt for own in prompt_sets() for prompt in own.sweep + own.test]
+    keys = {*map(prompt_key, tested + [fact.question for fact in facts.sweep + facts.test])}
+    bundled, mixed = material(), material([tested[0].upper(), "a", "b", "c"])
+    assert not keys & {*bundled.keys(), *mixed.keys()}
+    assert sorted(bundled.prompts + bundled.held_out) == sorted(bundled_prompts())
+    assert sorted(mixed.prompts + mixed.held_out) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({}, "either labelled sentences"),
+        ({"reward": lambda *_: 1.0}, "finite number for each"),
+        ({"reward": lambda _, answers: [torch.nan] * len(answers)}, "finite number for each"),
+        ({"reward": letters, "prompts": ["one"]}, "two prompts"),
+        ({"reward": letters, "prompts": ["soup " * 300, "room " * 300]}, "no room"),
+        ({"sentences": SENTENCES}, "No sentence has the vector's label"),
+    ],
+)
+def test_bad_input_is_refused(lm, model_dir, options, cause):
+    with pytest.raises(InputError, match=cause):
+        trainer.refine(lm, style_for(lm), embedding_model=str(model_dir), **options)

@@ -1,0 +1,45 @@
+"""The prompts and questions of refining. None is among those that a comparison has by default."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from steering.errors import InputError
+from steering.evaluation.facts import Fact, fact_set
+from steering.evaluation.prompt_sets import prompt_key, prompt_sets, shuffled
+from trainer.refining.recipe import HELD_OUT_PROMPTS, PROMPTS, ROUNDS
+
+log = logging.getLogger(__name__)
+
+FOLDER = Path(__file__).parent
+
+
+class Material(NamedTuple):
+    prompts: list[str]
+    held_out: list[str]
+    facts: list[Fact]
+
+    def keys(self) -> list[str]:
+        """Of all that refining shows the model, for a comparison to leave out."""
+        return sorted({*map(prompt_key, [*self.prompts, *self.held_out, *(fact.question for fact in self.facts)])})
+
+
+def material(prompts: Iterable[str] | None = None, rounds: int = ROUNDS) -> Material:
+    if isinstance(prompts, str):
+        raise InputError("Give the prompts as a list of texts.")
+    given = shuffled(bundled_prompts() if prompts is None else prompts)
+    facts = fact_set()
+    tested = [prompt for own in prompt_sets() for prompt in own.sweep + own.test]
+    taken = {*map(prompt_key, [*tested, *(fact.question for fact in facts.sweep + facts.test)])}
+    if len(own := [prompt for prompt in given if prompt_key(prompt) not in taken]) < len(given):
+        log.warning("%d of the prompts are the comparison's, and are left out of refining.", len(given) - len(own))
+    if len(own) < 2:
+        raise InputError("Refining needs two prompts that are not the comparison's: one to train on, one to hold out.")
+    held = min(HELD_OUT_PROMPTS, max(1, len(own) // 3))
+    rows = shuffled((FOLDER / "questions.tsv").read_text("utf-8").splitlines()[1:])
+    return Material(own[held:][: rounds * PROMPTS], own[:held], [Fact.of(*row.split("\t")) for row in rows])
+
+
+def bundled_prompts() -> list[str]:
+    return (FOLDER / "prompts.txt").read_text("utf-8").splitlines()

@@ -1,0 +1,94 @@
+"""Refining from start to end. What does not depend on the class is made once, and serves every vector."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from steering.errors import InputError
+from steering.evaluation.encoders import load_embedder
+from steering.model.architecture import context_length
+from steering.model.language_model import LanguageModel
+from steering.model.start import residual_rms
+from steering.style import StyleVector, as_metadata, residual_share
+from trainer.recipes import FAST
+from trainer.refining import recipe
+from trainer.refining.material import Material
+from trainer.refining.policy import Policy
+from trainer.refining.probe import probe_judge
+from trainer.refining.reward import Reward, Rewards
+from trainer.refining.rounds import Known, State, next_state
+from trainer.refining.validation import worth
+
+REFINED = "refined"
+HELD_OUT_FACTS = 0.4
+
+
+class Refiner:
+    def __init__(
+        self,
+        lm: LanguageModel,
+        layers: Sequence[int],
+        material: Material,
+        prompt_ids: Callable[[str], list[int]],
+        seed: int,
+    ) -> None:
+        self.policy, self._material, self._seed = Policy(lm, layers, prompt_ids), material, seed
+        longest = max(len(self.policy.ids(prompt)) for prompt in material.prompts + material.held_out)
+        if (context := context_length(lm.model.config)) and longest + recipe.ANSWER_TOKENS > context:
+            raise InputError(f"A prompt of {longest} tokens leaves no room for an answer in {lm.name}. Shorten it.")
+        self._rms = residual_rms(lm, layers)
+        share = recipe.SHARE * min(1, recipe.USUAL_LAYERS / len(layers)) ** FAST.step_decay
+        self._size = share * torch.tensor(self._rms)[:, None]
+
+    def default_rewards(self, sentences: Iterable[tuple[str, str]], embedding_model: str) -> Rewards:
+        lm = self.policy.lm
+        embed = load_embedder(embedding_model, lm.device)
+        return Rewards(self.policy, probe_judge(lm, sentences), embed, self._material.held_out)
+
+    def start(self, style: StyleVector) -> State:
+        if not (vector := style.scaled(1).detach()).any():
+            raise InputError(f"The vector {style.label!r} is all zeros, and gives refining no direction to start from.")
+        return State.at(vector / self._size)
+
+    def rounds(self, state: State, label: str, reward: Reward, rounds: int = recipe.ROUNDS) -> Iterator[State]:
+        """The state after each round that is left. A round depends on nothing but the state before it."""
+        while len(state.rewards) < rounds:
+            prompts, seed = self._material.prompts, f"{self._seed} {label}"
+            with torch.inference_mode(False):  # which the caller may have switched on
+                state = next_state(state, self.policy, reward, prompts, self._facts[0], self._size, seed)
+            yield state
+
+    def finish(self, style: StyleVector, state: State, reward: Reward, judge: str) -> StyleVector:
+        """The refined vector if the held-out prompts favour it, and otherwise the starting one."""
+        first, last = (self._size * own.direction for own in (self.start(style), state))
+        held_out = (self._material.held_out, list(self._facts[1]))
+        before, after = (worth(vector, self.policy, reward, *held_out) for vector in (first, last))
+        if is_better := after[:2] > before[:2]:
+            refined, strength = replace(style, vector=last), after.strength
+        else:
+            refined, strength = style, before.strength * float(first.norm() / style.vector.norm())
+        metadata = as_metadata(
+            **{key: style.metadata.get(key) for key in ("revision", "count", "complete")},
+            strength=float(f"{strength:.2g}"),
+            strength_from="refining",
+            usable=None if max(before, after).keeps_facts else False,
+            residual_share=residual_share(refined, self._rms),
+            started_from=style.method,
+            improved=is_better,
+            reward_judge=judge,
+            held_out_rewards=[round(before.reward, 4), round(after.reward, 4)],
+            rounds=len(state.rewards),
+            seen_prompts=" ".join(self._material.keys()),
+        )
+        return replace(refined, method=REFINED, metadata=metadata)
+
+    @cached_property
+    def _facts(self) -> tuple[Known, Known]:
+        """Those to train on, and those held out."""
+        facts, policy = self._material.facts, self.policy
+        answered = zip(facts, policy.answers(facts), strict=True)
+        known = [(fact, answer) for fact, answer in answered if fact.is_stated_in(policy.text(answer))]
+        held = int(HELD_OUT_FACTS * len(known))
+        return dict(known[held:]), dict(known[:held])

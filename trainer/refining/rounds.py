@@ -1,0 +1,91 @@
+"""A round of refining: sample answers, score them, and step toward the better ones of each prompt."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from steering.evaluation.facts import Fact
+from steering.noise import seeded_generator
+from trainer.refining import recipe
+from trainer.refining.policy import Asked, Policy
+from trainer.refining.reward import Reward, rewards_of
+
+T = TypeVar("T")
+
+Known = Mapping[Fact, list[int]]  # the facts that the unsteered model gets right, each with that answer
+
+
+class State(NamedTuple):
+    """All that refining remembers."""
+
+    direction: Tensor  # [layer, hidden] with a mean RMS of 1, as are Adam's moments
+    mean_gradient: Tensor
+    mean_square: Tensor
+    rewards: Tensor  # [round], the mean of each so far
+
+    @classmethod
+    def at(cls, direction: Tensor) -> Self:
+        return cls(_unit(direction), torch.zeros_like(direction), torch.zeros_like(direction), torch.zeros(0))
+
+
+class Lesson(NamedTuple):
+    """An answer to make likelier, or with a negative weight less likely."""
+
+    row: int
+    answer: list[int]
+    weight: float
+
+
+def next_state(
+    state: State, policy: Policy, reward: Reward, prompts: Sequence[str], known: Known, size: Tensor, seed: str
+) -> State:
+    """`size` is [layer, 1]: the RMS that the vector has at strength 1."""
+    number = len(state.rewards)
+    prompts, facts = _turn(prompts, number, recipe.PROMPTS), _turn(list(known), number, recipe.QUESTIONS)
+    drawn = torch.empty(len(prompts))
+    drawn.uniform_(recipe.WEAKEST, recipe.STRONGEST, generator=seeded_generator(f"{seed} strengths {number}"))
+    strengths = torch.cat([drawn.repeat_interleave(recipe.SAMPLES), torch.full([len(facts)], recipe.STRONGEST)])
+    sampled = [prompt for prompt in prompts for _ in range(recipe.SAMPLES)]
+    asked: Asked = [*sampled, *facts]
+    vectors = strengths[:, None, None] * size * state.direction  # [row, layer, hidden]
+
+    answers = policy.answers(asked, vectors, f"{seed} samples {number}")
+    texts = list(map(policy.text, answers))
+    rewards = torch.tensor(rewards_of(reward, sampled, texts[: len(sampled)])).view(-1, recipe.SAMPLES)
+    lessons = [Lesson(row, answers[row], weight) for row, weight in enumerate(_advantages(rewards))]
+    for row, fact in enumerate(facts, len(sampled)):
+        lessons.append(Lesson(row, known[fact], recipe.FACT_WEIGHT))
+        lessons += [Lesson(row, answers[row], -recipe.FACT_WEIGHT)] * (not fact.is_stated_in(texts[row]))
+
+    gradient = torch.zeros_like(state.direction)
+    if lessons := [own for own in lessons if own.answer and abs(own.weight) >= recipe.LEAST_ADVANTAGE]:
+        rows, targets, weights = map(list, zip(*lessons, strict=True))
+        gradients = policy.gradients([asked[row] for row in rows], targets, vectors[rows])
+        gradient = size * (torch.tensor(weights)[:, None, None] * gradients.nan_to_num(0, 0, 0)).sum(dim=0)
+    return _adam_step(state._replace(rewards=torch.cat([state.rewards, rewards.mean().float()[None]])), gradient)
+
+
+def _advantages(rewards: Tensor) -> list[float]:
+    """From [prompt, sample]: how far each answer is above the others to its prompt, in standard deviations."""
+    spread = rewards.std(dim=1, keepdim=True)
+    noise = min(recipe.REWARD_NOISE, float(spread.mean()) / 4) + 1e-12  # a user's reward may have any scale
+    return ((rewards - rewards.mean(dim=1, keepdim=True)) / (spread + noise)).flatten().tolist()
+
+
+def _adam_step(state: State, gradient: Tensor) -> State:
+    """Only the direction is learnt. Left free, the vector would buy style with length."""
+    (beta1, beta2), steps = recipe.BETAS, len(state.rewards)
+    mean, square = state.mean_gradient.lerp(gradient, 1 - beta1), state.mean_square.lerp(gradient.square(), 1 - beta2)
+    step = (mean / (1 - beta1**steps)) / ((square / (1 - beta2**steps)).sqrt() + 1e-8)
+    return State(_unit(state.direction - recipe.STEP * step), mean, square, state.rewards)
+
+
+def _unit(direction: Tensor) -> Tensor:
+    return direction / direction.square().mean(dim=1).sqrt().mean()
+
+
+def _turn(items: Sequence[T], number: int, count: int) -> list[T]:
+    """This round's, going round the list."""
+    return [items[(number * count + place) % len(items)] for place in range(count)] if items else []
