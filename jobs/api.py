@@ -88,7 +88,8 @@ def _command(kind: type[Settings]) -> Callable[[Callable[P, T]], Callable[P, T]]
 def train(data: Any = None, *, config: str | Path | None = None, **flags: Any) -> RunResult | list[RunResult]:
     """Train a vector for each sentence, filter them, and aggregate them into style vectors. The same call resumes.
 
-    `data` may also be a pandas DataFrame, a `datasets.Dataset`, or a list of (text, label).
+    `data` may also be a pandas DataFrame, a `datasets.Dataset`, or a list of dicts, of (text, label) or of
+    (text, label, prompt).
     """
     return _one_or_grid(TrainSettings, config, data=data, **flags)
 

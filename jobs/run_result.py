@@ -45,6 +45,7 @@ class RunResult:
     def sentences(self, *, vectors: bool = False) -> "pd.DataFrame":
         """A row for each of the run's sentences, in sample order, with `id`, `text`, `label` and `tokens`.
 
+        If any row has them, there are also `prompt`, `pair`, `model_written` and `prompt_tokens`.
         A run that trains adds `loss`, `steps`, `exact` and `kept`. The first three are missing for a sentence not done.
 
         Args:

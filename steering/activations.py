@@ -10,7 +10,7 @@ from steering.errors import InputError
 from steering.model.language_model import LanguageModel
 from steering.model.layers import choose_layers
 from steering.model.memory import is_out_of_memory
-from steering.model.sentences import Sentence, numbered, tokenised
+from steering.model.sentences import Labelled, Sentence, numbered, tokenised
 from steering.model.start import start_context
 from steering.passes.batching import Queue, default_batch_tokens, halve_budget
 from steering.passes.lockstep import ALONE, Lockstep
@@ -24,12 +24,13 @@ POOLINGS = ("last", "mean")
 class Activation(LabelledVector):
     id: str
     text: str
+    start_ids: tuple[int, ...] = ()
     token_ids: list[int]
 
 
 def record(
     lm: LanguageModel,
-    sentences: Iterable[tuple[str, str]],
+    sentences: Iterable[Labelled],
     *,
     layers: Iterable[int] | None = None,
     pooling: str = "last",
@@ -41,7 +42,8 @@ def record(
 
     Args:
         lm: The frozen model.
-        sentences: Pairs of text and label, which are read lazily.
+        sentences: Pairs of text and label, which are read lazily. A third item is a prompt or a list of messages,
+            which the text answers.
         layers: The blocks whose output is recorded, from 0. By default three, at 60% of the depth.
         pooling: "last" takes a sentence's last token, and "mean" the mean over its tokens.
         batch_tokens: The size of a batch. By default it suits the device.
@@ -66,9 +68,9 @@ def record_batches(
 ) -> Iterator[list[Activation]]:
     """One list for each forward pass. A rank that only keeps step with others yields empty ones."""
     passes = (path or for_recording(lm, layers)).passes
-    budget, waiting = batch_tokens or default_batch_tokens(lm), Queue(sentences, len(start_ids), passes.is_packed)
+    budget, waiting = batch_tokens or default_batch_tokens(lm), Queue(sentences, 0, passes.is_packed)
     while lockstep.any(bool(batch := waiting.take(budget))):
-        rows = [[*start_ids, *sentence.token_ids] for sentence in batch] or [list(start_ids)]
+        rows = [[*sentence.start_ids, *sentence.token_ids] for sentence in batch] or [list(start_ids)]
         try:
             activations = pooled(lm, layers, batch, passes.prefill(rows, record=True).residuals, pooling)
         except Exception as error:

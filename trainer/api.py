@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from steering.model.language_model import LanguageModel, require_generating
-from steering.model.sentences import numbered, tokenised
+from steering.model.sentences import Labelled, numbered, tokenised
 from trainer.engine import Engine
 from trainer.plan import make_plan
 from trainer.recipes import FAST, MAX_LOSS
@@ -13,7 +13,7 @@ from trainer.result import SentenceVector
 
 def train(
     lm: LanguageModel,
-    sentences: Iterable[tuple[str, str]],
+    sentences: Iterable[Labelled],
     *,
     layers: Iterable[int] | None = None,
     recipe: str = FAST.name,
@@ -28,7 +28,8 @@ def train(
 
     Args:
         lm: The frozen model.
-        sentences: Pairs of text and label, which are read lazily.
+        sentences: Pairs of text and label, which are read lazily. A third item is a prompt or a list of messages,
+            which the text answers.
         layers: The blocks to steer, from 0. By default three, at 60% of the depth.
         recipe: "fast", or "paper" for the settings of Konen et al.
         max_loss: Under `fast`, a sentence trains until it is reproduced with a summed loss below this, in nats.

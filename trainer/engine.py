@@ -43,11 +43,11 @@ class Engine:
         self._lm, self._plan, self._lockstep = lm, plan, lockstep
         self.path = for_training(lm, plan.layers, plan.recipe.sparsity, allow_int8=plan.recipe.int8_backward)
         self._budget = batch_tokens or default_batch_tokens(lm, plan.layers)
-        self._waiting = Queue(sentences, len(plan.start_ids) - 1, self.path.passes.is_packed)
+        self._waiting = Queue(sentences, -1, self.path.passes.is_packed)
         self._prefixes = Prefixes(lm, plan, self.path.passes, recorder)
         self._saved = dict(saved or {})
         self._batch: Batch | None = None
-        self._dummy = Sentence("", "", "", [lm.first_token()])
+        self._dummy = Sentence("", "", "", [lm.first_token()], plan.start_ids)
 
     def __iter__(self) -> Iterator[list[SentenceVector]]:
         while True:
@@ -96,8 +96,8 @@ class Engine:
 
     def _step(self, batch: Batch) -> tuple[Batch | None, list[SentenceVector]]:
         """Returns the rows that go on and those that ended. It changes nothing in place, so it is safe to fail."""
-        plan, token_ids = self._plan, [sentence.token_ids for sentence in batch.sentences]
-        scored = score(self.path.passes, plan, token_ids, batch.prefix, batch.state.vector)
+        plan = self._plan
+        scored = score(self.path.passes, plan, batch.sentences, batch.prefix, batch.state.vector)
         state, has_ended = update_best(plan, batch.state, scored)
 
         real = [(row, end) for row, end in enumerate(has_ended.tolist()) if batch.sentences[row] is not self._dummy]
@@ -122,7 +122,6 @@ class Engine:
                     method="trained",
                     model=self._lm.name,
                     layers=self._plan.layers,
-                    start_ids=self._plan.start_ids,
                     vector=vector,
                     loss=loss,
                     exact=exact,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from steering.model.sentences import Sentence
 from steering.passes.interface import Passes
 from steering.passes.packing import Packing, Rows
 from trainer.plan import Plan
@@ -16,18 +17,20 @@ class Score(NamedTuple):
     gradient: Callable[[list[int]], Tensor]  # of the loss of these rows, in ascending order: [row, layer, hidden]
 
 
-def teacher_forced(start_ids: Sequence[int], sentences: Rows) -> Rows:
-    """What the model reads: the start context, then all of the sentence but its last token.
+def teacher_forced(sentences: Sequence[Sentence]) -> Rows:
+    """What the model reads: the start context or the prompt, then all of the sentence but its last token.
 
     If each token is the first choice after the true ones before it, greedy decoding gives the sentence. So one pass
     does the work of generating it token by token.
     """
-    return [[*start_ids, *tokens[:-1]] for tokens in sentences]
+    return [[*sentence.start_ids, *sentence.token_ids[:-1]] for sentence in sentences]
 
 
-def score(passes: Passes, plan: Plan, sentences: Rows, prefix_states: Sequence[Tensor], vectors: Tensor) -> Score:
+def score(
+    passes: Passes, plan: Plan, sentences: Sequence[Sentence], prefix_states: Sequence[Tensor], vectors: Tensor
+) -> Score:
     """Score each sentence under its own of `vectors`, [row, layer, hidden]."""
-    rows = teacher_forced(plan.start_ids, sentences)
-    scores = passes.score(rows, prefix_states, vectors, sentences, plan.recipe.sparsity)
-    by_row = Packing([len(tokens) for tokens in sentences], vectors.device)
+    targets = [sentence.token_ids for sentence in sentences]
+    scores = passes.score(teacher_forced(sentences), prefix_states, vectors, targets, plan.recipe.sparsity)
+    by_row = Packing([len(tokens) for tokens in targets], vectors.device)
     return Score(by_row.sum_rows(scores.losses), by_row.pad(scores.is_first_choice).all(dim=1), scores.gradient)

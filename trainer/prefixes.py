@@ -35,14 +35,13 @@ class Prefixes:
         if self._recorder:
             states = self._with_activations(sentences, self._recorder)
         else:
-            rows = teacher_forced(self._plan.start_ids, [sentence.token_ids for sentence in sentences])
-            states = self._passes.prefill(rows).prefix_states
+            states = self._passes.prefill(teacher_forced(sentences)).prefix_states
         self.states.update(zip((sentence.id for sentence in sentences), states, strict=True))
 
     def _with_activations(self, sentences: Sequence[Sentence], recorder: Recorder) -> Sequence[Tensor]:
         """The same pass, one position longer and up to the last steered layer."""
         began, plan = time.monotonic(), self._plan
-        states, residuals = self._passes.prefill([[*plan.start_ids, *s.token_ids] for s in sentences], record=True)
+        states, residuals = self._passes.prefill([[*s.start_ids, *s.token_ids] for s in sentences], record=True)
         found = pooled(self._lm, plan.layers, sentences, residuals, recorder.pooling)
         recorder.activations += [activation for activation in found if activation.id in recorder.wanted]
         recorder.wanted.difference_update(sentence.id for sentence in sentences)

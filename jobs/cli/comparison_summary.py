@@ -6,6 +6,7 @@ from jobs.cli.console import table
 from jobs.report.commands import generate_command
 from jobs.report.comparison import Comparison
 from jobs.wording import printable
+from steering.evaluation.pairs import PairShift
 from steering.evaluation.results import Result
 from steering.evaluation.standard import FAILURES
 
@@ -23,6 +24,9 @@ def comparison_summary(run: Path, comparison: Comparison) -> str:
         lines += ["", table([[label, "strength", "good", *FAILURES, "facts kept", ""], *rows]), printable(verdict.text)]
         if verdict.usable:
             lines.append(printable(f"Use {run / verdict.file} at strength {verdict.strength:g}."))
+    if shifts := comparison.chosen_pairs:
+        heads = ("class", "method", "strength", "pairs", "change in log-odds", "wrong way")
+        lines += ["", "On held-out pairs, the class's answer against the other:", table([heads, *map(_shift, shifts)])]
     if comparison.on_reward:
         lines += ["", printable(comparison.on_reward)]
     if same := sorted({f"{row.method} is {row.same_as}" for row in comparison.best if row.same_as}):
@@ -44,4 +48,16 @@ def _row(row: Result) -> list[str]:
         *(f"{row.failures[name]:.2f}" for name in FAILURES),
         "" if row.facts_kept is None else f"{round(row.facts_kept * row.facts_known)} of {row.facts_known}",
         "over budget" if row.over_budget else "",
+    ]
+
+
+def _shift(row: PairShift) -> list[object]:
+    change = f"{row.shift:+.2f} [{row.low:+.2f}, {row.high:+.2f}]"
+    return [
+        row.label,
+        row.method,
+        f"{row.strength:g}" if row.strength else "",
+        row.pairs,
+        change,
+        f"{row.wrong_way:.0%}",
     ]

@@ -1,11 +1,15 @@
 """From a class of settings to its flags."""
 
 import inspect
+import logging
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from jobs.settings.base import Settings, flag_name
+from steering.errors import InputError
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -14,13 +18,23 @@ class _Given(Action):
     """Collects what was typed in `args.given`, apart from the defaults, so that it can win over --config."""
 
     def __call__(self, parser: ArgumentParser, namespace: Namespace, value: Any, option: str | None = None) -> None:
+        if option and namespace.given.get(self.dest, value) != value and self.nargs != 0:
+            self.repeat(option)
         if option or value:
             namespace.given = {**namespace.given, self.dest: True if self.nargs == 0 else value}
+
+    def repeat(self, option: str) -> None:
+        if self.const:
+            raise InputError(f"{option} is given twice, and takes one value. {self.const}")
+        log.warning("%s is given more than once, and only the last counts.", option)
 
 
 class _Added(_Given):
     def __call__(self, parser: ArgumentParser, namespace: Namespace, value: Any, option: str | None = None) -> None:
         super().__call__(parser, namespace, [*namespace.given.get(self.dest, ()), *value], option)
+
+    def repeat(self, option: str) -> None:
+        pass
 
 
 def add_flags(parser: ArgumentParser, kind: type[Settings], *, config: bool = False) -> None:
@@ -41,7 +55,7 @@ def add_flags(parser: ArgumentParser, kind: type[Settings], *, config: bool = Fa
                 parser.add_argument(name, nargs="*" if flag.many else None, **options)
             else:
                 options["nargs"] = "+" if flag.many else None if flag.parse else 0
-                group.add_argument(flag_name(name), dest=name, default=default, **options)
+                group.add_argument(flag_name(name), dest=name, const=flag.if_repeated, default=default, **options)
 
 
 def flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:

@@ -37,6 +37,7 @@ class _File:
     probes: dict[str, Probing]
     halves: dict[str, Cosines] = field(default_factory=dict)
     run: str | None = None
+    pairs: dict[str, list[float | None]] = field(default_factory=dict)
 
 
 class ComparisonCache:
@@ -45,10 +46,12 @@ class ComparisonCache:
         self.halves: dict[str, Cosines] = {}
         self.replies: dict[str, Any] = {}
         self.probes: dict[str, Probing] = {}
+        self.pairs: dict[str, list[float | None]] = {}
         try:
             stored = msgspec.json.decode(self._path.read_bytes(), type=_File)
             if (stored.format, stored.run) == (FORMAT, run.identity.id):
                 self.replies, self.probes, self.halves = stored.replies, stored.probes, stored.halves
+                self.pairs = stored.pairs
         except FileNotFoundError:
             pass
         except ValueError:
@@ -57,4 +60,5 @@ class ComparisonCache:
     def save(self) -> None:
         self._identity.require_current()
         with atomic_write(self._path) as file:
-            file.write(msgspec.json.encode(_File(FORMAT, self.replies, self.probes, self.halves, self._identity.id)))
+            content = _File(FORMAT, self.replies, self.probes, self.halves, self._identity.id, self.pairs)
+            file.write(msgspec.json.encode(content))

@@ -8,8 +8,9 @@ from jobs.compare.candidates import Candidate, contrast_candidate, file_candidat
 from jobs.compare.costs import costs, losses
 from jobs.compare.geometry import geometry
 from jobs.compare.judging import load_judges
-from jobs.compare.notes import notes_on
+from jobs.compare.notes import NO_PAIRS, notes_on
 from jobs.compare.outsiders import other_runs, other_vectors
+from jobs.compare.pairing import held_out_pairs, pair_shifts
 from jobs.compare.probing import probe_run
 from jobs.compare.protocol import by_label, check_files, checked_protocol
 from jobs.models import load_model
@@ -49,6 +50,7 @@ def compare_run(
             f"{run.path} is unfinished and has no style vectors yet. Resume it, or make them from what it has with "
             "`stylevec aggregate`."
         )
+    pairs = held_out_pairs(run, protocol.labels, settings.pairs)
     require_present(manifest)
     lm = loaded() if loaded else load_model(settings, manifest.model, manifest.revision, manifest.dtype)
     require_same_numbers(lm, manifest)
@@ -73,6 +75,7 @@ def compare_run(
     bench = Bench(answerer, protocol.prompts, protocol.facts, judges, embed, protocol.ask)
     entries = [candidate.entry() for candidate in candidates]
     evaluation = evaluate(entries, bench, protocol.strengths or (), protocol.shares or ())
+    shifts = pair_shifts(run, pairs, candidates, evaluation, bench, cache, is_fixed=bool(settings.strengths))
     probing = probe_run(run, candidates, protocol.labels, lm, cache)
     comparison = Comparison(
         **vars(evaluation),
@@ -82,10 +85,12 @@ def compare_run(
         protocol=protocol,
         judges=accuracies,
         reward_judge=PROBE if REFINED.name in names else None,
+        pairs=shifts,
         probe=probing.probe,
         roc=probing.roc,
         notes=notes_on(run, candidates, protocol, accuracies, evaluation)
         + probing.notes
+        + [NO_PAIRS] * (not shifts and bool(settings.pairs or run.has("pair")))
         + [THINKING_WARNING] * answerer.has_thought,
         geometry=geometry(candidates, cache),
         losses=losses(run),

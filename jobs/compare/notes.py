@@ -15,6 +15,7 @@ from steering.evaluation.prompt_sets import ENOUGH_TEST_PROMPTS
 
 WEAK_JUDGE = 0.3  # of the way from chance to no mistakes
 ENOUGH_FACTS = 20
+NO_PAIRS = "Too few pairs of answers are held out to measure log-odds. Give --pairs FILE, or use a --limit below all."
 
 
 def notes_on(
@@ -31,6 +32,9 @@ def notes_on(
 
 
 def _on_run(run: Run) -> Iterator[str]:
+    if run.has("model_written"):
+        written = run.corpus.filter(run.corpus["model_written"])["label"].unique().to_pylist()
+        yield f"The rows of {listed(sorted(written))} are model-written, and the judges are fitted on them too."
     if not run.manifest.pooling:
         yield "The run has no activation vectors to compare with. `stylevec activations` adds them."
     for stage in run.stages:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from jobs.compare.outsiders import other_runs, other_vectors
+from jobs.compare.pairing import held_out_pairs
 from jobs.corpus.facts import read_facts
 from jobs.corpus.prompts import prompts_by_name
 from jobs.report.comparison import Protocol
@@ -33,6 +34,8 @@ def check_files(settings: ComparisonSettings) -> None:
     """What can be checked before the run's classes are known."""
     prompts_by_name(settings.prompts)
     _facts(settings)
+    if settings.pairs and not settings.pairs.exists():
+        raise InputError(f"Cannot read pairs from {settings.pairs}. Check the path.")
     read_template(settings.prompt_template or "none")
     encoder_config(settings.embedding_model)
     for name in _classifiers(settings):
@@ -57,7 +60,10 @@ def checked_protocol(run: Run, settings: ComparisonSettings) -> Protocol:
         raise InputError("--contrast gives every class the same text. Give each its own, such as positive=love.")
     other_runs(run, settings.against, labels)
     other_vectors(run, by_label("--vector", settings.vector, run, labels), settings)
-    strengths = settings.strengths or ()
+    if settings.pairs:
+        held_out_pairs(run, labels, settings.pairs)
+    strengths, described = settings.strengths or (), run.manifest.descriptions or {}
+    requests = {label: described.get(label) or default_request(label) for label in labels}
     as_given = ("answer_only", "max_new_tokens", "system", "prompt_template", "embedding_model", "thinking")
     seen = seen_in_refining(run, labels)
     named = [(name, _unseen(own, own, seen)) for name, own in prompts_by_name(settings.prompts)]
@@ -67,7 +73,7 @@ def checked_protocol(run: Run, settings: ComparisonSettings) -> Protocol:
         facts=fact_set(_unseen(facts, [fact.question for fact in facts], seen)),
         budget=BUDGET,
         contrast=contrast,
-        ask={label: default_request(label) for label in labels} | dict(by_label("--ask", settings.ask, run, labels)),
+        ask=requests | dict(by_label("--ask", settings.ask, run, labels)),
         judge_labels=judge_labels,
         strengths=tuple(own for own in strengths if not isinstance(own, str)) or None,
         shares=tuple(float(own[:-1]) / 100 for own in strengths if isinstance(own, str)) or None,

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from sentencex import segment
 
 from jobs.corpus import limits
-from jobs.corpus.corpus import Corpus, Row, row_id, skip_lines
+from jobs.corpus.chats import normalised
+from jobs.corpus.corpus import Corpus, Row, pair_id, row_id, skip_lines
 from jobs.corpus.options import Options
-from jobs.corpus.source import Place, Source
+from jobs.corpus.source import Record, Source
 from jobs.corpus.warnings import warnings_about
 from jobs.wording import listed, quoted
 from steering.errors import InputError
@@ -24,38 +25,38 @@ def combine(sources: Sequence[Source], options: Options) -> Corpus:
     excluded = _excluded(spellings, options.classes)
     rows: dict[str, Row] = {}
     for source in sources:
-        for place, text, label in _texts(source, excluded, options):
-            id_ = row_id(text, label)
+        for place, text, label, prompt, pair in _texts(source, excluded, options):
+            id_, pair = row_id(text, label, prompt), pair or (prompt and pair_id(prompt))
             if id_ in rows:
                 source.skip("repeat", place, text)
-            else:
-                rows[id_] = Row(id_, text, spellings[label][0])
+                pair = max(pair, rows[id_].pair)  # whatever the rows' order
+            rows[id_] = Row(id_, text, spellings[label][0], prompt, pair)
     if not rows:
         raise _nothing_usable("The corpus", sources)
     kept = list(rows.values())
     notices = [notice for source in sources for notice in source.notices]
     notices += _case_notices(names for label, names in spellings.items() if label not in excluded)
     described = [f"{source.name} ({', '.join(source.facts)})" for source in sources]
-    return Corpus(kept, described, skip_lines(sources), notices + warnings_about(kept, options))
+    return Corpus(kept, described, skip_lines(sources), notices + warnings_about(kept, sources, options))
 
 
-def _texts(source: Source, excluded: dict[str, str], options: Options) -> Iterator[tuple[Place, str, str]]:
-    """Each text in its final form, with its place and its case-folded label."""
-    for place, whole, spelling in source.records:
+def _texts(source: Source, excluded: dict[str, str], options: Options) -> Iterator[Record]:
+    """Each text in its final form, with its label case-folded."""
+    for place, whole, spelling, prompt, pair in source.records:
         label = spelling.casefold()
         if label in excluded:
             source.skip(excluded[label], place, whole)
             continue
         for text in _sentences(whole) if options.split_sentences else [whole]:
-            if len(text) > limits.TEXT_CHARS:
+            if max(len(text), len(prompt)) > limits.TEXT_CHARS:
                 source.skip(f"over {limits.TEXT_CHARS:,} characters", place, text)
             else:
-                yield place, unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n"), label
+                yield Record(place, normalised(text), label, prompt, pair)
 
 
 def _spellings(sources: Sequence[Source]) -> dict[str, list[str]]:
     """Each case-folded label's spellings, commonest first. A tie goes to lower case, whatever the row order."""
-    counts = Counter(label for source in sources for _, _, label in source.records)
+    counts = Counter(record.label for source in sources for record in source.records)
     spellings: dict[str, list[str]] = {}
     for label in sorted(counts, key=lambda label: (counts[label], label), reverse=True):
         spellings.setdefault(label.casefold(), []).append(label)

@@ -1,5 +1,6 @@
 """A corpus: distinct labelled rows, with an account of how they were read."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,14 +13,22 @@ from jobs.wording import counted, excerpt, listed
 ID_CHARS = 32
 
 
-def row_id(text: str, label: str) -> str:
-    return sha256(f"{label.casefold()}\t{text}".encode()).hexdigest()[:ID_CHARS]
+def row_id(text: str, label: str, prompt: str = "") -> str:
+    identity = json.dumps([label.casefold(), prompt, text]) if prompt else f"{label.casefold()}\t{text}"
+    return sha256(identity.encode()).hexdigest()[:ID_CHARS]
+
+
+def pair_id(identity: str) -> str:
+    return sha256(identity.encode()).hexdigest()[:16]
 
 
 class Row(NamedTuple):
     id: str
     text: str
     label: str
+    prompt: str = ""  # what the text answers, as `chats.prompt_of` writes it
+    pair: str = ""  # the same for the rows of one line of a table, or else of one prompt
+    model_written: bool = False
 
 
 @dataclass(frozen=True)

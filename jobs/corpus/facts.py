@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
-from jobs.corpus.options import Options
+from jobs.corpus.options import NO_COLUMN, Options
 from jobs.corpus.readers.columns import UnclearColumns
 from jobs.corpus.reading import read_file
 from jobs.corpus.source import Source
@@ -24,7 +24,7 @@ def read_facts(file: Path) -> list[tuple[str, str]]:
     for source in _tables(file):
         for reason in (reason for reason in source.examples if "header" not in reason):
             raise InputError(f"A row has {FAULTS.get(reason, reason)}: {source.examples[reason]}. {CURE}")
-        for place, question, answers in source.records:
+        for place, question, answers, *_ in source.records:
             if not answers.replace("|", "").strip():
                 raise InputError(f"A row has no answer: {source.at(place)}. {CURE}")
             facts.append((unicodedata.normalize("NFC", question), answers))
@@ -36,5 +36,5 @@ def read_facts(file: Path) -> list[tuple[str, str]]:
 def _tables(file: Path) -> list[Source]:
     for question, answer in HEADERS:
         with suppress(UnclearColumns):
-            return read_file(file, Options(text_column=question, label_column=answer), None, is_table=True)
+            return read_file(file, Options(question, answer, NO_COLUMN), None, is_table=True)
     return []

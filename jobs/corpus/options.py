@@ -1,20 +1,32 @@
 """What a user can say about how to read a corpus."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
+
+NO_COLUMN = "none"
+READING = 2  # a run stores this. Reading 1 knows no prompts or chats, and its runs keep their rows
 
 
 @dataclass(frozen=True)
 class Options:
-    """Each field is the flag of the same name. None leaves the choice to the reader."""
+    """Each field but the last is the flag of the same name. None leaves the choice to the reader."""
 
     text_column: str | None = None
     label_column: str | None = None
+    prompt_column: str | None = None
+    class_columns: str | None = None
+    separator: str | None = None
     classes: str | None = None
     split_sentences: bool | None = None
     encoding: str | None = None
     subset: str | None = None
     split: str | None = None
+    is_first_reading: bool = False
+
+    @classmethod
+    def flags(cls) -> list[str]:
+        return [own.name for own in fields(cls)[:-1]]
 
     def given(self) -> list[tuple[str, object]]:
         """Each flag as it is typed, such as `--text-column`, with its value."""
-        return [(f"--{name.replace('_', '-')}", value) for name, value in asdict(self).items() if value is not None]
+        values = ((name, getattr(self, name)) for name in self.flags())
+        return [(f"--{name.replace('_', '-')}", value) for name, value in values if value is not None]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from jobs.corpus.options import Options
+from jobs.corpus.options import NO_COLUMN, Options
 from jobs.corpus.readers.columns import UnclearColumns
 from jobs.corpus.reading import read_file
 from steering.errors import InputError
@@ -46,8 +46,8 @@ def _prompts(file: Path) -> list[str]:
         return text.split("\n")
     for header in HEADERS:
         with suppress(UnclearColumns):
-            sources = read_file(file, Options(text_column=header), label="prompt", is_table=True)
-            return [prompt for source in sources for _, prompt, _ in source.records]
+            sources = read_file(file, Options(header, prompt_column=NO_COLUMN), label="prompt", is_table=True)
+            return [record.text for source in sources for record in source.records]
     rows = [line for line in text.split("\n")[:50] if line]
     if len(rows) != 1 and any(all(len(row) > 1 for row in csv.reader(rows, delimiter=mark)) for mark in ",;\t"):
         raise InputError(f"{file} has no column of prompts. Give that column the header `prompt`.")

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime, time
 from functools import lru_cache
+from typing import NamedTuple
 
 from jobs.wording import quoted
 
@@ -17,18 +18,27 @@ _LIST_ITEM = re.compile(r"""'[^']*+'|"[^"]*+"|\d++""")
 _WRITTEN_LIST = re.compile(rf"\[(?:\s*+(?:{_LIST_ITEM.pattern}),?)*+\s*\]")
 
 
+class Record(NamedTuple):
+    place: Place
+    text: str
+    label: str
+    prompt: str
+    pair: str
+
+
 @dataclass
 class Source:
     name: str
     facts: list[str]  # what was understood: format, encoding, separator, columns
     unit: str = "line"
     label: str | None = None  # the class of every text, where the source has only one
-    records: list[tuple[Place, str, str]] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
     examples: dict[str, str] = field(default_factory=dict)  # by reason
     notices: list[str] = field(default_factory=list)
+    used: set[str] = field(default_factory=set)  # the options that apply to it
 
-    def add(self, place: Place, text: object, label: object = None) -> None:
+    def add(self, place: Place, text: object, label: object = None, prompt: str = "", pair: str = "") -> None:
         """Take a row's two cells, of whatever type, or count the reason why not."""
         nested = isinstance(text, list | dict) or isinstance(label, dict)
         text = cell_text(text).strip()
@@ -39,10 +49,10 @@ class Source:
             self.skip("no text", place, text)
         elif len(labels) != 1:
             self.skip("several labels" if labels else "no label", place, text)
-        elif _is_broken(text) or _is_broken(labels[0]):
+        elif _is_broken(text) or _is_broken(labels[0]) or _is_broken(prompt):
             self.skip("broken Unicode", place, text)
         else:
-            self.records.append((place, text, labels[0]))
+            self.records.append(Record(place, text, labels[0], prompt, pair))
 
     def skip(self, reason: str, place: Place, text: str) -> None:
         self.skipped[reason] += 1

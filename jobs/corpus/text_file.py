@@ -29,7 +29,7 @@ class TextFile(NamedTuple):
         return cls(name, text, shown, notices)
 
     def source(self, kind: str, label: str | None = None) -> Source:
-        return Source(self.name, [kind, self.encoding], label=label, notices=list(self.notices))
+        return Source(self.name, [kind, self.encoding], label=label, notices=list(self.notices), used={"encoding"})
 
     def lines(self) -> list[str]:
         limits.check_size(self.name, rows=self.text.count("\n"))

@@ -6,11 +6,21 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from jobs.corpus.corpus import Row, class_sizes
-from jobs.corpus.options import Options
+from jobs.corpus.options import NO_COLUMN, Options
+from jobs.corpus.source import Source
 from jobs.wording import counted, listed, quoted
 
 _MANY_CLASSES = 100
 _LONG_CHARS = 200
+_APPLIES_TO = {
+    "text_column": "a table with a text a row (--separator makes one of a text file)",
+    "label_column": "a table that is named without LABEL=",
+    "prompt_column": "a table",
+    "class_columns": "a table that is named without LABEL=",
+    "separator": "a table in a text file",
+    "encoding": "a text file",
+    "subset": "a data set on the hub",
+}
 _UNSEEN = {
     "control characters": re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]"),
     "no-break spaces": re.compile("\xa0"),
@@ -18,8 +28,16 @@ _UNSEEN = {
 }
 
 
-def warnings_about(rows: Sequence[Row], options: Options) -> list[str]:
-    return [*_about_classes(class_sizes(rows)), *_about_texts([row.text for row in rows], options)]
+def warnings_about(rows: Sequence[Row], sources: Sequence[Source], options: Options) -> list[str]:
+    return [*_about_flags(sources, options), *_about_classes(class_sizes(rows)), *_about_texts(rows, options)]
+
+
+def _about_flags(sources: Sequence[Source], options: Options) -> Iterator[str]:
+    used = {name for source in sources for name in source.used}
+    for flag, value in options.given():
+        name = flag.removeprefix("--").replace("-", "_")
+        if name in _APPLIES_TO and name not in used and (name, value) != ("prompt_column", NO_COLUMN):
+            yield f"{flag} had no effect. It is for {_APPLIES_TO[name]}, and DATA has none."
 
 
 def _about_classes(sizes: dict[str, int]) -> Iterator[str]:
@@ -31,7 +49,7 @@ def _about_classes(sizes: dict[str, int]) -> Iterator[str]:
         )
         return
     if len(sizes) == 1:
-        yield "There is only one class. A style vector sets one class against the others, so training needs two."
+        yield "There is only one class, so the model will write a neutral one to set it against."
     if single and max(sizes.values()) > 2:
         yield (
             f"Only one row is labelled {listed(single, 5)}, which may be a typo, a header or a truncated line. "
@@ -46,9 +64,12 @@ def _about_classes(sizes: dict[str, int]) -> Iterator[str]:
             yield f"The labels {' and '.join(labels)} look alike but are separate classes. Spell them alike to merge."
 
 
-def _about_texts(texts: Sequence[str], options: Options) -> Iterator[str]:
-    if shared := [text for text, count in Counter(texts).items() if count > 1]:
+def _about_texts(rows: Sequence[Row], options: Options) -> Iterator[str]:
+    texts = [row.text for row in rows]
+    if shared := [text for (text, _), count in Counter((row.text, row.prompt) for row in rows).items() if count > 1]:
         yield f"Kept {counted(len(shared), 'text')} under more than one label, such as {quoted(shared[0])}."
+    if 0 < (prompted := sum(bool(row.prompt) for row in rows)) < len(rows):
+        yield f"Only {prompted:,} of the rows have a prompt. A vector may carry that difference as well as the style."
     unusual = [text for text in texts if not text.isprintable() or "\ufffd" in text]
     for what, pattern in _UNSEEN.items():
         if found := list(filter(pattern.search, unusual)):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from steering.evaluation.evaluate import Evaluation
 from steering.evaluation.facts import FactSet
+from steering.evaluation.pairs import PairShift
 from steering.evaluation.prompt_sets import PromptSet
 from steering.evaluation.scores import Budget, Setting
 
@@ -128,6 +129,7 @@ class Comparison(Evaluation):
     protocol: Protocol = field(repr=False)
     judges: list[JudgeAccuracy]
     reward_judge: str | None  # of refining. It is none of `judges`
+    pairs: list[PairShift] = field(repr=False)
     probe: list[LayerProbe] = field(repr=False)
     roc: list[RocCurve]
     notes: list[str]
@@ -138,6 +140,13 @@ class Comparison(Evaluation):
     @property
     def recommended(self) -> set[Setting]:
         return {Setting(row.method, row.label, row.strength) for row in self.best if row.within_budget}
+
+    @property
+    def chosen_pairs(self) -> list[PairShift]:
+        """At the strengths that were tested, in the order of the classes and methods."""
+        tested = {(row.method, row.label, row.strength) for row in self.results}
+        rows = (row for row in self.pairs if (row.method, row.label, row.strength) in tested)
+        return sorted(rows, key=lambda row: (self.labels.index(row.label), self.methods.index(row.method)))
 
     @property
     def on_reward(self) -> str:

@@ -12,10 +12,11 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from jobs.report.comparison import Comparison, LayerProbe
 from jobs.report.drawing import COLOURS, FAINT, INK, Panel, caption, colours_for
 from steering.evaluation.baselines import PROMPTED, UNSTEERED
+from steering.evaluation.pairs import PairShift
 from steering.evaluation.results import Result
 from steering.evaluation.standard import REFUSAL
 
-Row = TypeVar("Row", bound=Result | LayerProbe)
+Row = TypeVar("Row", bound=Result | LayerProbe | PairShift)
 
 SCORES: dict[str, Callable[[Result], float]] = {
     "style": lambda row: row.style,
@@ -37,6 +38,7 @@ class Figures:
             "good": [partial(self._good, label, kinds[0], score) for label in labels for score in scores],
             "strength": [partial(self._strength, label, kind) for kind in kinds for label in labels],
             "fluency": [partial(self._fluency, label, kinds[0]) for label in labels],
+            "pairs": [partial(self._pairs, label) for label in labels if self._comparison.pairs],
             "roc": [self._roc] if self._comparison.roc else [],
             "layers": [self._layers] if self._comparison.probe else [],
             "losses": [self._losses] if self._comparison.losses else [],
@@ -93,6 +95,18 @@ class Figures:
                 )
         axes.set(title=f"{caption(label, 22)}, {caption(kind, 12)} prompts", ylim=(-0.04, 1.06), ylabel=score)
         return baselines
+
+    def _pairs(self, label: str, axes: Axes) -> None:
+        for method, own, look in self._by_method([row for row in self._comparison.pairs if row.label == label]):
+            if method in (PROMPTED, UNSTEERED):
+                axes.axhline(own[0].shift, linestyle="--" if method == PROMPTED else ":", **look)
+                continue
+            points = sorted([(0.0, 0.0, 0.0, 0.0), *((r.residual_share, r.shift, r.low, r.high) for r in own)])
+            shares, shifts, lows, highs = zip(*points, strict=True)
+            axes.plot(shares, shifts, marker="o", **look)
+            axes.fill_between(shares, lows, highs, color=look["color"], alpha=0.12, linewidth=0)
+        axes.set(title=caption(label), xlabel="strength, as a share of the residual", ylabel="change in log-odds")
+        axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
 
     def _roc(self, axes: Axes) -> None:
         axes.plot([0, 1], [0, 1], color=COLOURS["random"], linestyle=":")

@@ -44,6 +44,7 @@ def write_report(run: Path, comparison: Comparison) -> None:
         drawn_labels=comparison.drawn_labels,
         on_reward=comparison.on_reward,
         recommended=comparison.recommended,
+        chosen_pairs=comparison.chosen_pairs,
         examples={verdict.label: _examples(comparison, verdict) for verdict in comparison.verdicts},
         explorer=_explorer(comparison),
         failures=FAILURES,

@@ -1,14 +1,16 @@
 """`corpus.parquet`: every row that was read, in sample order, with its length in tokens."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from jobs.corpus import Row, select
+from jobs.corpus.chats import messages_of
 from jobs.corpus.corpus import row_id
 from jobs.run.arrow_files import arrow_reader, arrow_writer
 from jobs.run.guards import is_gone
@@ -18,8 +20,14 @@ from steering.errors import InputError
 
 NAME = "corpus.parquet"
 SCHEMA = pa.schema({"id": pa.string(), "text": pa.string(), "label": pa.string(), "tokens": pa.int64()})
+# Each of these is there only if some row has a value in it.
+OPTIONAL = pa.schema(
+    {"prompt": pa.string(), "pair": pa.string(), "model_written": pa.bool_(), "prompt_tokens": pa.int64()}
+)
 _EMPTY = pa.scalar("", pa.large_string())
-Encoder = Callable[[list[str]], list[list[int]]]
+
+if TYPE_CHECKING:
+    from steering.model.language_model import LanguageModel
 
 
 def digest(rows: Sequence[Row]) -> str:
@@ -27,15 +35,30 @@ def digest(rows: Sequence[Row]) -> str:
     return hashlib.sha256("".join(sorted(row.id for row in rows)).encode()).hexdigest()[:32]
 
 
-def table(rows: Sequence[Row], seed: int, encode: Encoder) -> pa.Table:
-    """The lengths let any command tell, with no tokenizer, which sentences are skipped and how much work is left."""
-    ids, texts, labels = map(list, zip(*select(rows, seed=seed, limit=None, max_chars=None), strict=True))
-    tokens = [len(token_ids) for at in range(0, len(texts), 1024) for token_ids in encode(texts[at : at + 1024])]
-    return pa.table({"id": ids, "text": texts, "label": labels, "tokens": tokens})
+def table(rows: Sequence[Row], manifest: Manifest, lm: "LanguageModel | None") -> pa.Table:
+    """The lengths let any command tell, with no tokenizer, which sentences are skipped and how much work is left.
+
+    Without a model, every text counts as one token.
+    """
+    ordered = select(rows, seed=manifest.seed, limit=None, max_chars=None)
+    columns = dict(zip(Row._fields, map(list, zip(*ordered, strict=True)), strict=True))
+    columns |= _lengths(lm, columns["text"], columns["prompt"], manifest) if lm else {"tokens": [1] * len(ordered)}
+    names = [*SCHEMA.names, *(name for name in OPTIONAL.names if any(columns.get(name, ())))]
+    return pa.table({name: columns[name] for name in names})
 
 
-def write(folder: Path, manifest: Manifest, rows: Sequence[Row], encode: Encoder) -> None:
-    content = table(rows, manifest.seed, encode)
+def _lengths(lm: "LanguageModel", texts: list[str], prompts: list[str], manifest: Manifest) -> dict[str, list[int]]:
+    from steering.model.sentences import start_of
+
+    sizes = {own: len(start_of(lm, messages_of(own), manifest.start_ids)) for own in set(prompts) if own}
+    return {
+        "tokens": [len(ids) for at in range(0, len(texts), 1024) for ids in lm.encode(texts[at : at + 1024])],
+        "prompt_tokens": [sizes.get(own, 0) for own in prompts],
+    }
+
+
+def write(folder: Path, manifest: Manifest, rows: Sequence[Row], lm: "LanguageModel") -> None:
+    content = table(rows, manifest, lm)
     with arrow_writer(folder / NAME) as file:
         pq.write_table(content.replace_schema_metadata({"checksum": _checksum(content, manifest)}), file)
 
@@ -66,12 +89,13 @@ def damaged(folder: Path, manifest: Manifest) -> InputError:
 
 
 def _is_as_written(content: pa.Table, manifest: Manifest) -> bool:
-    if content.schema.remove_metadata() != SCHEMA or any(column.null_count for column in content.columns):
+    expected = pa.schema([*SCHEMA, *(own for own in OPTIONAL if own.name in content.column_names)])
+    if content.schema.remove_metadata() != expected or any(column.null_count for column in content.columns):
         return False
     if (checksum := (content.schema.metadata or {}).get(b"checksum")) or manifest.id:
         return checksum == _checksum(content, manifest).encode()
     # A file without a checksum is held against the run's digest, which covers all but the counts of tokens.
-    rows = list(map(Row, *(content[name].to_pylist() for name in Row._fields)))
+    rows = list(map(Row, *(content[name].to_pylist() for name in SCHEMA.names[:3])))
     in_order = rows == select(rows, seed=manifest.seed, limit=None, max_chars=None)
     return in_order and digest(rows) == manifest.corpus and all(row.id == row_id(row.text, row.label) for row in rows)
 

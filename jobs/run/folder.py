@@ -28,7 +28,7 @@ COMPARING = ".comparing"  # there from a comparison's start to its end
 
 
 class Run:
-    """Reads without torch. Its tables have the columns id, text, label and tokens, and are in sample order."""
+    """Reads without torch. Its tables have the columns of `corpus.parquet`, and are in sample order."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path, self.manifest = path, manifest
@@ -62,12 +62,16 @@ class Run:
     def corpus(self) -> pa.Table:
         return corpus_file.read(self.path, self.manifest)
 
+    def has(self, column: str) -> bool:
+        return column in self.corpus.column_names
+
     @cached_property
     def available(self) -> pa.Table:
         """The rows that pass `--max-chars`."""
         if not (max_chars := self.manifest.max_chars):
             return self.corpus
-        rows = self.corpus.filter(pc.utf8_length(pc.field("text")) < max_chars)
+        is_short = pc.utf8_length(pc.field("text")) < max_chars
+        rows = self.corpus.filter(is_short | pc.field("model_written") if self.has("model_written") else is_short)
         return rows.take(in_turns(rows["label"].to_pylist())) if self.manifest.even_sample and len(rows) else rows
 
     @cached_property
@@ -144,7 +148,10 @@ class Run:
         return np.frombuffer(ids.buffers()[1], f"S{ID_CHARS}", len(ids)), rows["label"].combine_chunks()
 
     def _fits(self) -> pc.Expression:
-        return (pc.field("tokens") > 0) & (pc.field("tokens") <= self.manifest.max_sentence_tokens)
+        fits = (pc.field("tokens") > 0) & (pc.field("tokens") <= self.manifest.max_sentence_tokens)
+        if (context := self.manifest.context_tokens) and self.has("prompt_tokens"):
+            return fits & (pc.field("prompt_tokens") + pc.field("tokens") <= context)
+        return fits
 
 
 def among(rows: pa.Table, ids: Container[str]) -> pa.Table:

@@ -34,9 +34,12 @@ class Manifest:
     recipe: str
     recipe_version: int
     seed: int
-    corpus: str  # a digest of the rows' ids
+    corpus: str  # a digest of the ids of DATA's rows
     sources: list[str]
     fingerprint: str | None = None  # of the sources' bytes
+    reading: Count = 1  # the rules by which DATA is read
+    descriptions: dict[str, str] | None = None  # by label, where the model writes every row
+    neutral_rows: Count | None = None  # that the model is asked to write, where DATA has one class
     max_chars: Count | None
     limit: Count | None
     even_sample: bool = False  # whether the classes take turns after `max_chars`; a run without the key has them before
@@ -46,6 +49,7 @@ class Manifest:
     residual_rms: list[float]
     step_sizes: list[float]
     max_sentence_tokens: Count
+    context_tokens: Count | None = None  # the most for a prompt and its answer together
 
     # None until `train` first runs.
     max_loss: Loss | None = None  # training goes on until the loss is under it

@@ -7,13 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jobs.corpus import Corpus, select
+from jobs.corpus import Corpus, Row, select
+from jobs.corpus.options import READING
 from jobs.run import corpus_file, manifest
 from jobs.run.fingerprint import fingerprint
 from jobs.run.folder import Run
 from jobs.run.manifest import Manifest
 from jobs.run.resuming import merged, reconciled
 from jobs.run.same_model import fingerprint_of, located, with_model_of
+from jobs.run.written import neutral_rows, orders, rows_of
 from jobs.settings import DEFAULT_MODEL, JobSettings, Stage
 from jobs.wording import printable
 from steering.errors import InputError
@@ -51,11 +53,15 @@ class Request:
         rows = corpus_file.read_if_whole(settings.out, stored) if stored else None
         if stored and rows is None and stored.sources and not settings.data:
             raise corpus_file.damaged(settings.out, stored)
+        if stored and settings.describe and settings.descriptions != stored.descriptions:
+            raise InputError(
+                "The run was begun without this --describe. Leave it out to resume, or give another --out."
+            )
         if rows and not settings.data and (given := settings.reading.given()):
             raise InputError(f"{given[0][0]} says how to read DATA, and none was given. Leave it out, or name DATA.")
         found = fingerprint(settings)
         is_known = stored and rows and (not settings.data or (found and found == stored.fingerprint))
-        corpus = None if is_known else settings.read_corpus()
+        corpus = None if is_known else _corpus(settings, stored)
         choose_device(settings.device)
 
         if stored:
@@ -90,7 +96,7 @@ class Request:
         config = load_config(self.model, revision=self.revision, trust_remote_code=self.settings.trust_remote_code)
         sketch = self._unmeasured(choose_layers(self.settings.layers, architecture.depth(config)), config)
         run = Run(self.path, self._applied_to(self.stored or sketch))
-        run.corpus = corpus_file.table(self.corpus.rows, run.manifest.seed, lambda texts: [[0]] * len(texts))
+        run.corpus = corpus_file.table(self._rows_in_outline(run.manifest), run.manifest, None)
         return run
 
     def measured(self, lm: LanguageModel) -> Manifest:
@@ -105,17 +111,15 @@ class Request:
             residual_rms=residual_rms(lm, plan.layers),
             step_sizes=list(plan.step_sizes),
             max_sentence_tokens=lm.max_sentence_tokens(plan.start_ids),
+            context_tokens=architecture.context_length(lm.model.config),
         )
 
-    def begin(self, lm: LanguageModel, proposal: Manifest) -> Run:
-        """Create the run, or mend its corpus. Of workers that start together the first wins, and all go by it."""
-        assert self.corpus
+    def begin(self, proposal: Manifest) -> Run:
+        """Create the run, without its corpus. Of workers that start together the first wins, and all go by it."""
         if not self.stored:
             self._applied_to(proposal).write(self.path, first_wins=True)
         self.settings = replace(self.settings, dtype=proposal.dtype)  # the winner may have chosen another
         wished = self._applied_to(self.stored or Manifest.read(self.path))
-        if not corpus_file.read_if_whole(self.path, wished):
-            corpus_file.write(self.path, wished, self.corpus.rows, lm.encode)
         self.run = Run(self.path, wished)
         return self.run
 
@@ -128,7 +132,7 @@ class Request:
             wished.write(self.path)
 
     def _unmeasured(self, layers: Sequence[int], config: Any) -> Manifest:
-        recipe = RECIPES[self.settings.recipe or FAST.name]
+        recipe, rows = RECIPES[self.settings.recipe or FAST.name], self.corpus.rows if self.corpus else []
         return Manifest(
             model=self.model,
             revision=self.revision,
@@ -138,9 +142,12 @@ class Request:
             recipe=recipe.name,
             recipe_version=recipe.version,
             seed=self.settings.seed or 0,
-            corpus=corpus_file.digest(self.corpus.rows if self.corpus else []),
+            corpus=corpus_file.digest(rows),
             sources=self.sources,
             fingerprint=self.fingerprint,
+            reading=READING,
+            descriptions=self.settings.descriptions or None,
+            neutral_rows=neutral_rows(rows, self.settings.limit),
             max_chars=self.settings.max_chars,
             limit=self.settings.limit,
             even_sample=True,
@@ -155,12 +162,19 @@ class Request:
         """From DATA where it was read, since the run's copy may be what needs mending."""
         if not self.corpus:
             return len(Run(self.path, stored).available)
-        return len(select(self.corpus.rows, seed=stored.seed, limit=None, max_chars=stored.max_chars))
+        return len(select(self._rows_in_outline(stored), seed=stored.seed, limit=None, max_chars=stored.max_chars))
+
+    def _rows_in_outline(self, manifest: Manifest) -> list[Row]:
+        """DATA's rows, and a stand-in for each that the model writes."""
+        assert self.corpus
+        asked = orders(manifest, self.corpus.rows)
+        return self.corpus.rows + rows_of(asked, list(map(str, range(len(asked)))))
 
     def _applied_to(self, stored: Manifest) -> Manifest:
         if self.corpus and (digest := corpus_file.digest(self.corpus.rows)) != stored.corpus:
+            own = "model-written" if stored.descriptions else _named(stored.sources)
             raise InputError(
-                f"The run's corpus is {_named(stored.sources)} (digest {stored.corpus[:8]}), but "
+                f"The run's corpus is {own} (digest {stored.corpus[:8]}), but "
                 f"{_named(self.sources)} has other rows (digest {digest[:8]}). Leave DATA out to resume with the "
                 "run's own copy, or give another --out."
             )
@@ -190,13 +204,27 @@ def _stored_manifest(path: Path) -> Manifest | None:
     return None
 
 
+def _corpus(settings: JobSettings, stored: Manifest | None) -> Corpus:
+    if not settings.data and (settings.describe or (stored and stored.descriptions)):
+        return Corpus([], [], [], [])
+    return settings.read_corpus(stored.reading if stored else READING)
+
+
 def _require_two_classes(corpus: Corpus, settings: JobSettings) -> None:
-    labels = {row.label for row in settings.sample(corpus)}
-    if len(labels) < 2:
+    labels, is_written = {row.label for row in settings.sample(corpus)}, len({row.label for row in corpus.rows}) < 2
+    if is_written and settings.zero3:
+        raise InputError(
+            "A sharded model does not write rows. Begin the run with --device-map auto, stop it once it trains, and "
+            "resume it with --zero3."
+        )
+    if is_written and settings.limit == 1:
+        raise InputError("The run would have only one class. Raise --limit.")
+    if corpus.rows and len(labels) + is_written < 2:
         found = f"only one class, {printable(labels.pop())}" if labels else "no sentence"
-        is_narrowed = len({row.label for row in corpus.rows}) > 1
-        cure = "Raise --limit or --max-chars." if is_narrowed else "Add a second, such as neutral=FILE."
-        raise InputError(f"The run would have {found}, and a style vector sets one class against the others. {cure}")
+        raise InputError(
+            f"The run would have {found}, and a style vector sets one class against the others. "
+            "Raise --limit or --max-chars."
+        )
 
 
 def _named(sources: list[str]) -> str:

@@ -125,6 +125,7 @@ def _settings(run: Run, comparison: dict[str, Any]) -> dict[str, Any]:
     values = {name: getattr(own, name) for name in STORED_SETTINGS} | {"max_loss": own.loss_filter}
     begun = {name: value for name, value in values.items() if value or name not in ("max_loss", "max_steps", "pooling")}
     begun |= {"data": " ".join(own.sources), "classes": _labels(run), "corpus": own.corpus[:8]}
+    begun |= {"describe": " ".join(map("=".join, own.descriptions.items()))} if own.descriptions else {}
     begun |= comparison.get("settings", {})
     return {name: ",".join(map(str, x)) if isinstance(x, list) else x for name, x in begun.items()}
 

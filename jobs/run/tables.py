@@ -7,6 +7,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from jobs.corpus.chats import messages_of
 from jobs.run.folder import Run
 from jobs.run.group_sums import vector_array
 from jobs.run.part_files import GROUP_BYTES, Outcome
@@ -34,8 +35,8 @@ SENTENCE_COLUMNS = {
 
 def sentences_of(rows: pa.Table, lm: LanguageModel, start_ids: Sequence[int]) -> Iterator[Sentence]:
     """Rows of the corpus, tokenised a few at a time."""
-    chunks = rows.select(["id", "text", "label"]).to_batches(1024)
-    return tokenised(lm, (row for chunk in chunks for row in zip(*chunk.to_pydict().values(), strict=True)), start_ids)
+    found = (row for chunk in rows.to_batches(1024) for row in chunk.to_pylist())
+    return tokenised(lm, ((r["id"], r["text"], r["label"], messages_of(r.get("prompt", ""))) for r in found), start_ids)
 
 
 def in_pieces(as_table: Callable[[Sequence[R]], pa.Table], results: Sequence[R]) -> Iterator[pa.Table]:

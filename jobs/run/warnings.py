@@ -16,11 +16,13 @@ UNEVEN_YIELD = 0.15
 def warn_of_skipped(run: Run) -> None:
     if skipped := run.skipped:
         examples = skipped.slice(0, 3).to_pylist()
+        context = run.manifest.context_tokens if run.has("prompt_tokens") else None
         log.warning(
-            "Skipped %d sentences that are empty to the tokenizer or longer than %d tokens. "
+            "Skipped %d sentences that are empty to the tokenizer or longer than %d tokens%s. "
             "--split-sentences breaks long texts up.%s",
             len(skipped),
             run.manifest.max_sentence_tokens,
+            f", or that with their prompt pass the {context} that the model reads" if context else "",
             "".join(f"\n  {row['tokens']} tokens: {printable(row['text'][:60])}..." for row in examples),
         )
 

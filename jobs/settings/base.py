@@ -19,6 +19,7 @@ class Flag:
     separator: str | None = None  # joins a list into one word, as in 17,18,19
     many: bool = False  # takes several words
     repeats: bool = False  # may be given again, which adds to its words
+    if_repeated: str | None = None  # why the flag is refused when it is given twice
     positional: bool = False
     in_files: bool = True  # False where a settings file's key of this name is meant for other commands
     keeps: Callable[[object], bool] = lambda _: False  # tells the values that have no text, such as a DataFrame

@@ -1,5 +1,6 @@
 """The settings of each command that works on a run."""
 
+import unicodedata
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -38,6 +39,14 @@ class JobSettings(WorkerSettings, ModelSettings, SampleSettings):
     """run"""
 
     out: Path = setting(values.path, "RUN", "the run's folder: new, empty, or a run to resume")
+    describe: tuple[str, ...] = setting(
+        values.assignment,
+        "LABEL=TEXT",
+        "in place of DATA: the model writes each class by following its description, and a neutral one without",
+        default=(),
+        many=True,
+        repeats=True,
+    )
     layers: tuple[int, ...] | None = setting(
         values.layers, "N,N", "the blocks to steer, from 0 (default: three, at 60% of the depth)", separator=","
     )
@@ -51,6 +60,19 @@ class JobSettings(WorkerSettings, ModelSettings, SampleSettings):
             raise InputError("Name the run's folder with --out RUN.")
         if self.device_map and (self.zero3 or (self.workers or 1) > 1):
             raise InputError("--device-map spreads the model in one process, and cannot go with --zero3 or --workers.")
+        if self.describe and (self.data or self.max_chars or self.reading.given()):
+            raise InputError("--describe has the model write the rows. Leave out DATA, its flags, and --max-chars.")
+        if len({label.casefold() for label in self.descriptions}) < len(self.describe):
+            raise InputError("--describe gives a label twice. Give each class one description.")
+
+    @property
+    def descriptions(self) -> dict[str, str]:
+        """By label."""
+        parts = (unicodedata.normalize("NFC", own).strip().partition("=") for own in self.describe)
+        described = {label.strip(): text.strip() for label, _, text in parts}
+        if not all([*described, *described.values()]):
+            raise InputError('--describe takes a label and a description, as in "pirate=Answer like a pirate."')
+        return dict(sorted(described.items()))
 
     @property
     def folder(self) -> Path:

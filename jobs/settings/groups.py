@@ -1,15 +1,18 @@
 """The settings that several commands share. Each class's docstring is its heading in --help."""
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from jobs.corpus import Corpus, Options, Row, is_in_memory, read_corpus, select
+from jobs.corpus.options import READING
 from jobs.settings import values
 from jobs.settings.base import Settings, setting
+from steering.errors import InputError
 from steering.evaluation import EMBEDDING_MODEL
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FOR_PAIRS = "To read a class from each of several columns, give --class-columns A,B."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,24 +30,44 @@ class DataSettings(Settings):
         positional=True,
         keeps=is_in_memory,
     )
-    text_column: str | None = setting(str, "COLUMN", "a name, or a number from 1 (default: text, sentence, ...)")
+    text_column: str | None = setting(
+        str, "COLUMN", "a name, or a number from 1 (default: text, sentence, ...)", if_repeated=_FOR_PAIRS
+    )
     label_column: str | None = setting(str, "COLUMN", "a name, or a number from 1 (default: label, class, ...)")
+    prompt_column: str | None = setting(
+        str, "COLUMN", "what the text answers, or `none` (default: prompt, question, ...)"
+    )
+    class_columns: str | None = setting(
+        values.class_columns,
+        "A,B",
+        "columns that each hold a class's texts (default: positive,negative, matching,not_matching or chosen,rejected)",
+        separator=",",
+    )
+    separator: str | None = setting(values.separator, "CHARACTER", "between a table's fields (default: detected)")
     classes: str | None = setting(str, "A,B", "keep only these classes", separator=",")
     split_sentences: bool | None = setting(None, None, "make a row of each sentence of a text")
     encoding: str | None = setting(values.encoding, "NAME", "of files that are not Unicode (default: detected)")
     subset: str | None = setting(str, "NAME", "the config of a hub data set")
     split: str | None = setting(str, "NAME", "the split of a hub or saved data set (default: train)")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.class_columns and (self.text_column or self.label_column):
+            raise InputError(
+                "--class-columns reads a class from each column, and --text-column and --label-column a text a row. "
+                "Give one kind."
+            )
+
     @property
     def reading(self) -> Options:
-        return Options(**{own.name: getattr(self, own.name) for own in fields(Options)})
+        return Options(**{name: getattr(self, name) for name in Options.flags()})
 
     def with_data(self, data: Any, **changes: Any) -> Self:
         """The same with other data, to which the reading flags do not apply."""
-        return replace(self, data=data, **asdict(Options()), **changes)
+        return replace(self, data=data, **dict.fromkeys(Options.flags()), **changes)
 
-    def read_corpus(self) -> Corpus:
-        return read_corpus(self.data, self.reading)
+    def read_corpus(self, reading: int = READING) -> Corpus:
+        return read_corpus(self.data, replace(self.reading, is_first_reading=reading == 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +143,9 @@ class ComparisonSettings(AnswerSettings):
     )
     facts: Path | None = setting(
         values.path, "FILE", "a table of `question` and `answer`, to check that facts are kept (default: bundled)"
+    )
+    pairs: Path | None = setting(
+        values.path, "FILE", "pairs of answers to measure log-odds on (default: those of DATA that no vector has seen)"
     )
     strengths: tuple[float | str, ...] | None = setting(
         values.strengths,

@@ -79,6 +79,18 @@ def encoding(text: str) -> str:
     return text
 
 
+def separator(text: str) -> str:
+    if len(text := "\t" if text in ("tab", "\\t") else text) != 1 or text in '"\r\n ':
+        raise ValueError(f"{text!r} is not `tab`, or one character other than a space or a double quote")
+    return text
+
+
+def class_columns(text: str) -> str:
+    if len(names := text.split(",")) < 2 or not all(map(str.strip, names)):
+        raise ValueError(f"{text!r} is not two or more columns, such as formal,casual")
+    return text
+
+
 def layers(text: str) -> tuple[int, ...]:
     try:
         return tuple(sorted({int(layer) for layer in text.split(",")}))

@@ -130,7 +130,7 @@ def _preview(settings: Submittable) -> Run:
         run = Run(settings.run, located(Manifest.read(settings.run), settings.model))
     else:
         request = Request.checked(replace(settings, device=None))  # a login node lacks the job's GPUs
-        if request.corpus:
+        if request.corpus and request.corpus.rows:
             log.info("%s", request.corpus.brief())
         run = request.preview()
     if isinstance(settings, ComparisonSettings):

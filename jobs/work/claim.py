@@ -1,4 +1,4 @@
-"""Choosing the one worker that aggregates and compares, with no file lock and no clock that nodes must share.
+"""Choosing the one worker that writes rows, or aggregates and compares, with no file lock and no shared clock.
 
 The holder of a claim rewrites its file twice a second. A claim that stops changing is a dead worker's, and is taken
 over by making the next. If that ever happens to a live one, the work is done twice, which is harmless.
@@ -43,7 +43,7 @@ def claiming(run: Path, worker: str, task: str, *, may_leave: bool) -> Iterator[
             yield False
             return
         elif not has_waited:
-            log.info("Waiting for another job, which is aggregating or comparing this run.")
+            log.info("Waiting for another job, which is writing this run's rows, aggregating or comparing.")
             has_waited = True
     released = threading.Event()
     (heart := threading.Thread(target=_beat, args=(path, own, released), daemon=True)).start()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -10,12 +11,16 @@ import pyarrow as pa
 import torch
 
 from jobs.models import load_model
+from jobs.run import corpus_file
 from jobs.run.folder import Run
 from jobs.run.request import Request
 from jobs.run.same_model import require_present, require_same_numbers
 from jobs.run.tables import sentences_of
 from jobs.work import zero3
+from jobs.work.claim import claiming
 from jobs.work.ranks import Worker
+from jobs.work.writing import written_rows
+from steering.errors import InputError
 from steering.model.devices import choose_dtype
 from steering.model.language_model import LanguageModel
 from steering.model.sentences import Sentence
@@ -91,9 +96,22 @@ class Job:
         request, run = self._request, self._request.run
         if self.lockstep.any(run is None):
             proposal = request.measured(self.lm)
-            run = run or request.begin(self.lm, proposal)
+            if not run:
+                self._fill(run := request.begin(proposal))
         assert run
         if request.is_moved and not run.manifest.model_fingerprint:
             _ = self.lm  # loading it is the only check
         request.corpus = None  # the run has its own copy
         return run
+
+    def _fill(self, run: Run) -> None:
+        """Write or mend the run's corpus. If the model writes rows for it, one worker does, and the others wait."""
+        assert self._request.corpus
+        given, manifest = self._request.corpus.rows, run.manifest
+        writes = manifest.descriptions or manifest.neutral_rows
+        if writes and self.settings.zero3:
+            raise InputError("A sharded model does not write rows. Go on with --device-map auto until the run trains.")
+        with claiming(run.path, self.worker.name, "writing", may_leave=False) if writes else nullcontext():
+            if not corpus_file.read_if_whole(run.path, manifest):
+                rows = given + written_rows(self.lm, run.identity, manifest, given)
+                corpus_file.write(run.path, manifest, rows, self.lm)

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from jobs.corpus import Corpus
+from jobs.corpus.readers.usual_names import PAIR
 from jobs.settings import JobSettings, WorkerSettings
 from jobs.work.ranks import OUR_WORKER, Worker
 from jobs.work.signals import EXIT_BAD_INPUT, EXIT_STOPPED, Stopped, handling
@@ -36,7 +37,8 @@ def launch(settings: JobSettings, count: int, corpus: Corpus | None) -> None:
     assert corpus
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "data-in-memory.jsonl")
-        file.write_text("".join(json.dumps({"text": row.text, "label": row.label}) + "\n" for row in corpus.rows))
+        records = ({"text": row.text, "label": row.label, "prompt": row.prompt, PAIR: row.pair} for row in corpus.rows)
+        file.write_text("".join(json.dumps(record) + "\n" for record in records))
         return run_workers(settings.with_data(file), count)
 
 

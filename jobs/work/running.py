@@ -36,7 +36,7 @@ def run_job(settings: JobSettings) -> Job:
         launch(settings, count, request.corpus)
         job = Job(Request.checked(settings.with_data((), zero3=False)))  # it finds the work done, and aggregates
     else:
-        if Worker.from_environment().rank == 0 and request.corpus:
+        if Worker.from_environment().rank == 0 and request.corpus and request.corpus.rows:
             log.info("%s", request.corpus.brief())
         job = Job(request)
         if job.is_first:

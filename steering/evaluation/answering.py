@@ -22,6 +22,7 @@ from steering.model.memory import free_bytes, is_out_of_memory
 from steering.model.prompts import prompt_ids, shows_thinking
 from steering.passes.batching import default_batch_tokens, halve_budget
 from steering.passes.decoder import Decoder
+from steering.passes.packing import Rows
 
 HOST_CACHE_BYTES = 2 << 30  # the most for a batch's keys and values, in memory that other programs share
 MOST_ROWS = 512
@@ -83,6 +84,16 @@ class Answerer:
         pairs = ((self._asked(question), self.cache[key]["token_ids"]) for key, question in distinct.items())
         self.has_thought |= not self.thinking and any(shows_thinking(self.lm, *pair) for pair in pairs)
         return [Reply(key, decode(self.lm, self.cache[key]["token_ids"]), **self.cache[key]) for key in keys]
+
+    def log_likelihoods(self, prompts: Rows, vectors: Tensor, answers: Rows) -> list[float]:
+        """Each answer's, under its own of `vectors`. They are not cached here."""
+        positions = max(map(len, prompts)) + max(map(len, answers))
+        stride, found = max(1, min(self._cache_tokens() // positions, MOST_ROWS)), []
+        for part in (slice(start, start + stride) for start in range(0, len(prompts), stride)):
+            found += self._decoder.log_likelihoods(
+                prompts[part], self.layers, vectors[part], answers[part], answer_only=self.answer_only
+            )
+        return found
 
     @cached_property
     def _decoder(self) -> Decoder:

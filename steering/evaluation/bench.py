@@ -81,6 +81,14 @@ class Bench:
         style = self.styles.get((setting.method, setting.label))
         return setting.strength * float(style.metadata["residual_share"]) if style else 0.0
 
+    def vector(self, setting: Setting, seed: str) -> torch.Tensor:
+        """What the setting adds. `random` has a new direction for each seed, so intervals cover the draw's luck too."""
+        method, label, strength = setting
+        if (method, label) not in self.styles:
+            return torch.zeros(len(self.answerer.layers), self.answerer.lm.width)
+        vector = spread(self.styles[method, label], self.answerer.layers)
+        return strength * (random_like(vector, seed) if method == RANDOM else vector)
+
     def _ask(self, cases: Sequence[tuple[Setting, Fact]], stage: str) -> list[FactAnswer]:
         questions = [self._question(setting, fact.question)._replace(fact=fact) for setting, fact in cases]
         return [
@@ -89,10 +97,5 @@ class Bench:
         ]
 
     def _question(self, setting: Setting, prompt: str) -> Question:
-        method, label, strength = setting
-        if (method, label) not in self.styles:
-            nothing = torch.zeros(len(self.answerer.layers), self.answerer.lm.width)
-            return Question(prompt, nothing, self.requests[label] if method == PROMPTED else "")
-        vector = spread(self.styles[method, label], self.answerer.layers)
-        # A new direction for each prompt, so that the interval covers the luck of the draw too.
-        return Question(prompt, strength * (random_like(vector, prompt) if method == RANDOM else vector))
+        request = self.requests[setting.label] if setting.method == PROMPTED else ""
+        return Question(prompt, self.vector(setting, seed=prompt), request)

@@ -43,7 +43,7 @@ def evaluate(
     entries: Sequence[Entry], bench: Bench, strengths: Sequence[float] = (), shares: Sequence[float] = ()
 ) -> Evaluation:
     """Without `strengths` or `shares` of the residual, each vector is swept by its size."""
-    styles, firsts = _distinct(entries)
+    styles, firsts = distinct_vectors(entries)
     bench = replace(bench, styles=styles)
     sweep = Sweep(bench, strengths, shares).run()
 
@@ -66,7 +66,7 @@ def evaluate(
     return Evaluation(verdicts, best, results, differences, bench.standards, swept, sweep.answers, sweep.facts)
 
 
-def _distinct(entries: Sequence[Entry]) -> tuple[dict[Arm, StyleVector], dict[Arm, str]]:
+def distinct_vectors(entries: Sequence[Entry]) -> tuple[dict[Arm, StyleVector], dict[Arm, str]]:
     """The vectors to sweep, and for every vector the first method that has it."""
     styles: dict[Arm, StyleVector] = {}
     firsts, sizes = {}, dict[Arm, StyleVector]()

@@ -23,7 +23,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(values: Sequence[float]) -> Estimate:
-    """A bootstrap, of scores from 0 to 1. A single one says nothing of their spread."""
+    """A bootstrap. A single value says nothing of the spread, and gets a score's whole range."""
     if len(values) < 2:
         return Estimate(fmean(values), 0.0, 1.0)
     means = np.random.default_rng(0).choice(values, (RESAMPLES, len(values))).mean(axis=1)

@@ -48,6 +48,13 @@ def prompt_ids(
     return lm.tokenizer(text, add_special_tokens=not has_bos).input_ids or [lm.first_token()]
 
 
+def with_request(prompt: str | Messages, request: str) -> str | Messages:
+    """The prompt with a request for a style at the end of its last turn."""
+    if isinstance(prompt, str):
+        return f"{prompt} {request}".strip()
+    return [*prompt[:-1], {**prompt[-1], "content": with_request(prompt[-1]["content"], request)}]
+
+
 def shows_thinking(lm: LanguageModel, prompt: Sequence[int], answer: Sequence[int]) -> bool:
     """Whether the prompt ends inside the tags of reasoning, or the answer has any."""
     return bool(OPEN_THINKING.search(lm.tokenizer.decode(prompt[-8:]))) or "think>" in lm.tokenizer.decode(answer)

@@ -2,10 +2,24 @@
 
 from collections.abc import Callable, Collection, Sequence
 
+import torch
 from torch import Tensor
 
 IsEnough = Callable[[int, list[int]], bool]  # from a row and its tokens so far to whether it may stop early
 Choose = Callable[[Sequence[int], Sequence[int], Tensor], Tensor]  # from rows, their lengths and logits to their tokens
+
+
+def sampling(temperatures: Tensor, max_new_tokens: int, top_k: int, generator: torch.Generator) -> Choose:
+    """With a temperature for each row, by the Gumbel-max trick. All noise is drawn first, so no row affects another."""
+    noise = torch.empty(len(temperatures), max_new_tokens, top_k).exponential_(generator=generator)
+    noise = -temperatures[:, None, None] * noise.log()
+
+    def choose(rows: Sequence[int], lengths: Sequence[int], logits: Tensor) -> Tensor:
+        values, tokens = logits.topk(top_k)
+        noisy = values.float() + noise[list(rows), list(lengths)].to(values.device)
+        return tokens.gather(1, noisy.argmax(dim=1, keepdim=True))[:, 0]
+
+    return choose
 
 
 class Answers:

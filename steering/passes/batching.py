@@ -45,13 +45,13 @@ class Queue:
         self._window.extendleft(reversed(sentences))
 
     def positions(self, sentence: Sentence) -> int:
-        return len(sentence.token_ids) + self._extra_positions
+        return len(sentence.start_ids) + len(sentence.token_ids) + self._extra_positions
 
     def _has_next(self, budget: int) -> bool:
         if not self._window:
             window = list(islice(self._stream, max(SORT_WINDOW, budget)))
             if self._is_packed:  # like beginnings go together, and share their first pass
-                window.sort(key=lambda sentence: sentence.token_ids)
+                window.sort(key=lambda sentence: (sentence.start_ids, sentence.token_ids))
             self._window.extend(sorted(window, key=self.positions))
         return bool(self._window)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from steering.model.architecture import fixed_rope_positions
 from steering.model.continuation import end_tokens
@@ -51,6 +52,26 @@ class Decoder:
     def losses(self, prompt: Sequence[int], answers: Rows) -> list[float]:
         """The unsteered model's mean cross-entropy for each of these answers to one prompt. None may be empty."""
         return self.path.losses(prompt, answers)
+
+    def log_likelihoods(
+        self, prompts: Rows, layers: Sequence[int], vectors: Tensor, answers: Rows, *, answer_only: bool = False
+    ) -> list[float]:
+        """Of given answers, steered just as they would be if the model wrote them. None may be empty."""
+        totals = torch.zeros(len(prompts), dtype=torch.float64)
+
+        def choose(rows: Sequence[int], lengths: Sequence[int], logits: Tensor) -> Tensor:
+            # The plain path goes on past a row's end. Such a position is ignored.
+            wanted = [answers[row][at] if at < len(answers[row]) else -1 for row, at in zip(rows, lengths, strict=True)]
+            tokens = torch.tensor(wanted, device=logits.device)
+            totals[list(rows)] -= cross_entropy(logits.float(), tokens, ignore_index=-1, reduction="none").cpu()
+            return tokens.clamp(min=0)
+
+        def is_enough(row: int, tokens: list[int]) -> bool:
+            return len(tokens) == len(answers[row])
+
+        longest = max(map(len, answers))
+        self.answers(prompts, layers, vectors, longest, answer_only=answer_only, is_enough=is_enough, choose=choose)
+        return totals.tolist()
 
     def _agrees(self, path: PackedDecoder | GeneralDecoder) -> bool:
         """Logits are compared, not tokens: in half precision, rounding may settle a near tie either way."""

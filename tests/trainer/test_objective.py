@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks.baselines import plain_score, steered
+from steering.model.sentences import Sentence
 from steering.passes.general import GeneralModel, PlainModel
 from steering.passes.packed import head, tuning
 from steering.passes.packed.families import FAMILIES, why_not_packed
@@ -24,8 +25,9 @@ def scored(way, lm, layers, sparsity=EXACT, texts=TEXTS, size=3):
     passes, sentences = way(lm, plan.layers), lm.encode(texts)
     vectors = torch.randn(len(texts), len(layers), lm.width, generator=torch.Generator().manual_seed(1))
     vectors *= torch.as_tensor(size).view(-1, 1, 1)
-    prefix_states = passes.prefill(teacher_forced(plan.start_ids, sentences)).prefix_states
-    return plan, sentences, vectors, score(passes, plan, sentences, prefix_states, vectors)
+    started = [Sentence("", "", "", tokens, plan.start_ids) for tokens in sentences]
+    prefix_states = passes.prefill(teacher_forced(started)).prefix_states
+    return plan, sentences, vectors, score(passes, plan, started, prefix_states, vectors)
 
 
 def assert_equals_plain_loop(way, lm, layers, **options):

@@ -11,7 +11,7 @@ from steering.evaluation.facts import Fact
 from steering.model.continuation import decode
 from steering.model.language_model import LanguageModel
 from steering.noise import seeded_generator
-from steering.passes.answers import Choose
+from steering.passes.answers import Choose, sampling
 from steering.passes.batching import default_batch_tokens
 from steering.passes.decoder import Decoder
 from steering.passes.packing import Rows
@@ -73,13 +73,5 @@ class Policy:
 
 
 def _sampler(asked: Asked, seed: str) -> Choose:
-    """The Gumbel-max trick. The noise is drawn beforehand, so a row's answer does not depend on its batch."""
-    noise = torch.empty(len(asked), ANSWER_TOKENS, TOP_K).exponential_(generator=seeded_generator(seed))
-    noise = -TEMPERATURE * noise.log() * torch.tensor([isinstance(own, str) for own in asked])[:, None, None]
-
-    def choose(rows: Sequence[int], lengths: Sequence[int], logits: Tensor) -> Tensor:
-        values, tokens = logits.topk(TOP_K)
-        noisy = values.float() + noise[list(rows), list(lengths)].to(values.device)
-        return tokens.gather(1, noisy.argmax(dim=1, keepdim=True))[:, 0]
-
-    return choose
+    temperatures = TEMPERATURE * torch.tensor([isinstance(own, str) for own in asked])
+    return sampling(temperatures, ANSWER_TOKENS, TOP_K, seeded_generator(seed))

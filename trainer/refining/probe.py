@@ -41,7 +41,7 @@ def probe_judge(lm: LanguageModel, sentences: Iterable[tuple[str, str]]) -> Judg
 
     def read(texts: Sequence[str]) -> np.ndarray:
         rows = enumerate(lm.encode([text or "." for text in texts]))
-        stream = (Sentence(str(row), "", "", ids[:MOST_TOKENS]) for row, ids in rows)
+        stream = (Sentence(str(row), "", "", ids[:MOST_TOKENS], tuple(start_ids)) for row, ids in rows)
         batches = record_batches(lm, stream, layers, start_ids, "mean", path=path)
         found = {int(own.id): own.vector[0] for batch in batches for own in batch}
         return torch.stack([found[row] for row in range(len(texts))]).double().numpy()

@@ -10,6 +10,7 @@ from statistics import median_low
 
 from jobs.cli.flags import add_flags
 from jobs.corpus import Corpus, Row
+from jobs.corpus.chats import messages_of
 from jobs.settings import SampleSettings
 from jobs.wording import counted, excerpt
 from steering.errors import InputError
@@ -22,7 +23,9 @@ _ROWS_SHOWN = 6
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_flags(parser, SampleSettings)
-    parser.add_argument("--jsonl", action="store_true", help='print one {"id", "text", "label"} a line')
+    parser.add_argument(
+        "--jsonl", action="store_true", help='print one {"id", "text", "label"} a line, with any "prompt"'
+    )
 
 
 def run(args: Namespace) -> None:
@@ -48,8 +51,9 @@ def _print_json_lines(rows: list[Row]) -> None:
         sys.stdout.reconfigure(encoding="utf-8")  # JSON Lines is UTF-8 in every locale
     plain, escaped = json.JSONEncoder(ensure_ascii=False), json.JSONEncoder()
     for row in rows:
-        encoder = plain if (row.text + row.label).isprintable() else escaped  # the output may be a terminal
-        sys.stdout.write(encoder.encode(row._asdict()) + "\n")
+        encoder = plain if (row.text + row.label + row.prompt).isprintable() else escaped  # for a terminal
+        prompt = {"prompt": messages_of(row.prompt)} if row.prompt else {}
+        sys.stdout.write(encoder.encode({"id": row.id, "text": row.text, "label": row.label, **prompt}) + "\n")
 
 
 def _summary(corpus: Corpus, rows: list[Row]) -> Iterator[str]:
@@ -71,4 +75,7 @@ def _summary(corpus: Corpus, rows: list[Row]) -> Iterator[str]:
     if len(labels) > _CLASSES_SHOWN:
         yield f"  and {len(labels) - _CLASSES_SHOWN:,} more"
     yield "\nThe first rows in sample order:\n"
-    yield from (f"  {names[row.label]:{width}}  {excerpt(row.text, 90)}" for row in rows[:_ROWS_SHOWN])
+    for row in rows[:_ROWS_SHOWN]:
+        yield f"  {names[row.label]:{width}}  {excerpt(row.text, 90)}"
+        if row.prompt:
+            yield f"  {'':{width}}    in answer to: {excerpt(row.prompt, 74)}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from jobs.cli.console import table
 from jobs.cli.flags import add_flags
+from jobs.corpus.chats import messages_of
 from jobs.settings import DEFAULT_MODEL, ModelSettings, SampleSettings, values
 from jobs.settings.base import setting
 from jobs.settings.config import settings_from
@@ -43,7 +44,8 @@ def run(args: Namespace) -> None:
     lm = load_model(settings, settings.model or DEFAULT_MODEL, settings.revision, settings.dtype)
     log.info("Probing %d layers on %d sentences", lm.depth, len(rows))
     start_ids = start_context(lm, choose_layers(None, lm.depth))
-    probe = every_layer(lm, tokenised(lm, rows, start_ids), start_ids, settings.pooling)
+    sentences = tokenised(lm, ((row.id, row.text, row.label, messages_of(row.prompt)) for row in rows), start_ids)
+    probe = every_layer(lm, sentences, start_ids, settings.pooling)
     if not probe.is_possible:
         raise InputError(f"Too few sentences: {TOO_FEW}. Give more DATA, or raise --limit or --max-chars.")
 

@@ -34,20 +34,21 @@ def read_parquet(name: str, data: bytes, options: Options, label: str | None) ->
 
 
 def read_arrow(source: Source, schema: pa.Schema, batches: Batches, options: Options) -> Source:
-    names = [schema.names[index] for index in columns.choose(source, schema.names, options)]
-    text, *label = names
-    classes = _class_names(schema, label[0]) if label else None
+    layout = columns.choose(source, schema.names, options)
+    names = {column: schema.names[column] for column in layout.columns}
+    classes = None if layout.label is None else _class_names(schema, names[layout.label])
     if classes:
         source.facts.append("label names from ClassLabel")
     rows = size = 0
-    for batch in batches(names):
+    for batch in batches(list(names.values())):
         size += batch.nbytes  # a dictionary-encoded column can be far larger than its file says
         limits.check_size(source.name, size=size, rows=rows)
-        texts = batch[text].to_pylist()
-        labels = batch[label[0]].to_pylist() if label else [None] * len(texts)
-        for text_cell, label_cell in zip(texts, labels, strict=True):
+        values = {column: batch[name].to_pylist() for column, name in names.items()}
+        if classes and layout.label is not None:
+            values[layout.label] = [_named(cell, classes) for cell in values[layout.label]]
+        for cells in zip(*values.values(), strict=True):
             rows += 1
-            source.add(rows, text_cell, _named(label_cell, classes) if classes else label_cell)
+            layout.add(source, rows, dict(zip(values, cells, strict=True)))
     return source
 
 

@@ -1,35 +1,25 @@
-"""Which column holds the text and which the label."""
+"""Which columns hold the text, the label and the prompt, or else a class each."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
-from jobs.corpus.options import Options
+from jobs.corpus.options import NO_COLUMN, Options
+from jobs.corpus.readers.layout import Layout
+from jobs.corpus.readers.usual_names import CHATS, CLASS_COLUMNS, PAIR, USUAL, plain
 from jobs.corpus.source import Source
 from jobs.wording import listed, quoted
 from steering.errors import InputError
 
-# An earlier group wins over a later one. Two names of the same group leave the choice to the user.
-_USUAL = {
-    "text": (
-        {"text"},
-        {"sentence", "review", "comment", "texts", "sentences", "reviews", "comments", "review text", "comment text"},
-        {"body", "content", "message", "reply", "tweet", "utterance"},
-    ),
-    "label": (
-        {"label"},
-        {"class", "style", "sentiment", "emotion", "labels"},
-        {"category", "polarity", "tone"},
-    ),
-}
+Need = tuple[str, str | None]  # a role that needs a column, and the name or number that a flag gives it
 
 
 class UnclearColumns(InputError):
     """The table may be fine, but the user has to say which columns to read."""
 
 
-def wanted(source: Source, options: Options) -> dict[str, str | None]:
-    """The roles that need a column, each with its flag's value."""
-    text = {"text": options.text_column}
-    return text if source.label is not None else text | {"label": options.label_column}
+def needs(source: Source, options: Options) -> list[Need]:
+    if options.class_columns and source.label is None:
+        return [("class", name.strip()) for name in options.class_columns.split(",")]
+    return [("text", options.text_column), *([("label", options.label_column)] if source.label is None else [])]
 
 
 def number_in(flag: str | None) -> int | None:
@@ -39,27 +29,48 @@ def number_in(flag: str | None) -> int | None:
 def names_role(names: Sequence[str], role: str, flag: str | None) -> bool:
     """Whether `names`, taken as a header, has a name for this role. A numbered column must have a usual name."""
     if (number := number_in(flag)) is not None:
-        return bool(_candidates(names[number - 1 : number], role, None))
+        return number <= len(names) if role == "class" else bool(_candidates(names[number - 1 : number], role, None))
     return bool(_candidates(names, role, flag))
 
 
-def choose(source: Source, names: Sequence[str], options: Options) -> list[int]:
-    """The index of the text's column and, unless the source has one label, of the label's."""
-    chosen = {role: _choose(source, names, role, flag) for role, flag in wanted(source, options).items()}
-    if len(set(chosen.values())) < len(chosen):
-        raise unclear(source, names, "the text and the label cannot be the same column")
-    for role, index in chosen.items():
-        source.facts.append(f"{role} in column {quoted(names[index].strip()) if names[index] else index + 1}")
-    return list(chosen.values())
+def usual_classes(names: Sequence[str]) -> list[dict[int, str]]:
+    """Each set of columns that are known to hold a class each, with the classes' labels."""
+    plain_names = list(map(plain, names))
+    found = (own for own in CLASS_COLUMNS if all(plain_names.count(name) == 1 for name in own))
+    return [{plain_names.index(name): label for name, label in own.items()} for own in found]
 
 
-def unclear(source: Source, names: Sequence[str], problem: str) -> UnclearColumns:
+def choose(source: Source, names: Sequence[str], options: Options) -> Layout:
+    label = None
+    if texts := _classes(source, names, options):
+        source.facts.append(f"a class in each of the columns {listed([_shown(names, index) for index in texts])}")
+    else:
+        text, *others = (_taken(source, names, role, flag) for role, flag in needs(source, options))
+        texts, label = {text: None}, next(iter(others), None)
+        if text == label:
+            raise unclear(source, names, "the text and the label cannot be the same column")
+    if options.is_first_reading and not options.prompt_column:
+        return Layout(texts, label, has_chats=False)
+    prompt = _prompt(source, names, options.prompt_column, {*texts, label})
+    free = {plain(name): index for index, name in enumerate(names) if index not in (*texts, label, *prompt)}
+    if prompt and plain(names[prompt[0]]) == "instruction":
+        prompt += [free[name] for name in ("input", "context") if name in free]
+    system = free.get("system", free.get("system prompt"))
+    return Layout(texts, label, prompt, system, free.get(plain(PAIR)))
+
+
+def unclear(source: Source, names: Sequence[str], problem: str, role: str = "text") -> UnclearColumns:
     columns = listed([f"{number} {quoted(name)}" for number, name in enumerate(names, 1)], most=40)
     flags = "--text-column and --label-column" if source.label is None else "--text-column"
-    hint = " For a file with a sentence a line, write LABEL=FILE." if len(names) == 1 and source.label is None else ""
+    other_ways = ""
+    if role in ("prompt", "class"):
+        flags = f"--prompt-column (or give it {NO_COLUMN})" if role == "prompt" else "--class-columns"
+    elif source.label is None:
+        other_ways = " If each column holds a class, name them with --class-columns A,B." * (len(names) > 1)
+        other_ways += " For a file with a sentence a line, or of one class, write LABEL=FILE."
     return UnclearColumns(
         f"{source.name}: {problem}. The columns are {columns or 'none'}. "
-        f"Choose with {flags}, by name or by number from 1.{hint}"
+        f"Choose with {flags}, by name or by number from 1.{other_ways}"
     )
 
 
@@ -67,16 +78,61 @@ def missing(role: str, flag: str | None) -> str:
     return f"there is no column {quoted(flag)}" if flag else f"no column has a usual name for the {role}"
 
 
+def _classes(source: Source, names: Sequence[str], options: Options) -> dict[int, str | None]:
+    """The columns that hold a class each, if the table is to be read so."""
+    if options.class_columns and source.label is None:
+        source.used.add("class_columns")
+        chosen = [_choose(source, names, role, flag) for role, flag in needs(source, options)]
+        if len(set(chosen)) < len(chosen):
+            raise unclear(source, names, "--class-columns names a column twice", "class")
+        return {index: names[index].strip() or str(index + 1) for index in chosen}
+    if options.text_column or options.is_first_reading or not (found := usual_classes(names)):
+        return {}
+    ways = [f"--class-columns {','.join(names[index].strip() for index in own)}" for own in found]
+    texts = [index for group in _candidates(names, "text", None) for index in group]
+    texts = [index for index in texts if plain(names[index]) not in CHATS]  # beside pairs, a copy of the chosen one
+    if texts and (source.label is not None or _candidates(names, "label", options.label_column)):
+        source.notices.append(f"{source.name} is read as a text a row. {ways[0]} reads a class from each column.")
+        return {}
+    if source.label is not None or options.label_column:
+        cause = "LABEL=FILE" if source.label is not None else "--label-column"
+        raise UnclearColumns(
+            f"{source.name} has a class in each of two columns, but {cause} gives one class a row. "
+            "Name the file alone to read both, or choose one column with --text-column."
+        )
+    if texts:
+        ways.append(f"--text-column {names[texts[0]].strip()} with a --label-column")
+    if len(ways) > 1:
+        raise UnclearColumns(f"{source.name} can be read in more than one way. Give {', or '.join(ways)}.")
+    return {**found[0]}
+
+
+def _prompt(source: Source, names: Sequence[str], flag: str | None, taken: Container[int | None]) -> list[int]:
+    free = ["" if index in taken and not flag else name for index, name in enumerate(names)]
+    if flag == NO_COLUMN or not (flag or _candidates(free, "prompt", None)):
+        return []
+    if (index := _taken(source, free, "prompt", flag)) in taken:
+        raise InputError(f"{source.name}: --prompt-column names column {index + 1}, which holds a text or the label.")
+    return [index]
+
+
+def _taken(source: Source, names: Sequence[str], role: str, flag: str | None) -> int:
+    index = _choose(source, names, role, flag)
+    source.facts.append(f"{role} in column {_shown(names, index)}")
+    source.used.add(f"{role}_column")
+    return index
+
+
 def _choose(source: Source, names: Sequence[str], role: str, flag: str | None) -> int:
     if (number := number_in(flag)) is not None and 1 <= number <= len(names):
         return number - 1
-    groups = _candidates(names, role, flag)
-    if not groups:
-        raise unclear(source, names, missing(role, flag))
+    if not (groups := _candidates(names, role, flag)):
+        raise unclear(source, names, missing(role, flag), role)
     best, *others = groups
     if len(best) > 1:
-        raise unclear(source, names, f"{' and '.join(quoted(names[index]) for index in best)} could each be the {role}")
-    if others and not flag:
+        problem = f"{' and '.join(quoted(names[index]) for index in best)} could each be the {role}"
+        raise unclear(source, names, problem, role)
+    if others and not flag and plain(names[others[0][0]]) != "input":
         source.notices.append(
             f"{source.name}: the {role} is taken from {quoted(names[best[0]])}, not {quoted(names[others[0][0]])}. "
             f"--{role}-column changes that."
@@ -87,10 +143,10 @@ def _choose(source: Source, names: Sequence[str], role: str, flag: str | None) -
 def _candidates(names: Sequence[str], role: str, flag: str | None) -> list[list[int]]:
     if flag in names:
         return [[index for index, name in enumerate(names) if name == flag]]
-    plain = [_plain(name) for name in names]
-    groups = [{_plain(flag)}] if flag else _USUAL[role]
-    return [found for group in groups if (found := [index for index, name in enumerate(plain) if name in group])]
+    plain_names = list(map(plain, names))
+    groups = [{plain(flag)}] if flag else USUAL[role]
+    return [found for group in groups if (found := [at for at, name in enumerate(plain_names) if name in group])]
 
 
-def _plain(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
+def _shown(names: Sequence[str], index: int) -> str:
+    return quoted(names[index].strip()) if names[index] else str(index + 1)

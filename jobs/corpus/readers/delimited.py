@@ -9,10 +9,11 @@ from itertools import islice
 
 from jobs.corpus import limits
 from jobs.corpus.options import Options
+from jobs.corpus.readers.columns import names_role, number_in
 from jobs.corpus.readers.grid import HEAD_ROWS, Line, find_header, is_blank, read_grid
 from jobs.corpus.source import Source
 from jobs.corpus.text_file import TextFile
-from jobs.wording import counted
+from jobs.wording import counted, printable
 from steering.errors import InputError
 
 # Rarest in prose first, which settles a tie.
@@ -24,14 +25,30 @@ def read_delimited(file: TextFile, options: Options, label: str | None) -> Sourc
     lines = file.lines()
     source = file.source("table", label)
     if hint := _EXCEL_HINT.fullmatch(lines[0]):
-        separator, lines[0] = hint[1], ""
-    else:
-        separator = max(_SEPARATORS, key=lambda candidate: _fit(source, lines, candidate, options))
-    source.facts[0] = f"{_SEPARATORS[separator]}-separated"
+        lines[0] = ""
+    separator = options.separator or (hint and hint[1])
+    separator = separator or max(_SEPARATORS, key=lambda candidate: _fit(source, lines, candidate, options))
+    source.facts[0] = f"{_SEPARATORS.get(separator, printable(separator))}-separated"
+    source.used.add("separator")
     rows = split_rows(source, lines, separator)
     if lines[-1].strip():
         rows = _refusing_truncation(source, rows)
     return read_grid(source, rows, options, delimited=True)
+
+
+def is_table(file: TextFile, options: Options) -> bool:
+    """Of a file that would else be read as a text a line. The flags may be meant for another source."""
+    if options.is_first_reading or not (options.text_column or options.separator):
+        return False
+    head = list(islice(filter(str.strip, file.lines()), HEAD_ROWS)) or [""]
+    for separator in options.separator or _SEPARATORS:
+        widths = [re.sub('"[^"]*"', "", line).count(separator) for line in head]
+        if number_in(options.text_column) is None:
+            if names_role([cell.strip('"') for cell in head[0].split(separator)], "text", options.text_column):
+                return True
+        elif min(widths) and (len(set(widths)) == 1 or separator in ("\t", options.separator)):
+            return True
+    return False
 
 
 def split_rows(source: Source, lines: list[str], separator: str) -> Iterator[Line]:
@@ -77,9 +94,9 @@ def _quoted_row(lines: list[str], start: int, separator: str) -> tuple[list[str]
 
 def _typed_row(source: Source, number: int, line: str, separator: str) -> list[str]:
     """One line as one row. Quotes around a whole field come off, and any others are text."""
-    end = f"[{separator}]"
+    end = re.escape(separator)
     cells = []
-    for enclosed, bare in re.findall(f' *+"((?:[^"]|"")*+)" *{end}|([^{separator}]*){end}', line + separator):
+    for enclosed, bare in re.findall(f' *+"((?:[^"]|"")*+)" *{end}|([^{end}]*){end}', line + separator):
         if separator != "\t" and bare.lstrip().startswith('"') and bare.count('"') % 2:
             raise InputError(
                 f"{source.at(number)} opens a quote that is not closed at the end of a field. If the file is not "

@@ -1,4 +1,4 @@
-"""Rows of cells, as in a CSV file or a sheet: find the header, then read two columns."""
+"""Rows of cells, as in a CSV file or a sheet: find the header, then read the chosen columns."""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
@@ -22,19 +22,23 @@ def read_grid(source: Source, rows: Iterable[Line], options: Options, *, delimit
         return source
     usual_width = mode(len(cells) for _, cells in reversed(head))
     header = _take_header(source, head, options, usual_width)
-    text, *label = columns.choose(source, header, options)
+    layout = columns.choose(source, header, options)
     width = max(len(header), usual_width)
+    fields = len(header)
+    if any(header) and not options.is_first_reading:  # spreadsheets pad a header with empty names
+        fields = 1 + max(*layout.columns, *(column for column, name in enumerate(header) if name.strip()))
     for number, cells in chain(head, filled):
-        if delimited and len(cells) > len(header) and (len(cells) > width or not is_blank(cells[len(header) :])):
+        if delimited and len(cells) > fields and (len(cells) > width or not is_blank(cells[fields:])):
+            cure = ", or give that column a name in the header" * (len(cells) <= len(header))
             raise InputError(
-                f"{source.at(number)} has {len(cells)} fields, not {len(header)}. "
-                "Put double quotes around any text that holds the separator."
+                f"{source.at(number)} has {_filled(cells) if cure else len(cells)} fields, not {fields}. "
+                f"Put double quotes around any text that holds the separator{cure}."
             )
         if cells == header:
             source.skip("the header again", number, "")
         else:
             cells += [""] * (len(header) - len(cells))
-            source.add(number, cells[text], cells[label[0]] if label else None)
+            layout.add(source, number, cells)
     return source
 
 
@@ -43,12 +47,17 @@ def is_blank(cells: Sequence[str]) -> bool:
 
 
 def find_header(source: Source, head: Sequence[Line], options: Options) -> int | None:
-    roles = columns.wanted(source, options)
-    named = {role: flag for role, flag in roles.items() if columns.number_in(flag) is None}
+    needs = columns.needs(source, options)
+    named = [(role, flag) for role, flag in needs if columns.number_in(flag) is None]
     for index, (_, cells) in enumerate(head):
-        if all(columns.names_role(cells, role, flag) for role, flag in (named or roles).items()):
+        if all(columns.names_role(cells, role, flag) for role, flag in named or needs):
             return index
-    return None
+    may_have_classes = not (options.text_column or options.class_columns)
+    return next((at for at, (_, cells) in enumerate(head) if may_have_classes and columns.usual_classes(cells)), None)
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return max(number for number, cell in enumerate(cells, 1) if cell.strip())
 
 
 def _take_header(source: Source, head: list[Line], options: Options, usual_width: int) -> list[str]:
@@ -69,9 +78,9 @@ def _take_header(source: Source, head: list[Line], options: Options, usual_width
 
 def _nameless_header(source: Source, head: list[Line], options: Options, usual_width: int) -> list[str]:
     first = next(cells for _, cells in head if len(cells) == usual_width)
-    for role, flag in columns.wanted(source, options).items():
+    for role, flag in columns.needs(source, options):
         number = columns.number_in(flag)
         if not (columns.names_role(first, role, flag) if number is None else 1 <= number <= usual_width):
-            raise columns.unclear(source, first, columns.missing(role, flag))
+            raise columns.unclear(source, first, columns.missing(role, flag), role)
     source.facts.append("no header")
     return [""] * usual_width

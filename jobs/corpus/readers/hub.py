@@ -26,7 +26,8 @@ def read_hub(repository: str, options: Options) -> Source:
             f"{name} cannot be loaded: {cause(error.__cause__ or error)}. Check the name and the connection, "
             "choose a config with --subset, or for a private or gated data set run `hf auth login`."
         ) from None
-    return read_loaded(Source(name, ["data set", f"subset {quoted(builder.config.name)}"], unit="row"), loaded, options)
+    source = Source(name, ["data set", f"subset {quoted(builder.config.name)}"], unit="row", used={"subset"})
+    return read_loaded(source, loaded, options)
 
 
 def read_saved(folder: Path, options: Options) -> Source:

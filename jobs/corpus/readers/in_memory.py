@@ -1,10 +1,11 @@
-"""Data that a Python program hands over: a pandas DataFrame, a data set, or a list of (text, label)."""
+"""Data that a Python program hands over: a pandas DataFrame, a data set, or a list of records or tuples."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jobs.corpus.options import Options
 from jobs.corpus.readers import columns
+from jobs.corpus.readers.json_tables import read_records
 from jobs.corpus.source import Source
 from jobs.wording import excerpt
 from steering.errors import InputError
@@ -23,14 +24,20 @@ def read_in_memory(data: Any, options: Options) -> Source:
 
         return read_loaded(Source("the data set", ["in memory"], unit="row"), data, options)
     source = Source("the DataFrame" if _is_table(data) else "the list", ["in memory"], unit="row")
+    rows: Iterable[Sequence[Any]]
     if _is_table(data):
-        chosen = data.iloc[:, columns.choose(source, [str(name) for name in data.columns], options)].astype(object)
-        rows: Iterable[Sequence[Any]] = chosen.where(chosen.notna(), None).itertuples(index=False)
+        layout = columns.choose(source, [str(name) for name in data.columns], options)
+        chosen = data.iloc[:, layout.columns].astype(object)
+        rows = chosen.where(chosen.notna(), None).itertuples(index=False)
+    elif isinstance(data[0], Mapping):
+        return read_records(source, enumerate(data, 1), options)
     else:
-        order = columns.choose(source, ["text", "label"], options)
-        rows = ([_pair(number, row)[column] for column in order] for number, row in enumerate(data, 1))
+        layout = columns.choose(source, ["text", "label", "prompt"][: 2 + any(map(_is_triple, data))], options)
+        rows = ([_cells(number, row)[column] for column in layout.columns] for number, row in enumerate(data, 1))
+    order = layout.columns
     for number, row in enumerate(rows, 1):
-        source.add(number, *(cell.tolist() if hasattr(cell, "tolist") else cell for cell in row))  # NumPy's values
+        cells = (cell.tolist() if hasattr(cell, "tolist") else cell for cell in row)  # NumPy's values
+        layout.add(source, number, dict(zip(order, cells, strict=True)))
     return source
 
 
@@ -38,7 +45,14 @@ def _is_table(data: object) -> bool:
     return hasattr(data, "itertuples") or hasattr(data, "column_names")
 
 
-def _pair(number: int, row: Any) -> Sequence[Any]:
-    if not isinstance(row, list | tuple) or len(row) != 2:
-        raise InputError(f"Row {number} of the list, {excerpt(repr(row))}, is not a pair of a text and its label.")
-    return row
+def _is_triple(row: object) -> bool:
+    return isinstance(row, list | tuple) and len(row) == 3
+
+
+def _cells(number: int, row: Any) -> Sequence[Any]:
+    if not isinstance(row, list | tuple) or len(row) not in (2, 3):
+        raise InputError(
+            f"Row {number} of the list, {excerpt(repr(row))}, is not a pair of a text and its label, "
+            "with or without a prompt after them."
+        )
+    return [*row, None]

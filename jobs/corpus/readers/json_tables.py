@@ -1,17 +1,20 @@
-"""JSON Lines, and JSON as a list of records or as the columns that pandas writes."""
+"""JSON Lines, and JSON as a list of records, as the columns that pandas writes, or as lists of texts."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, islice, zip_longest
 from typing import Any
 
 from jobs.corpus import limits
 from jobs.corpus.options import Options
 from jobs.corpus.readers import columns
 from jobs.corpus.readers.grid import HEAD_ROWS, read_grid
+from jobs.corpus.readers.layout import Layout
+from jobs.corpus.readers.usual_names import USUAL
 from jobs.corpus.source import Source, cell_text
 from jobs.corpus.text_file import TextFile
+from jobs.wording import listed, quoted
 from steering.errors import InputError
 
 # Numbers stay as they were written, so the text 1.50 keeps its zero.
@@ -23,15 +26,47 @@ def read_json(file: TextFile, options: Options, label: str | None) -> Source:
     if _has_a_value_a_line(file):
         source = file.source("JSON Lines", label)
         lines = enumerate(file.lines(), 1)
-        return _read_records(source, ((n, _parse(file, line, n)) for n, line in lines if line.strip()), options)
+        return read_records(source, ((n, _parse(file, line, n)) for n, line in lines if line.strip()), options)
     source = file.source("JSON", label)
     source.unit = "record"
-    return _read_records(source, enumerate(_records_in(file, _parse(file, file.text, 1)), 1), options)
+    document = _parse(file, file.text, 1)
+    if not _has_a_list_a_class(source, document, options):
+        return read_records(source, enumerate(_records_in(file, document), 1), options)
+    source.facts.append("a list of texts for each class")
+    for name, texts in document.items():
+        for number, text in enumerate(texts, 1):
+            Layout({0: name}).add(source, f"{name}[{number}]", [text])
+    return source
+
+
+def _has_a_list_a_class(source: Source, document: Any, options: Options) -> bool:
+    """As against a list for each column. Those are equally long, and names or flags tell what they hold."""
+    if source.label is not None or not isinstance(document, dict) or not document:
+        return False
+    if not all(isinstance(own, list) and all(map(_is_text, own[:HEAD_ROWS])) for own in document.values()):
+        return False
+    names, is_even = list(document), len(set(map(len, document.values()))) == 1
+    roles = [role for role in USUAL if columns.names_role(names, role, None)]
+    has_flags = options.text_column or options.label_column or options.prompt_column
+    if not is_even and (has_flags or len(roles) > 1 or {"label", "prompt"} & set(roles)):
+        sizes = listed([f"{quoted(name)} {len(own)}" for name, own in document.items()])
+        raise InputError(f"{source.name} seems to hold a table's columns, but they differ in length: {sizes}.")
+    if is_even and not (has_flags or roles or options.class_columns):
+        for name, own in document.items():
+            if 2 * len(set(map(cell_text, own))) <= len(own) or all(cell_text(cell).isdecimal() for cell in own):
+                raise columns.unclear(source, names, f"the list {quoted(name)} may hold labels, or a class's texts")
+    return not (options.class_columns or (is_even and (has_flags or roles)))
+
+
+def _is_text(value: Any) -> bool:
+    """Or a chat."""
+    return isinstance(value, str | None) or (isinstance(value, list) and bool(value) and isinstance(value[0], dict))
 
 
 def _has_a_value_a_line(file: TextFile) -> bool:
     first, _, rest = file.text.lstrip().partition("\n")
-    return first.rstrip().endswith(("}", "]")) and rest.lstrip()[:1] not in ("", ",", "]", "}")
+    is_whole = first.rstrip().endswith(("}", "]")) or first.startswith('"')
+    return is_whole and rest.lstrip()[:1] not in ("", ",", "]", "}")
 
 
 def _parse(file: TextFile, text: str, line: int) -> Any:
@@ -56,6 +91,8 @@ def _records_in(file: TextFile, document: Any) -> list[Any]:
         return document if isinstance(document, list) else [document]
     values = list(document.values())
     tables = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if tables and all(map(_has_turns, tables)):
+        return [document]  # one record with its chats
     if len(tables) > 1:
         raise InputError(f"{file.name} holds several lists of records. Save each as a file of its own.")
     if tables:  # {"data": [records]}
@@ -63,22 +100,34 @@ def _records_in(file: TextFile, document: Any) -> list[Any]:
     if values and all(isinstance(value, dict) for value in values):  # {"text": {"0": ...}, "label": {"0": ...}}
         keys = dict.fromkeys(chain.from_iterable(values))
         return [{name: column.get(key) for name, column in document.items()} for key in keys]
-    if values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
-        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+    if values and all(isinstance(value, list) for value in values):
+        return [dict(zip(document, row, strict=True)) for row in zip_longest(*values)]
     return [document] if document else []
 
 
-def _read_records(source: Source, records: Iterator[tuple[int, Any]], options: Options) -> Source:
+def _has_turns(records: list[Any]) -> bool:
+    return all(isinstance(own, dict) and own.keys() in ({"role", "content"}, {"from", "value"}) for own in records)
+
+
+def read_records(source: Source, records: Iterator[tuple[int, Any]], options: Options) -> Source:
     head = list(islice(records, HEAD_ROWS))
     if not head:
+        return source
+    if _is_text(head[0][1]) and head[0][1] is not None:
+        if source.label is None:
+            raise InputError(f"{source.name} is a list of texts with no labels. Name their class: LABEL=FILE.")
+        source.facts.append(f"label {quoted(source.label)}")
+        for number, text in chain(head, records):
+            Layout({0: None}).add(source, number, [text])
         return source
     if isinstance(head[0][1], list):
         rows = _all_of(list, source, chain(head, records))
         return read_grid(source, ((number, [cell_text(cell) for cell in row]) for number, row in rows), options)
     names = list(dict.fromkeys(key for _, record in _all_of(dict, source, head) for key in record))
-    text, *label = (names[index] for index in columns.choose(source, names, options))
+    layout = columns.choose(source, list(map(str, names)), options)
+    chosen = layout.columns
     for number, record in _all_of(dict, source, chain(head, records)):
-        source.add(number, record.get(text), record.get(label[0]) if label else None)
+        layout.add(source, number, {column: record.get(names[column]) for column in chosen})
     return source
 
 

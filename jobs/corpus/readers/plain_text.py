@@ -1,9 +1,11 @@
 """Text files whose name or place gives the label."""
 
+import re
 from pathlib import Path
 
 from jobs.corpus.files import name_of, read_bytes, unpacked_name
 from jobs.corpus.options import Options
+from jobs.corpus.readers.delimited import is_table, read_delimited
 from jobs.corpus.source import Source
 from jobs.corpus.text_file import TextFile
 from jobs.wording import counted, listed, quoted
@@ -25,10 +27,19 @@ def read_lines(file: TextFile, label: str) -> Source:
     return source
 
 
+def read_class(file: TextFile, label: str, options: Options) -> Source:
+    return read_delimited(file, options, label) if is_table(file, options) else read_lines(file, label)
+
+
 def read_folder(folder: Path, options: Options) -> list[Source]:
     """A class for each text file (a text a line) and for each subfolder (a text a file)."""
     files, subfolders, notices = _entries(folder)
-    sources = [read_lines(read_text(file, options), unpacked_name(file).stem) for file in files]
+    sources = [read_class(read_text(file, options), unpacked_name(file).stem, options) for file in files]
+    if lists := [quoted(file.name) for file, source in zip(files, sources, strict=True) if _lists_labels(source)]:
+        notices.append(
+            f"{name_of(folder)}: each file is read as a class, but labels, not texts, seem to be in {listed(lists)}. "
+            "Put each text beside its label in one table, as with `paste TEXTS LABELS > table.tsv`."
+        )
     sources += [read_documents(subfolder, subfolder.name, options) for subfolder in subfolders]
     if not sources:
         raise InputError(
@@ -46,7 +57,7 @@ def read_documents(folder: Path, label: str, options: Options) -> Source:
             f"{name_of(folder)} should hold the texts of one class, but has the subfolder "
             f"{quoted(subfolders[0].name)}. Give the folder that lies directly above the classes."
         )
-    source = Source(name_of(folder), ["a text a file"], unit="file", label=label)
+    source = Source(name_of(folder), ["a text a file"], unit="file", label=label, used={"encoding"})
     encodings, guesses, multiline = set(), [], 0
     for path in files:
         file = read_text(path, options)
@@ -62,6 +73,12 @@ def read_documents(folder: Path, label: str, options: Options) -> Source:
             "Use --split-sentences for paragraphs, or LABEL=FILE for a sentence a line."
         )
     return source
+
+
+def _lists_labels(source: Source) -> bool:
+    """By its name, or by lines that are all numbers."""
+    is_numbers = bool(source.records) and all(re.fullmatch(r"[-\d\s,.]+", own.text) for own in source.records)
+    return is_numbers or bool(re.search(r"(^|[\W_])(labels?|mapping)($|[\W_])", source.label or "", re.IGNORECASE))
 
 
 def _entries(folder: Path) -> tuple[list[Path], list[Path], list[str]]:

@@ -92,6 +92,24 @@ def test_losses_are_those_of_the_models_own_forward_pass(lm, path):
     assert not any("forward" in vars(module) for module in lm.model.modules())
 
 
+@pytest.mark.parametrize("answer_only", [False, True])
+@pytest.mark.parametrize("path", [PackedDecoder, GeneralDecoder, PlainDecoder])
+def test_log_likelihoods_are_those_of_the_steered_models_own_passes(lm, path, answer_only):
+    (prompts, vectors), answers = rows_for(lm), [[5], [9, 1, 31, 7], [300, 12], [1], [8, 8, 8]]  # 1 ends a text
+    decoder, expected = Decoder(lm), []
+    decoder.path = path(lm)
+    for prompt, vector, answer in zip(prompts, vectors, answers, strict=True):
+        with adding(lm.model, LAYERS, vector, answer_only=answer_only), torch.no_grad():
+            outputs = [lm.model(torch.tensor([prompt]))]
+            outputs += [lm.model(torch.tensor([[t]]), past_key_values=outputs[0].past_key_values) for t in answer[:-1]]
+        logits = torch.stack([output.logits[0, -1] for output in outputs])
+        expected.append(logits.log_softmax(dim=1)[range(len(answer)), answer].sum().item())
+
+    found = decoder.log_likelihoods(prompts, LAYERS, vectors, answers, answer_only=answer_only)
+
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
 def test_a_model_whose_rows_do_not_survive_the_shortcuts_gets_the_plain_way(lm, caplog):
     def by_place_in_the_batch(_, __, output):
         return output * (1 - 2 * (torch.arange(len(output)) == 2))[:, None, None]

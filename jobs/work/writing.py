@@ -1,0 +1,82 @@
+"""Having the model write a run's rows, a batch at a time. Each is saved, and so is written once."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from sentencex import segment
+from tqdm import tqdm
+
+from jobs.corpus import Row
+from jobs.corpus.chats import messages_of
+from jobs.run.guards import Identity
+from jobs.run.manifest import Manifest
+from jobs.run.written import Order, load_texts, orders, rows_of, save_texts
+from jobs.wording import listed, printable
+from steering.errors import InputError
+from steering.model.continuation import decode
+from steering.model.language_model import LanguageModel
+from steering.model.prompts import with_request
+from steering.model.sentences import start_of
+from steering.noise import seeded_generator
+from steering.passes.answers import sampling
+from steering.passes.decoder import Decoder
+
+log = logging.getLogger(__name__)
+
+ANSWER_TOKENS, TEMPERATURE, TOP_K = 40, 0.8, 20
+BATCH_ROWS, BATCH_TOKENS = 80, 8192
+
+
+def written_rows(lm: LanguageModel, run: Identity, manifest: Manifest, given: Sequence[Row]) -> list[Row]:
+    if not (asked := orders(manifest, given)):
+        return []
+    labels = dict.fromkeys(order.label for order in asked)
+    if len(texts := load_texts(run)) < len(asked):
+        log.info("The model writes %d rows of %s.", len(asked), printable(listed(labels)))
+        decoder, pause = Decoder(lm), 0.1 if sys.stderr.isatty() else 30
+        with tqdm(desc="Writing", total=len(asked), initial=len(texts), unit=" rows", mininterval=pause) as bar:
+            while len(texts) < len(asked):
+                texts += (batch := _next_texts(lm, decoder, manifest, asked, len(texts)))
+                save_texts(run, texts)
+                bar.update(len(batch))
+    rows = rows_of(asked, texts)
+    for label in labels.keys() - {row.label for row in rows}:
+        raise InputError(f"{lm.name} gave only empty answers for {printable(label)}. Use an instruction-tuned model.")
+    return rows
+
+
+def _next_texts(lm: LanguageModel, decoder: Decoder, manifest: Manifest, asked: list[Order], done: int) -> list[str]:
+    """Batches do not depend on the machine, so a resumed run writes what an unbroken one does."""
+    batch = asked[done : done + BATCH_ROWS]
+    prompts = [start_of(lm, with_request(messages_of(o.prompt), o.description), manifest.start_ids) for o in batch]
+    longest = list(accumulate((len(prompt) + ANSWER_TOKENS for prompt in prompts), max))
+    count = max(1, sum(rows * length <= BATCH_TOKENS for rows, length in enumerate(longest, 1)))
+    room = (manifest.context_tokens or sys.maxsize) - ANSWER_TOKENS
+    texts, places = [""] * count, [place for place in range(count) if len(prompts[place]) <= room]
+
+    def is_enough(row: int, tokens: list[int]) -> bool:
+        return batch[places[row]].is_sentence and len(_sentences(decode(lm, tokens))) > 1
+
+    if places:
+        noise = seeded_generator(f"{manifest.seed} writing {done}")
+        choose = sampling(torch.full([len(places)], TEMPERATURE), ANSWER_TOKENS, TOP_K, noise)
+        nothing, rows = torch.zeros(len(places), 1, lm.width), [prompts[place] for place in places]
+        answers = decoder.answers(rows, [0], nothing, ANSWER_TOKENS, is_enough=is_enough, choose=choose)
+        for place, answer in zip(places, answers, strict=True):
+            texts[place] = _ended(decode(lm, answer), batch[place].is_sentence, is_cut=len(answer) == ANSWER_TOKENS)
+    return texts
+
+
+def _ended(answer: str, is_sentence: bool, is_cut: bool) -> str:
+    """A row ends with a whole sentence where it can, since its last token gives its activation."""
+    sentences = _sentences(answer)
+    if is_sentence:
+        return sentences[0] if sentences else ""
+    return answer[: answer.rindex(sentences[-1])] if is_cut and len(sentences) > 1 else answer
+
+
+def _sentences(text: str) -> list[str]:
+    return [own.strip() for own in segment("en", text) if own.strip()]

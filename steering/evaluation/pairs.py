@@ -1,0 +1,99 @@
+"""How steering moves the log-odds of a class's answer against the others, on pairs of answers to one prompt."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from steering.evaluation.baselines import PROMPTED
+from steering.evaluation.bench import Bench
+from steering.evaluation.intervals import estimate
+from steering.evaluation.scores import Setting
+from steering.model.architecture import context_length
+from steering.model.prompts import Messages, with_request
+from steering.model.sentences import start_of
+
+
+class Pair(NamedTuple):
+    prompt: str | Messages  # empty for texts that follow the start context
+    answers: Mapping[str, str]  # by label
+
+
+@dataclass(frozen=True)
+class PairShift:
+    method: str
+    label: str
+    strength: float
+    residual_share: float
+    pairs: int
+    shift: float  # the mean change from the unsteered model, in nats
+    low: float
+    high: float
+    wrong_way: float  # the share of pairs whose log-odds fall
+    preferred: float  # the share in which the class's answer is the likelier
+
+
+@dataclass
+class PairBench:
+    bench: Bench
+    pairs: Sequence[Pair]
+    start_ids: Sequence[int]
+    cache: dict[str, list[float | None]]  # log-likelihoods so far, by all that decides them on this model
+    save: Callable[[], None] = lambda: None
+
+    def __post_init__(self) -> None:
+        self._lm = self.bench.answerer.lm
+        self.pairs = [pair for pair in self.pairs if self._fits(pair)]
+
+    def shifts(self, settings: Sequence[Setting]) -> list[PairShift]:
+        """A setting under which the model's numbers overflow is left out."""
+        found = []
+        for setting in tqdm(settings, "Pairs", unit=" settings", leave=False, disable=None):
+            odds, unsteered = self._log_odds(setting), self._log_odds(Setting("", setting.label))
+            changes = [after - before for after, before in zip(odds, unsteered, strict=True)]
+            if len(changes) > 1 and all(map(math.isfinite, changes)):
+                wrong_way, preferred = fmean(change < 0 for change in changes), fmean(own > 0 for own in odds)
+                (method, label, strength), share, shift = setting, self.bench.share(setting), estimate(changes)
+                found.append(PairShift(method, label, strength, share, len(changes), *shift, wrong_way, preferred))
+        return found
+
+    def _log_odds(self, setting: Setting) -> list[float]:
+        """For each pair that has the class: its answer's log-likelihood, less the mean of the others'."""
+        label, odds = setting.label, []
+        pairs = [pair for pair in self.pairs if label in pair.answers]
+        values = iter(self._log_likelihoods(setting, pairs))
+        for pair in pairs:
+            own = {name: next(values) for name in pair.answers}
+            odds.append(own.pop(label) - fmean(own.values()))
+        return odds
+
+    def _log_likelihoods(self, setting: Setting, pairs: Sequence[Pair]) -> list[float]:
+        answerer, request = self.bench.answerer, self.bench.requests[setting.label] * (setting.method == PROMPTED)
+        prompts, vectors = list[Sequence[int]](), list[Tensor]()
+        for pair in pairs:
+            prompts += [self._start(pair, request)] * len(pair.answers)
+            vectors += [self.bench.vector(setting, seed=ascii(pair))] * len(pair.answers)
+        answers = self._lm.encode([text for pair in pairs for text in pair.answers.values()])
+        if not answers:
+            return []
+        added = torch.stack(vectors)
+        inputs = repr((prompts, answers, answerer.layers, answerer.answer_only)).encode() + added.numpy().tobytes()
+        if (key := hashlib.sha256(inputs).hexdigest()[:24]) not in self.cache:
+            self.cache[key] = [*answerer.log_likelihoods(prompts, added, answers)]
+            self.save()
+        return [math.nan if value is None else value for value in self.cache[key]]  # JSON has no NaN
+
+    def _start(self, pair: Pair, request: str) -> Sequence[int]:
+        return start_of(self._lm, with_request(pair.prompt, request), self.start_ids)
+
+    def _fits(self, pair: Pair) -> bool:
+        lengths = list(map(len, self._lm.encode(list(pair.answers.values()))))
+        start = max(len(self._start(pair, request)) for request in self.bench.requests.values())
+        room = min(self._lm.max_sentence_tokens([]), (context_length(self._lm.model.config) or math.inf) - start)
+        return min(lengths) > 0 and max(lengths) <= room

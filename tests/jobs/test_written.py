@@ -1,0 +1,132 @@
+"""Runs for which the model writes rows: from a description, or a neutral class beside the user's only one."""
+
+import json
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+
+from jobs.cli import main
+from jobs.work import writing
+from jobs.work.signals import Stopped
+from tests.jobs import runs
+from tests.tiny import SENTENCES, SUBJECTS, write_csv
+
+PIRATE = ["--describe", "pirate=Answer like a pirate."]
+BRIEFLY = ["--limit", 8, "--max-steps", 2, "--max-loss", 1000]
+
+
+def corpus(run):
+    return pq.read_table(run / "corpus.parquet").to_pylist()
+
+
+@pytest.fixture(scope="module")
+def described(model_dir, tmp_path_factory):
+    run = tmp_path_factory.mktemp("described") / "run"
+    assert main(list(map(str, ["train", *PIRATE, *BRIEFLY, "--model", model_dir, "--out", run]))) == 0
+    return run
+
+
+@pytest.fixture
+def prompts_read(monkeypatch):
+    """Those that the model writes an answer to."""
+    seen, start_of = [], writing.start_of
+    monkeypatch.setattr(writing, "start_of", lambda lm, prompt, ids: seen.append(prompt) or start_of(lm, prompt, ids))
+    return seen
+
+
+def test_a_description_gives_pairs_whose_prompts_do_not_hold_it(described):
+    rows = corpus(described)
+    answers = {
+        label: {row["prompt"]: row["text"] for row in rows if row["label"] == label} for label in ("pirate", "neutral")
+    }
+    shared = answers["pirate"].keys() & answers["neutral"].keys()
+
+    assert len(shared) > 100
+    assert all(answers["pirate"][prompt] != answers["neutral"][prompt] for prompt in shared)
+    assert {(row["model_written"], "Answer like" in row["prompt"]) for row in rows} == {(True, False)}
+    assert runs.styles(described, "trained").keys() == {"pirate", "neutral"}
+
+
+def test_stopped_writing_goes_on_where_it_was_and_ends_as_if_unbroken(
+    stylevec, described, model_dir, tmp_path, monkeypatch, prompts_read
+):
+    run, save = tmp_path / "run", writing.save_texts
+
+    def save_and_stop(*given):
+        save(*given)
+        raise Stopped
+
+    with monkeypatch.context() as patch:
+        patch.setattr(writing, "save_texts", save_and_stop)
+        stylevec("train", *PIRATE, *BRIEFLY, "--model", model_dir, "--out", run, status=75)
+    assert "stylevec" in stylevec("status", run, status=2).err
+    done, prompts_read[:] = len(json.loads((run / "written.json").read_text())["texts"]), []
+
+    stylevec("train", "--out", run)
+
+    assert done > 0
+    assert corpus(run) == corpus(described)
+    assert prompts_read[0].endswith("Answer like a pirate.")
+    assert prompts_read[0].removesuffix(" Answer like a pirate.") == prompts_read[1]
+
+
+def test_rows_are_never_written_twice_not_even_for_a_damaged_corpus(stylevec, described, tmp_path, prompts_read):
+    run = shutil.copytree(described, tmp_path / "run")
+    (run / "corpus.parquet").write_bytes(b"PAR1")
+
+    stylevec("train", *PIRATE, "--limit", 12, "--out", run)
+
+    assert (corpus(run), len(runs.rows(run)), prompts_read) == (corpus(described), 12, [])
+
+
+def test_the_description_is_what_the_comparison_asks_for(stylevec, described, model_dir, tmp_path):
+    run, prompts = shutil.copytree(described, tmp_path / "run"), tmp_path / "subjective.txt"
+    prompts.write_text("\n".join(SUBJECTS[:4]))
+    quick = ["--embedding-model", model_dir, "--max-new-tokens", 3, "--strengths", 1, "--judge", "ngrams"]
+
+    stylevec("run", "--out", run, "--prompts", prompts, *quick)
+
+    assert json.loads((run / "compare.json").read_text())["protocol"]["ask"]["pirate"] == "Answer like a pirate."
+    assert "model-written" in (run / "report.html").read_text()
+
+
+def test_one_class_gets_a_seeded_neutral_one_that_workers_share(stylevec, model_dir, tmp_path, prompts_read):
+    own = SENTENCES[:48:2]
+    flags = [write_csv(tmp_path / "a.csv", own), *BRIEFLY, "--model", model_dir]
+    stylevec("train", *flags, "--out", tmp_path / "one")
+    stylevec("train", *flags, "--out", tmp_path / "other", "--seed", 1)
+    prompts_read.clear()
+    for shard in ("1/2", "0/2"):
+        stylevec("train", *flags, "--out", tmp_path / "shards", "--shard", shard)
+
+    one, other = ({row["text"] for row in corpus(tmp_path / name) if row["model_written"]} for name in ("one", "other"))
+    assert {(row["text"], row["label"]) for row in corpus(tmp_path / "one") if not row["model_written"]} == set(own)
+    assert one != other
+    assert (corpus(tmp_path / "shards"), len(prompts_read)) == (corpus(tmp_path / "one"), len(own))
+    assert {label: facts["count"] for label, (_, facts) in runs.styles(tmp_path / "shards", "trained").items()} == {
+        "positive": "4",
+        "neutral": "4",
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--describe", "pirate"], "LABEL="),
+        (["--describe", "pirate= "], "LABEL="),
+        (["--describe", "pirate=Arr.", "Pirate=Ho."], "twice"),
+        ([*PIRATE, "--max-chars", 50], "--max-chars"),
+        ([*PIRATE, "--text-column", "text"], "--text-column"),
+        (["a.csv", *PIRATE], "DATA"),
+    ],
+)
+def test_a_description_that_cannot_be_followed_is_refused(stylevec, model_dir, tmp_path, words, message):
+    assert message in stylevec("train", *words, "--model", model_dir, "--out", tmp_path / "run", status=2).err
+    assert not (tmp_path / "run").exists()
+
+
+def test_another_description_needs_another_run(stylevec, described):
+    before = runs.contents(described)
+    assert "another --out" in stylevec("train", "--describe", "pirate=Arr.", "--out", described, status=2).err
+    assert runs.contents(described) == before
