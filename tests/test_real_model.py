@@ -12,7 +12,7 @@ import torch
 
 import steering
 from benchmarks.baselines import plain_score
-from jobs.cli.flags import DEFAULT_MODEL
+from jobs.settings import DEFAULT_MODEL
 from tests import llama_cpp
 from tests.jobs.runs import assert_is_mean_difference, manifest, rows
 
