@@ -1,6 +1,7 @@
 """Train style vectors for a frozen language model, and steer it with them."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -27,6 +28,9 @@ COMMANDS = (
     "submit",
     "data",
 )
+
+# oneDNN and torch each keep a kernel for the last 1,024 shapes. Packed batches seldom repeat one, so that wastes 80 MB.
+KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -56,6 +60,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for name in KERNEL_CACHES:
+        os.environ.setdefault(name, "64")
     with standard_streams(), logging_to_stderr():
         try:
             with explaining_file_errors():

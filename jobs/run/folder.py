@@ -3,18 +3,16 @@
 import math
 import time
 from collections.abc import Container
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jobs.corpus.corpus import ID_CHARS
 from jobs.corpus.selection import in_turns
 from jobs.run import corpus_file
-from jobs.run.group_sums import Group, half_of
+from jobs.run.grouping import ActivationGroups, sentence_groups
 from jobs.run.guards import Identity, unless_gone
 from jobs.run.manifest import Manifest
 from jobs.run.parts import Parts
@@ -33,8 +31,10 @@ class Run:
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path, self.manifest = path, manifest
         self.identity = Identity(path, manifest.id)
-        self.sentences = Parts(path / "sentences", manifest.id, self._groups)
-        self.activations = Parts(path / "activations", manifest.id, self._groups)
+        self._read_corpus, max_loss = cache(partial(corpus_file.read, path, manifest)), manifest.loss_filter or 0
+        self.sentences = Parts(path / "sentences", manifest.id, partial(sentence_groups, max_loss))
+        grouping = ActivationGroups(max_loss, self.sentences, self._read_corpus)
+        self.activations = Parts(path / "activations", manifest.id, grouping)
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -60,7 +60,7 @@ class Run:
 
     @cached_property
     def corpus(self) -> pa.Table:
-        return corpus_file.read(self.path, self.manifest)
+        return self._read_corpus()
 
     def has(self, column: str) -> bool:
         return column in self.corpus.column_names
@@ -128,24 +128,6 @@ class Run:
             with unless_gone():
                 if time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
                     draft.unlink()
-
-    def _groups(self, rows: pa.Table) -> list[Group]:
-        """An activation counts as kept if its sentence is known to be, so that `activation-matched` has sums too."""
-        ids, limit, outcomes = rows["id"].to_pylist(), self.manifest.loss_filter or 0, self.sentences.outcomes
-        if "loss" in rows.column_names:
-            labels, losses = rows["label"].to_pylist(), rows["loss"].to_pylist()
-        else:
-            sorted_ids, sorted_labels = self._labels_by_id
-            labels = sorted_labels.take(sorted_ids.searchsorted(np.array(ids, bytes))).to_pylist()
-            losses = [outcomes[key].loss if key in outcomes else math.inf for key in ids]
-        return [Group(label, loss < limit, half_of(key)) for key, label, loss in zip(ids, labels, losses, strict=True)]
-
-    @cached_property
-    def _labels_by_id(self) -> tuple[np.ndarray, pa.Array]:
-        """Sorted, which takes a fraction of a dict's memory."""
-        rows = self.corpus.select(["id", "label"]).sort_by("id")
-        ids = rows["id"].combine_chunks().cast(pa.binary(ID_CHARS))
-        return np.frombuffer(ids.buffers()[1], f"S{ID_CHARS}", len(ids)), rows["label"].combine_chunks()
 
     def _fits(self) -> pc.Expression:
         fits = (pc.field("tokens") > 0) & (pc.field("tokens") <= self.manifest.max_sentence_tokens)

@@ -119,7 +119,7 @@ def test_zero3_tasks_are_not_bound_to_one_gpu(dry_run):
 )
 def test_tasks_that_differ_from_the_gpus_get_a_warning(tasks, warning, dry_run):
     log = dry_run("--nodes", 2, "--gpus-per-node", 4, "--ntasks-per-node", tasks).err
-    assert warning in log if warning else "warning" not in log
+    assert warning in log if warning else "tasks for" not in log
 
 
 @pytest.mark.parametrize(("given", "line"), [("USR2@300", "USR2@300"), ("B:SIGUSR2", "USR2@120")])

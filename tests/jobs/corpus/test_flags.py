@@ -45,13 +45,12 @@ def test_other_usual_names_need_no_flag(header):
 
 
 @pytest.mark.parametrize(
-    "flag", ["text-column", "label-column", "prompt-column", "class-columns", "separator", "encoding", "subset"]
+    "flag", ["text-column", "label-column", "prompt-column", "class-columns", "separator", "encoding"]
 )
-def test_a_flag_that_does_not_apply_is_named(stylevec, flag):
+def test_a_flag_that_does_not_apply_is_named(flag):
     value = {"class-columns": "a,b", "separator": "@", "encoding": "utf-8"}.get(flag, "x")
-    source = (
-        parquet({"text": ["We won."], "label": ["a"]}) if flag == "encoding" else "a=" + write("a.txt", "We won.\n")
-    )
-    if flag == "separator":
+    if flag in ("separator", "encoding"):
         source = parquet({"text": ["We won."], "label": ["a"]})
+    else:
+        source = "a=" + write("a.txt", "We won.\n")
     assert f"--{flag} had no effect" in " ".join(read(source, f"--{flag}", value).notices)

@@ -105,8 +105,8 @@ def test_the_assistants_last_turn_is_the_text_and_all_before_it_the_prompt():
     corpus = read("bot=" + write("a.jsonl", json_lines({"messages": chat} for chat in chats)))
 
     assert [(row.text, messages_of(row.prompt)) for row in corpus.rows] == [("Thanks.", before)]
-    assert "no turn of the assistant's" in corpus.report()
-    assert "cut off or damaged" in corpus.report()
+    assert "no turn of the assistant's" in corpus.brief()
+    assert "cut off or damaged" in corpus.brief()
 
 
 def test_an_instruction_is_followed_by_its_input_and_a_system_column_comes_first():
