@@ -82,6 +82,11 @@ def read_if_whole(folder: Path, manifest: Manifest) -> pa.Table | None:
 
 
 def damaged(folder: Path, manifest: Manifest) -> InputError:
+    if (manifest.descriptions or manifest.neutral_rows) and not (folder / NAME).exists():
+        return InputError(
+            f"The model has not finished writing the rows of {folder}. "
+            "If no job is at work on it, give the command that began it again. It goes on where it was."
+        )
     return InputError(
         f"{folder / NAME} is missing or damaged. Unless the run is only just starting, give the command that began it "
         f"again, with its DATA ({printable(' '.join(manifest.sources)) or 'none'}). That mends it, and loses nothing."

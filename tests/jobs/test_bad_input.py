@@ -28,7 +28,6 @@ def test_a_missing_file(refused, tmp_path):
 @pytest.mark.parametrize(
     ("sentences", "flags", "words"),
     [
-        (SENTENCES[::2], [], "only one class, positive"),
         (SENTENCES, ["--limit", 1], "Raise --limit"),
         (SENTENCES, ["--max-chars", 2], "no sentence"),
     ],

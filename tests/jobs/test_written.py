@@ -60,7 +60,7 @@ def test_stopped_writing_goes_on_where_it_was_and_ends_as_if_unbroken(
     with monkeypatch.context() as patch:
         patch.setattr(writing, "save_texts", save_and_stop)
         stylevec("train", *PIRATE, *BRIEFLY, "--model", model_dir, "--out", run, status=75)
-    assert "stylevec" in stylevec("status", run, status=2).err
+    assert "not finished writing" in stylevec("status", run, status=2).err
     done, prompts_read[:] = len(json.loads((run / "written.json").read_text())["texts"]), []
 
     stylevec("train", "--out", run)
@@ -117,7 +117,7 @@ def test_one_class_gets_a_seeded_neutral_one_that_workers_share(stylevec, model_
         (["--describe", "pirate= "], "LABEL="),
         (["--describe", "pirate=Arr.", "Pirate=Ho."], "twice"),
         ([*PIRATE, "--max-chars", 50], "--max-chars"),
-        ([*PIRATE, "--text-column", "text"], "--text-column"),
+        ([*PIRATE, "--text-column", "text"], "its flags"),
         (["a.csv", *PIRATE], "DATA"),
     ],
 )

@@ -9,7 +9,7 @@ from tests.jobs.corpus.files import pairs, read, refusal, table
 
 def test_an_id_is_the_hash_of_the_folded_label_and_the_normalised_text():
     (row,) = read(table([("  Cafe\u0301 ", " Straße ")])).rows
-    assert row == (sha256("strasse\tCafé".encode()).hexdigest()[:32], "Café", "Straße")
+    assert row[:3] == (sha256("strasse\tCafé".encode()).hexdigest()[:32], "Café", "Straße")
 
 
 def test_labels_that_differ_in_case_or_spaces_are_one_class_in_the_commonest_spelling():

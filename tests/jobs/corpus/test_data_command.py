@@ -39,7 +39,8 @@ def test_json_lines_are_the_selected_rows_and_nothing_else(capsys):
     assert main(["data", table([*ROWS, ("", "x")]), "--jsonl", "--limit", "2", "--max-chars", "33"]) == 0
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [row["label"] for row in rows] == ["negative", "positive"]
-    assert all(row in [known._asdict() for known in read("a.csv").rows[:3]] for row in rows)
+    known = [{"id": row.id, "text": row.text, "label": row.label} for row in read("a.csv").rows[:3]]
+    assert all(row in known for row in rows)
 
 
 @pytest.mark.parametrize("flags", [[], ["--jsonl"], ["--classes", "none"]])

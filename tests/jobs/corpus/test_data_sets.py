@@ -36,7 +36,7 @@ def test_parquet_cells_of_any_type_become_text():
 def test_class_label_numbers_become_their_names_and_minus_one_is_no_label():
     data_set(["alas", "hooray", "unknown"], [0, 1, -1]).to_parquet("a.parquet")
     corpus = read("a.parquet")
-    assert [row[1:] for row in corpus.rows] == [("alas", "sad"), ("hooray", "glad")]
+    assert [(row.text, row.label) for row in corpus.rows] == [("alas", "sad"), ("hooray", "glad")]
     assert corpus.skipped == ['1 row: no label (a.parquet, row 3: "unknown")']
 
 

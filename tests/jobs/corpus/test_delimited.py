@@ -45,7 +45,7 @@ def test_text_stays_text_whatever_it_looks_like(text):
 @pytest.mark.parametrize("later", ["plain", 'he is 6"', 'a "word" inside', '"Great" was the word'])
 def test_a_tsv_with_an_unclosed_quote_has_as_many_rows_as_lines(later):
     corpus = read(write("a.tsv", f'text\tlabel\n"never closed\ta\n{later}\tb\n"say ""hi"""\t"a"\n'))
-    assert [row[1:] for row in corpus.rows] == [('"never closed', "a"), (later, "b"), ('say "hi"', "a")]
+    assert [(row.text, row.label) for row in corpus.rows] == [('"never closed', "a"), (later, "b"), ('say "hi"', "a")]
     assert "first in line 2" in corpus.notices[0]
 
 

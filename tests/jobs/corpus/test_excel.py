@@ -18,7 +18,7 @@ def test_every_visible_sheet_with_the_columns_is_read_and_the_others_are_named()
     corpus = read(
         workbook(notes=[["Read me"]], one=[HEADER, *ROWS[:2]], two=[HEADER, *ROWS[2:]], hidden=[HEADER, ("old", "x")])
     )
-    assert [row[1:] for row in corpus.rows] == ROWS
+    assert [(row.text, row.label) for row in corpus.rows] == ROWS
     assert '"notes" (no clear text and label columns), "hidden" (hidden)' in corpus.notices[0]
 
 

@@ -48,7 +48,7 @@ def test_numbers_keep_their_spelling_and_the_word_null_is_text():
 )
 def test_a_record_that_is_not_one_text_and_one_label_is_counted(record, reason):
     corpus = read(write("a.jsonl", record + '\n{"text": "fine", "label": ["a"]}\n'))
-    assert [row[1:] for row in corpus.rows] == [("fine", "a")]
+    assert [(row.text, row.label) for row in corpus.rows] == [("fine", "a")]
     assert corpus.skipped[0].startswith(f"1 row: {reason} (a.jsonl, line 1")
 
 

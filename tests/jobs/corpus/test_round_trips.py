@@ -74,7 +74,7 @@ def test_random_rows_are_read_back_equal(kind, data):
     texts = TEXTS.filter(lambda text: can_hold(kind, text))
     rows = data.draw(st.lists(st.tuples(texts, LABELS), min_size=1, max_size=8))
     with TemporaryDirectory() as folder, chdir(folder):
-        found = sorted(row[1:] for row in read(WRITERS[kind](rows)).rows)
+        found = sorted((row.text, row.label) for row in read(WRITERS[kind](rows)).rows)
     assert found == sorted({(unicodedata.normalize("NFC", text).strip(), label) for text, label in rows})
 
 
