@@ -57,6 +57,8 @@ def _reader(name: str, model_class: Any, device: torch.device, finish: Callable[
         options = {"dtype": torch.float32, "device_map": {"": device}, "use_kernels": False, "trust_remote_code": False}
         model = model_class.from_pretrained(name, **options).eval()
     most = min(MOST_TOKENS, tokenizer.model_max_length, context_length(model.config) or MOST_TOKENS)
+    if tokenizer.pad_token is None and model_class is AutoModel:  # pooling masks it, but a classifier would read it
+        tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
     can_pad = tokenizer.pad_token is not None
     rows = BATCH_ROWS if can_pad else 1
 

@@ -33,7 +33,7 @@ class Answers:
         choose: Choose | None = None,
         keep_logits: bool = False,
     ) -> None:
-        self.max_new_tokens, self._ends, self._keep_logits = max_new_tokens, ends, keep_logits
+        self.max_new_tokens, self.ends, self._keep_logits = max_new_tokens, ends, keep_logits
         self._is_enough = is_enough or (lambda *_: False)
         self.choose = choose or (lambda _, __, logits: logits.argmax(dim=-1))
         self.tokens: list[list[int]] = [[] for _ in range(rows)]
@@ -47,9 +47,9 @@ class Answers:
             if self._keep_logits:
                 self.logits[row].append(logits[place].clone())
             tokens = self.tokens[row]
-            if token not in self._ends:
+            if token not in self.ends:
                 tokens.append(token)
-            if token in self._ends or len(tokens) >= self.max_new_tokens or self._is_enough(row, tokens):
+            if token in self.ends or len(tokens) >= self.max_new_tokens or self._is_enough(row, tokens):
                 self.ended.add(row)
 
     def going(self, rows: Sequence[int]) -> list[int]:

@@ -29,7 +29,6 @@ class Decoder:
         candidates = [GeneralDecoder] if why_not_packed(lm.model) else [PackedDecoder, GeneralDecoder]
         self.path = first_that_passes(candidates, lambda kind: kind(lm), self._agrees)[0] or self._plain
 
-    @torch.inference_mode()
     def answers(
         self,
         prompts: Rows,
@@ -43,9 +42,7 @@ class Decoder:
     ) -> list[list[int]]:
         """Each prompt's answer, steered by its own of `vectors`, [row, layer, hidden]. By default it is greedy."""
         answers = Answers(len(prompts), end_tokens(self._lm), max_new_tokens, is_enough, choose=choose)
-        # Past that length the cached keys go stale, which only the model's own `generate` knows how to handle.
-        fits = max(map(len, prompts)) + max_new_tokens <= fixed_rope_positions(self._lm.model.config)
-        (self.path if fits else self._plain).answer(prompts, layers, vectors.to(self._lm.device), answers, answer_only)
+        self._decode(prompts, layers, vectors, answers, answer_only)
         return answers.tokens
 
     @torch.inference_mode()
@@ -69,9 +66,17 @@ class Decoder:
         def is_enough(row: int, tokens: list[int]) -> bool:
             return len(tokens) == len(answers[row])
 
-        longest = max(map(len, answers))
-        self.answers(prompts, layers, vectors, longest, answer_only=answer_only, is_enough=is_enough, choose=choose)
+        forced = Answers(len(prompts), (), max(map(len, answers)), is_enough, choose=choose)
+        self._decode(prompts, layers, vectors, forced, answer_only)
         return totals.tolist()
+
+    @torch.inference_mode()
+    def _decode(
+        self, prompts: Rows, layers: Sequence[int], vectors: Tensor, answers: Answers, answer_only: bool
+    ) -> None:
+        # Past that length the cached keys go stale, which only the model's own `generate` knows how to handle.
+        fits = max(map(len, prompts)) + answers.max_new_tokens <= fixed_rope_positions(self._lm.model.config)
+        (self.path if fits else self._plain).answer(prompts, layers, vectors.to(self._lm.device), answers, answer_only)
 
     def _agrees(self, path: PackedDecoder | GeneralDecoder) -> bool:
         """Logits are compared, not tokens: in half precision, rounding may settle a near tie either way."""

@@ -35,9 +35,8 @@ class PlainDecoder:
             return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0)
 
         with adding(self._lm.model, layers, vectors, answer_only=answer_only):
-            answers.tokens = continue_rows(
-                self._lm, prompts, answers.max_new_tokens, logits_processor=[only_the_chosen]
-            )
+            options = {"logits_processor": [only_the_chosen], "eos_token_id": list(answers.ends)}
+            answers.tokens = continue_rows(self._lm, prompts, answers.max_new_tokens, **options)
 
     @without_cudnn_attention()
     def losses(self, prompt: Sequence[int], answers: Rows) -> list[float]:

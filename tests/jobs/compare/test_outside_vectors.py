@@ -72,4 +72,6 @@ def test_a_vector_that_does_not_fit_is_refused_by_name(run, compared, style, qui
 def test_a_truncated_control_vector_is_refused(run, style, quick, stylevec, tmp_path, kept):
     write_control_vector(style, file := tmp_path / "cut.gguf", "llama")
     file.write_bytes(file.read_bytes()[:kept])
-    assert f"{file} is not a style vector" in stylevec("compare", run, *quick, "--vector", f"{WARM}={file}", status=2).err
+    assert (
+        f"{file} is not a style vector" in stylevec("compare", run, *quick, "--vector", f"{WARM}={file}", status=2).err
+    )

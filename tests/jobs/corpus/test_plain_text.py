@@ -40,7 +40,11 @@ def test_a_folder_has_a_class_for_each_text_file_and_names_what_it_leaves():
     for other in ("README.txt", "chart.png", ".DS_Store"):
         write(f"moods/{other}", "not data")
     corpus = read("moods")
-    assert [(row.text, row.label) for row in corpus.rows] == [("Hooray.", "glad"), ("At last!", "glad"), ("Alas.", "sad")]
+    assert [(row.text, row.label) for row in corpus.rows] == [
+        ("Hooray.", "glad"),
+        ("At last!", "glad"),
+        ("Alas.", "sad"),
+    ]
     assert corpus.notices == ['moods: files that were not read: "README.txt", "chart.png".']
 
 
@@ -49,7 +53,10 @@ def test_a_subfolder_is_a_class_with_a_text_in_each_file():
     write("moods/glad/2.txt", "")
     write("moods/sad/1.txt", "Alas.")
     corpus = read("moods")
-    assert [(row.text, row.label) for row in corpus.rows] == [("Hooray, it is\nhere. At last!", "glad"), ("Alas.", "sad")]
+    assert [(row.text, row.label) for row in corpus.rows] == [
+        ("Hooray, it is\nhere. At last!", "glad"),
+        ("Alas.", "sad"),
+    ]
     assert corpus.skipped == ['1 row: no text (moods/glad, file "2.txt")']
     assert "1 file with several lines" in corpus.notices[0]
     assert pairs("x=moods/glad", "--split-sentences") == [("Hooray, it is here.", "x"), ("At last!", "x")]

@@ -85,7 +85,8 @@ def test_an_int8_gradient_that_is_too_coarse_is_not_used_and_the_path_stays_pack
 def test_half_precision_weights_are_held_once(kind, int8_calls):
     def held():
         gc.collect()
-        tensors = (t for t in gc.get_objects() if issubclass(type(t), torch.Tensor) and t.layout == torch.strided)
+        real = (torch.Tensor, torch.nn.Parameter)  # another test's compilation leaves fake ones
+        tensors = (t for t in gc.get_objects() if type(t) in real and t.layout == torch.strided)
         return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
 
     lm = tiny_lm(kind, hidden_size=256, intermediate_size=1024)
