@@ -9,7 +9,7 @@ PROMPT := Write a short review of the cafe on the corner.
 demo: .venv/installed
 	$(BIN)/stylevec train --out $(DEMO)
 	@printf '\n%s\n' "$(PROMPT)"
-	@for answer in "unsteered positive 0" "positive positive 2" "negative negative 2"; do \
+	@for answer in "unsteered positive 0" "positive positive 1.4" "negative negative 1.4"; do \
 		set -- $$answer; printf '\n[%s]\n' $$1; \
 		$(BIN)/stylevec generate "$(PROMPT)" --vector $(DEMO)/styles/trained/$$2.safetensors --strength $$3 \
 			--max-new-tokens 48 || exit; \
