@@ -65,8 +65,7 @@ def _print_run(result: RunResult) -> None:
     elif found:
         method = next(METHODS[style.method] for style in found.values())
         file = [file for file, style in found.items() if style.method == method.name][-1]
-        flags = ["--vector", str(file), "--strength", f"{method.first_strength:g}"]
-        print(f"\nTry next:\n  {shlex.join(['stylevec', 'generate', EXAMPLE_PROMPT, *flags])}")
+        print(f"\nTry next:\n  {shlex.join(['stylevec', 'generate', EXAMPLE_PROMPT, '--vector', str(file)])}")
 
 
 def _pace(verb: str, stage: StageStatus) -> str:

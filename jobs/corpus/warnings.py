@@ -70,7 +70,8 @@ def _about_texts(rows: Sequence[Row], options: Options) -> Iterator[str]:
         yield f"Kept {counted(len(shared), 'text')} under more than one label, such as {quoted(shared[0])}."
     if 0 < (prompted := sum(bool(row.prompt) for row in rows)) < len(rows):
         yield f"Only {prompted:,} of the rows have a prompt. A vector may carry that difference as well as the style."
-    unusual = [text for text in texts if not text.isprintable() or "\ufffd" in text]
+    prompts = dict.fromkeys(row.prompt for row in rows)
+    unusual = [text for text in (*texts, *prompts) if not text.isprintable() or "\ufffd" in text]
     for what, pattern in _UNSEEN.items():
         if found := list(filter(pattern.search, unusual)):
             yield f"Kept {counted(len(found), 'text')} with {what}, such as {quoted(found[0])}."

@@ -70,14 +70,13 @@ class Method:
     needs: tuple[Stage, ...]  # the last one's vectors are reduced
     rows: Callable[[Run], pa.Table] | None  # the sentences that it takes; None if a command of its own writes it
     reduce: Callable[[Stored, str, Run], dict[str, StyleVector]] = mean_difference  # by label, each with its `count`
-    first_strength: float = 1  # to try before a comparison has recommended one
 
     def stored(self, run: Run) -> Stored:
         assert self.rows
         return Stored(run.parts(self.needs[-1]), self.rows(run))
 
 
-TRAINED = Method("trained", (Stage.TRAINING,), Run.kept, first_strength=2)
+TRAINED = Method("trained", (Stage.TRAINING,), Run.kept)
 ACTIVATION = Method("activation", (Stage.RECORDING,), attrgetter("activation_selection"))
 REFINED = Method("refined", (), None)
 METHODS = {

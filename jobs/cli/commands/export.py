@@ -2,7 +2,9 @@
 
 import logging
 import shlex
+import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -59,7 +61,7 @@ def _write_checkpoint(style: "StyleVector", strength: float | None, folder: Path
         raise InputError("The comparison found no usable strength for this vector. Choose one with --strength.")
     if not style.model:
         raise InputError("The vector's file names no model. Name the one that it was made for with --model.")
-    with raising_on_signal():
+    with raising_on_signal(), redirect_stdout(sys.stderr):  # saving imports DeepSpeed, which logs to standard output
         write_checkpoint(style, strength, folder, style.model, style.metadata.get("revision"))
     print(printable(f"Wrote {folder}: {style.model}, steered at strength {strength:g}. Its logits were checked."))
 

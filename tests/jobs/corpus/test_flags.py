@@ -54,3 +54,8 @@ def test_a_flag_that_does_not_apply_is_named(flag):
     else:
         source = "a=" + write("a.txt", "We won.\n")
     assert f"--{flag} had no effect" in " ".join(read(source, f"--{flag}", value).notices)
+
+
+def test_an_unseen_character_in_a_prompt_gets_a_notice():
+    file = write("a.csv", "question,chosen,rejected\nTea\xa0or coffee?,Tea.,Coffee.\n")
+    assert "1 text with no-break spaces" in " ".join(read(file).notices)
