@@ -61,7 +61,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     for name in KERNEL_CACHES:
-        os.environ.setdefault(name, "64")
+        os.environ.setdefault(name, "16")  # a block has fewer shapes than this
     with standard_streams(), logging_to_stderr():
         try:
             with explaining_file_errors():
