@@ -1,7 +1,6 @@
 """Train style vectors for a frozen language model, and steer it with them."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -28,9 +27,6 @@ COMMANDS = (
     "submit",
     "data",
 )
-
-# oneDNN and torch each keep a kernel for the last 1,024 shapes. Packed batches seldom repeat one, so that wastes 80 MB.
-KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -60,8 +56,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for name in KERNEL_CACHES:
-        os.environ.setdefault(name, "16")  # a block has fewer shapes than this
     with standard_streams(), logging_to_stderr():
         try:
             with explaining_file_errors():
