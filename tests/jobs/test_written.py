@@ -7,6 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from jobs.cli import main
+from jobs.run.manifest import Manifest
+from jobs.run.written import orders
 from jobs.work import writing
 from jobs.work.signals import Stopped
 from tests.jobs import runs
@@ -65,9 +67,9 @@ def test_stopped_writing_goes_on_where_it_was_and_ends_as_if_unbroken(
 
     stylevec("train", "--out", run)
 
-    assert done > 0
+    asked = [order.prompt for order in orders(Manifest.read(run), [])]
     assert corpus(run) == corpus(described)
-    assert prompts_read[0].endswith("Answer like a pirate.")
+    assert prompts_read[0].startswith(asked[done]) and asked[done] != asked[0]
     assert prompts_read[0].removesuffix(" Answer like a pirate.") == prompts_read[1]
 
 
