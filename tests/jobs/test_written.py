@@ -67,10 +67,10 @@ def test_stopped_writing_goes_on_where_it_was_and_ends_as_if_unbroken(
 
     stylevec("train", "--out", run)
 
-    asked = [order.prompt for order in orders(Manifest.read(run), [])]
+    asked = [f"{order.prompt} {order.description}".strip() for order in orders(Manifest.read(run), [])]
     assert corpus(run) == corpus(described)
-    assert prompts_read[0].startswith(asked[done]) and asked[done] != asked[0]
-    assert prompts_read[0].removesuffix(" Answer like a pirate.") == prompts_read[1]
+    assert 0 < done < len(asked)
+    assert list(dict.fromkeys(prompts_read)) == asked[done:]
 
 
 def test_rows_are_never_written_twice_not_even_for_a_damaged_corpus(stylevec, described, tmp_path, prompts_read):
