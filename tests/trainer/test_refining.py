@@ -54,10 +54,10 @@ def test_a_vector_that_held_out_prompts_do_not_favour_stays_as_it_was(lm, caplog
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_the_gradient_is_that_of_the_answers_likelihood(kind):
-    lm, vectors = tiny_lm(kind), torch.randn(2, 2, 128, generator=torch.Generator().manual_seed(0))
-    policy, answers = policy_for(lm), [[40, 41, 42], [50]]
-    found = policy.gradients(PROMPTS[:2], answers, vectors)
-    for prompt, answer, vector, gradient in zip(PROMPTS, answers, vectors, found, strict=False):
+    lm, vectors = tiny_lm(kind), torch.randn(2, 2, 128, generator=torch.Generator().manual_seed(0))[[0, 0, 1, 1]]
+    prompts, answers = [PROMPTS[0]] * 3 + [PROMPTS[1]], [[40, 41, 42], [40, 43], [40, 41, 42], [50]]
+    found = policy_for(lm).gradients(prompts, answers, vectors)
+    for prompt, answer, vector, gradient in zip(prompts, answers, vectors, found, strict=True):
         with adding(lm.model, (1, 2), vector := vector.clone().requires_grad_()):
             logits = lm.model(torch.tensor([prompt_ids(lm, prompt) + answer[:-1]])).logits[0, -len(answer) :]
         torch.nn.functional.cross_entropy(logits, torch.tensor(answer), reduction="sum").backward()

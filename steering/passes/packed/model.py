@@ -33,8 +33,7 @@ class PackedModel:
         self, rows: Rows, prefix_states: Sequence[Tensor], vectors: Tensor, targets: Rows, sparsity: Sparsity
     ) -> TokenScores:
         stack, first, counts = self._stack, self._layers[0], [len(row) for row in targets]
-        is_steered = vectors.flatten(1).any(dim=1).tolist()  # rows on their first step have no vector yet
-        packing = Packing.sharing(rows, [row if own else None for row, own in enumerate(is_steered)], stack.device)
+        packing = Packing.sharing(rows, _groups(vectors), stack.device)
         added = dict(zip(self._layers, vectors.to(stack.dtype).unbind(1), strict=True))
         upper, backwards = range(first + 1, stack.depth), []
 
@@ -61,3 +60,10 @@ class PackedModel:
             return torch.stack(gradients[::-1], dim=1)
 
         return TokenScores(loss.losses, loss.is_first_choice, gradient)
+
+
+def _groups(vectors: Tensor) -> list[int]:
+    """Rows with one vector can share tokens: those that have none yet, and neighbours such as a prompt's samples."""
+    flat = vectors.flatten(1)
+    runs = (flat != flat.roll(1, dims=0)).any(dim=1).cumsum(dim=0)
+    return torch.where(flat.any(dim=1), runs, -1).tolist()
