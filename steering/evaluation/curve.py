@@ -6,7 +6,7 @@ from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
 
-TIE = 0.02  # of strengths this close in good answers, the weaker is better
+TIE = 0.02  # strengths this close in good answers are as good as each other
 
 
 class Point(NamedTuple):
@@ -20,6 +20,7 @@ class Curve:
     unsteered: float  # the share of good answers at strength 0
     points: dict[float, Point] = field(default_factory=dict)  # by strength
     rejected: list[float] = field(default_factory=list)  # by the test, which rules out all stronger ones too
+    preferred: float = 0.0  # of near ties, the nearest to this wins: by default, the weakest
 
     def choice(self) -> float | None:
         """The usable strength with the most good answers, on a curve that a running median has rid of lone outliers."""
@@ -34,7 +35,7 @@ class Curve:
             }
         # A median flattens a true peak, so the measured share settles its ties.
         best = _nearly_best({strength: self.points[strength].good for strength in _nearly_best(smooth)})
-        return min(best, key=abs, default=None)
+        return min(best, key=lambda strength: abs(strength - self.preferred), default=None)
 
     def next_strength(self, ladder: Sequence[float]) -> float | None:
         """Upward until a point is lost or two in a row break the budget, and then downward while none is usable."""

@@ -69,7 +69,8 @@ class Sweep:
             unsteered, scores = self._scores(SWEEP, Setting(UNSTEERED, setting.label)), self._scores(SWEEP, setting)
             breaches = BUDGET.breaches(scores, unsteered)
             is_lost = "perplexity" in breaches or (scores.facts_kept is not None and scores.facts_kept < FACTS_LOST)
-            curve = self._curves.setdefault(setting[:2], Curve(unsteered.good.mean))
+            preferred = self._bench.held_out_strength(setting)
+            curve = self._curves.setdefault(setting[:2], Curve(unsteered.good.mean, preferred=preferred))
             curve.points[setting.strength] = Point(scores.good.mean, not breaches, is_lost)
 
     def _answer(self, settings: Sequence[Setting], stage: str) -> None:

@@ -4,12 +4,14 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 
 from jobs import api
 from jobs.cli import main
+from steering import StyleVector
 from tests.jobs.runs import contents, styles
 
 
@@ -88,6 +90,16 @@ def test_it_takes_one_class_another_method_and_the_users_prompts_which_compare_t
     for text in (outcome.out, (small_run / "report.html").read_text()):
         assert "rest on the embedding judge, which was not in the reward" in text
     assert "refined on" in stylevec("compare", small_run, "--prompts", tmp_path / "mine.txt", *small, status=2).err
+
+
+def test_of_strengths_that_tie_a_refined_vector_takes_the_nearest_to_its_own(stylevec, run, quick):
+    style = StyleVector.load(path := run / "styles/refined/negative.safetensors")
+    replace(style, vector=-style.vector).save(path)  # unlike `trained`, even where refining kept that
+    for _ in range(2):  # the first comparison's choice must not move the second's
+        stylevec("compare", run, "--strengths", "0.00001,0.00002", "--max-new-tokens", 2, *quick)
+        results = json.loads((run / "compare.json").read_text())["results"]
+        chosen = {row["method"]: row["strength"] for row in results if row["label"] == "negative"}
+        assert (chosen["refined"], chosen["trained"], chosen["random"]) == (0.00002, 0.00001, 0.00001)
 
 
 def test_a_changed_start_is_noted_and_run_refines_it_again(stylevec, run, quick):

@@ -71,7 +71,8 @@ class Refiner:
             refined, strength = style, before.strength * float(first.norm() / style.vector.norm())
         metadata = as_metadata(
             **{key: style.metadata.get(key) for key in ("revision", "count", "complete")},
-            strength=float(f"{strength:.2g}"),
+            strength=(strength := float(f"{strength:.2g}")),
+            held_out_strength=strength,  # which stays when a comparison recommends another
             strength_from="refining",
             usable=None if max(before, after).keeps_facts else False,
             residual_share=residual_share(refined, self._rms),

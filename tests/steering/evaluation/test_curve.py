@@ -44,6 +44,13 @@ def test_the_choice(own, choice):
     assert own.choice() == choice
 
 
+@pytest.mark.parametrize(("preferred", "choice"), [(0, 1), (2.2, 2), (8, 4), (16, 4)])
+def test_a_preferred_strength_settles_ties_and_nothing_else(preferred, choice):
+    own = curve([0.4, 0.9, 0.9, 0.9, 0.6, 0.9], broken=[16])
+    own.preferred = preferred
+    assert own.choice() == choice
+
+
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(peak=st.integers(1, 4), place=st.integers(0, 4), noise=st.floats(0, 1))
 def test_one_wild_point_moves_the_choice_by_at_most_a_step(peak, place, noise):
