@@ -1,5 +1,6 @@
 """A comparison's held-out pairs of answers, and the settings under which their log-odds are measured."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,8 @@ from steering.evaluation.bench import Bench
 from steering.evaluation.evaluate import Evaluation, distinct_vectors
 from steering.evaluation.pairs import Pair, PairBench, PairShift
 from steering.evaluation.scores import Setting
+
+log = logging.getLogger(__name__)
 
 MOST_PAIRS = 64  # of the corpus. A file's are all taken
 FACTORS = (0.5, 1, 2)  # of the chosen strength
@@ -65,6 +68,7 @@ def pair_shifts(
     else:
         settings += [own._replace(strength=own.strength * x) for own in chosen if own.strength for x in FACTORS]
     measuring = PairBench(replace(bench, styles=styles), pairs, run.manifest.start_ids, cache.pairs, cache.save)
+    log.info("Measuring %d settings on %d pairs", len(settings), len(measuring.pairs))
     return measuring.shifts(settings)
 
 
