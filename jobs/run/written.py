@@ -21,6 +21,7 @@ from trainer.refining.material import bundled_prompts
 NAME = "written.json"
 NEUTRAL_LABELS = ("neutral", "plain", "unstyled")  # the first that the user has not taken
 FEWEST_NEUTRAL, MOST_NEUTRAL, FOR_THE_JUDGES = 16, 1024, 128
+PROMPTS = 120  # the first bundled ones. They must never change, since a stored text is tied to its prompt by its place
 
 
 class Order(NamedTuple):
@@ -46,12 +47,13 @@ def neutral_rows(rows: Sequence[Row], limit: int | None) -> int | None:
 
 def orders(manifest: Manifest, rows: Sequence[Row]) -> list[Order]:
     """The neutral class is like the user's rows in form: answers to the same prompts, or else sentences."""
+    prompts = shuffled(bundled_prompts()[:PROMPTS])
     if descriptions := manifest.descriptions:
         classes = {**descriptions, _neutral(list(descriptions)): ""}
-        return [Order(label, prompt, text) for prompt in shuffled(bundled_prompts()) for label, text in classes.items()]
+        return [Order(label, prompt, text) for prompt in prompts for label, text in classes.items()]
     if not manifest.neutral_rows:
         return []
-    label, bundled = _neutral([rows[0].label]), cycle(shuffled(bundled_prompts()))
+    label, bundled = _neutral([rows[0].label]), cycle(prompts)
     sample = select(rows, seed=manifest.seed, limit=None, max_chars=manifest.max_chars)
     return [
         Order(label, row.prompt or next(bundled), is_sentence=not row.prompt)

@@ -1,5 +1,6 @@
 """Runs for which the model writes rows: from a description, or a neutral class beside the user's only one."""
 
+import hashlib
 import json
 import shutil
 
@@ -48,6 +49,11 @@ def test_a_description_gives_pairs_whose_prompts_do_not_hold_it(described):
     assert all(answers["pirate"][prompt] != answers["neutral"][prompt] for prompt in shared)
     assert {(row["model_written"], "Answer like" in row["prompt"]) for row in rows} == {(True, False)}
     assert runs.styles(described, "trained").keys() == {"pirate", "neutral"}
+
+
+def test_the_prompts_are_those_that_stored_texts_answer_however_the_bundled_ones_grow(described):
+    prompts = "\n".join(order.prompt for order in orders(Manifest.read(described), []))
+    assert hashlib.sha256(prompts.encode()).hexdigest()[:16] == "dda78d5cb41e3c4b"
 
 
 def test_stopped_writing_goes_on_where_it_was_and_ends_as_if_unbroken(
