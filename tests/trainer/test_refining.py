@@ -114,7 +114,7 @@ def test_refining_shares_no_prompt_or_question_with_the_comparison():
     facts = fact_set()
     tested = [prompt for own in prompt_sets() for prompt in own.sweep + own.test]
     keys = {*map(prompt_key, tested + [fact.question for fact in facts.sweep + facts.test])}
-    bundled, mixed = material(), material([tested[0].upper(), "a", "b", "c"])
+    bundled, mixed = material(rounds=100), material([tested[0].upper(), "a", "b", "c"])
     assert not keys & {*bundled.keys(), *mixed.keys()}
     assert sorted(bundled.prompts + bundled.held_out) == sorted(bundled_prompts())
     assert sorted(mixed.prompts + mixed.held_out) == ["a", "b", "c"]

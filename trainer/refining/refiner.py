@@ -22,7 +22,7 @@ from trainer.refining.rounds import Known, State, next_state
 from trainer.refining.validation import worth
 
 REFINED = "refined"
-HELD_OUT_FACTS = 0.4
+HELD_OUT_FACTS = 0.33
 
 
 class Refiner:
@@ -69,9 +69,10 @@ class Refiner:
             refined, strength = replace(style, vector=last), after.strength
         else:
             refined, strength = style, before.strength * float(first.norm() / style.vector.norm())
+        strength = float(f"{strength:.2g}")
         metadata = as_metadata(
             **{key: style.metadata.get(key) for key in ("revision", "count", "complete")},
-            strength=(strength := float(f"{strength:.2g}")),
+            strength=strength,
             held_out_strength=strength,  # which stays when a comparison recommends another
             strength_from="refining",
             usable=None if max(before, after).keeps_facts else False,

@@ -15,7 +15,8 @@ from trainer.refining.policy import Policy
 Reward = Callable[[list[str], list[str]], Sequence[float]]  # from prompts and their answers to a number for each
 
 # Log-odds rank answers even when all are far from the style. Past the upper bound, more style earns nothing.
-STYLE_WEIGHT, LOG_ODDS = 0.16, (-7.0, 2.5)
+# That bound is high, since the probe leans to one class on plain answers, which other judges find to have no style.
+STYLE_WEIGHT, LOG_ODDS = 0.2, (-7.0, 4.0)
 FLUENCY_WEIGHT, FREE_NATS = 0.4, 1.0  # a token's loss is free up to this much above the unsteered answers'
 RELEVANCE_WEIGHT, ENOUGH_RELEVANCE = 0.65, 0.85  # as a share of the unsteered answers'
 REPETITION_WEIGHT = 1.5

@@ -79,7 +79,8 @@ def _adam_step(state: State, gradient: Tensor) -> State:
     (beta1, beta2), steps = recipe.BETAS, len(state.rewards)
     mean, square = state.mean_gradient.lerp(gradient, 1 - beta1), state.mean_square.lerp(gradient.square(), 1 - beta2)
     step = (mean / (1 - beta1**steps)) / ((square / (1 - beta2**steps)).sqrt() + 1e-8)
-    return State(_unit(state.direction - recipe.STEP * step), mean, square, state.rewards)
+    length = recipe.FIRST_STEP * 0.5 ** ((steps - 1) / recipe.HALVING_ROUNDS)
+    return State(_unit(state.direction - length * step), mean, square, state.rewards)
 
 
 def _unit(direction: Tensor) -> Tensor:
