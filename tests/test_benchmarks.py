@@ -1,6 +1,8 @@
-"""The speed benchmark runs and counts rightly. Nothing here is timed."""
+"""The benchmarks run and count rightly. Nothing here is timed."""
 
-from benchmarks import speed
+import csv
+
+from benchmarks import asking, speed
 from benchmarks.random_model import random_sentences
 from trainer.plan import make_plan
 
@@ -22,3 +24,28 @@ def test_useful_arithmetic_is_the_products_of_real_tokens(lm):
 
 def test_random_sentences_are_as_long_as_short_reviews():
     assert {len(text.split()) for text, _ in random_sentences(200)} == set(range(4, 15))
+
+
+def test_the_benchmark_against_asking_gives_the_comparisons_answers_and_those_of_both_at_once(
+    stylevec, model_dir, corpus_csv, tmp_path, monkeypatch, capsys
+):
+    def answers(folder, method):
+        with (folder / "answers.csv").open(encoding="utf-8-sig", newline="") as file:
+            rows = [row for row in csv.DictReader(file) if (row["kind"], row["stage"]) == ("subjective", "test")]
+        rows = [row for row in rows if (row["label"], row["method"]) == ("negative", method)]
+        return [(row["strength"], row["answer"], row["good"]) for row in rows]
+
+    run = tmp_path / "run"
+    flags = ["--embedding-model", str(model_dir), "--device", "cpu", "--strengths", "2", "--max-new-tokens", "4"]
+    stylevec("run", corpus_csv, "--model", model_dir, "--limit", 24, "--out", run, *flags)
+    (run / "compare-cache.json").unlink()
+    own = ["--methods", "trained", "--toward", "negative", "--together", "--answers", str(tmp_path)]
+    monkeypatch.setattr("sys.argv", ["asking", str(run), *flags, *own])
+    asking.main()
+    for method in ("trained", "prompted", "unsteered"):
+        assert answers(tmp_path, method) == answers(run, method) != []
+    texts = {
+        name: [row[1] for row in answers(tmp_path, name)] for name in ("prompted + trained", "trained", "prompted")
+    }
+    assert len(texts["prompted + trained"]) == 24 and len({tuple(own) for own in texts.values()}) == 3
+    assert "prompted + trained" in capsys.readouterr().out

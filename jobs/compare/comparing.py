@@ -14,7 +14,7 @@ from jobs.compare.pairing import held_out_pairs, pair_shifts
 from jobs.compare.probing import probe_run
 from jobs.compare.protocol import by_label, check_files, checked_protocol
 from jobs.models import load_model
-from jobs.report.comparison import Comparison
+from jobs.report.comparison import Comparison, Protocol
 from jobs.report.files import write_answers, write_facts, write_json
 from jobs.report.html import write_report
 from jobs.run.folder import COMPARING, Run
@@ -58,13 +58,7 @@ def compare_run(
     cache.save()  # a folder that cannot be written fails here, before the long work
     files = other_vectors(run, by_label("--vector", settings.vector, run, protocol.labels), settings)
     candidates += [file_candidate(name, own, run, lm) for name, own in files.items()]
-    styles = [style for own in candidates for style in own.styles.values()]
-    layers = sorted({*manifest.layers, *(layer for style in styles for layer in style.layers)})
-    asking = (settings.prompt_template, settings.system, settings.max_new_tokens)
-    answerer = Answerer(lm, layers, *asking, cache.replies, cache.save, settings.answer_only, settings.thinking)
-    prompts = [prompt for own in protocol.prompts for prompt in own.sweep + own.test]
-    questions = [fact.question for fact in protocol.facts.sweep + protocol.facts.test]
-    answerer.require_room(prompts + questions, protocol.ask.values())
+    answerer = answerer_for(lm, run, candidates, settings, protocol, cache)
     candidates.append(contrast_candidate(run, lm, protocol.contrast))
 
     (run.path / COMPARING).touch()
@@ -108,6 +102,25 @@ def compare_run(
     for note in comparison.notes:
         log.warning("%s", note)
     return comparison
+
+
+def answerer_for(
+    lm: LanguageModel,
+    run: Run,
+    candidates: Sequence[Candidate],
+    settings: ComparisonSettings,
+    protocol: Protocol,
+    cache: ComparisonCache,
+) -> Answerer:
+    """One that steers every candidate's layers, and has room for every prompt."""
+    styles = [style for own in candidates for style in own.styles.values()]
+    layers = sorted({*run.manifest.layers, *(layer for style in styles for layer in style.layers)})
+    asking = (settings.prompt_template, settings.system, settings.max_new_tokens)
+    answerer = Answerer(lm, layers, *asking, cache.replies, cache.save, settings.answer_only, settings.thinking)
+    prompts = [prompt for own in protocol.prompts for prompt in own.sweep + own.test]
+    questions = [fact.question for fact in protocol.facts.sweep + protocol.facts.test]
+    answerer.require_room(prompts + questions, protocol.ask.values())
+    return answerer
 
 
 def _store_recommendations(run: Run, candidates: Sequence[Candidate], comparison: Comparison) -> None:
