@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 PIECE = 1 << 22  # the weights that are converted to fp32 at a time
+FEW_ROWS = 256  # with fewer, reading the weights is much of a product's time, so pieces are cut to stay in the cache
 PREPACK_ROWS = 32  # a backward pass with fewer may be the self-check's only, and is not worth a copy of the weights
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # like `linear`
@@ -50,25 +51,26 @@ class UpcastLinear(FrozenLinear):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, product: Product = linear, min_rows: float = 0) -> None:
         super().__init__(weight, bias)
-        self._product, self._min_rows, self._stride = product, min_rows, max(1, PIECE // weight.shape[1])
+        self._product, self._min_rows = product, min_rows
 
     def forward(self, x: Tensor) -> Tensor:
         if len(x) < self._min_rows:
             return super().forward(x)
         result, x = x.new_empty(len(x), len(self._weight)), x.float()
-        for rows, piece in self._pieces():
+        for rows, piece in self._pieces(PIECE // 4 if len(x) < FEW_ROWS else PIECE):
             result[:, rows] = self._product(x, piece, None if self._bias is None else self._bias[rows].float())
         return result
 
     def backward(self, grad: Tensor) -> Tensor:
-        products = (self._product(grad[:, rows].float(), piece.T, None) for rows, piece in self._pieces())
+        products = (self._product(grad[:, rows].float(), piece.T, None) for rows, piece in self._pieces(PIECE))
         return reduce(Tensor.add_, products).to(grad.dtype)
 
-    def _pieces(self) -> Iterator[tuple[slice, Tensor]]:
+    def _pieces(self, size: int) -> Iterator[tuple[slice, Tensor]]:
         """Each overwrites the one before."""
-        buffer = torch.empty_like(self._weight[: self._stride], dtype=torch.float32)
-        for start in range(0, len(self._weight), self._stride):
-            piece = self._weight[rows := slice(start, start + self._stride)]
+        stride = max(1, size // self._weight.shape[1])
+        buffer = torch.empty_like(self._weight[:stride], dtype=torch.float32)
+        for start in range(0, len(self._weight), stride):
+            piece = self._weight[rows := slice(start, start + stride)]
             yield rows, buffer[: len(piece)].copy_(piece)
 
 

@@ -31,11 +31,12 @@ def errors(found, true):
 
 @pytest.mark.parametrize("dtype", HALF)
 @pytest.mark.parametrize("way", WAYS)
-def test_both_directions_are_right_for_rows_of_any_size(way, dtype):
+@pytest.mark.parametrize("rows", [40, linear.FEW_ROWS])
+def test_both_directions_are_right_for_rows_of_any_size(rows, way, dtype):
     torch.manual_seed(0)
     weight, bias = (torch.randn(100, 72) * torch.logspace(-2, 0, 100)[:, None]).to(dtype), torch.randn(100).to(dtype)
     weight[7] = 0
-    x, grad = ((torch.randn(40, size) * torch.logspace(-3, 1, 40)[:, None]).to(dtype) for size in (72, 100))
+    x, grad = ((torch.randn(rows, size) * torch.logspace(-3, 1, rows)[:, None]).to(dtype) for size in (72, 100))
     product = WAYS[way](weight, bias)
     forward, backward = product.forward(x), product.backward(grad)
     assert forward.dtype == backward.dtype == dtype
