@@ -32,12 +32,15 @@ class Answers:
         *,
         choose: Choose | None = None,
         keep_logits: bool = False,
+        keep_states: bool = False,
     ) -> None:
         self.max_new_tokens, self.ends, self._keep_logits = max_new_tokens, ends, keep_logits
         self._is_enough = is_enough or (lambda *_: False)
         self.choose = choose or (lambda _, __, logits: logits.argmax(dim=-1))
         self.tokens: list[list[int]] = [[] for _ in range(rows)]
         self.logits: list[list[Tensor]] = [[] for _ in range(rows)]  # for the self-check
+        self.keep_states = keep_states  # which only the packed path does
+        self.states: list[list[Tensor]] = [[] for _ in range(rows)]
         self.ended: set[int] = set()
 
     def extend(self, rows: Sequence[int], logits: Tensor) -> None:
@@ -51,6 +54,11 @@ class Answers:
                 tokens.append(token)
             if token in self.ends or len(tokens) >= self.max_new_tokens or self._is_enough(row, tokens):
                 self.ended.add(row)
+
+    def add_states(self, rows: Sequence[int], states: Sequence[Tensor]) -> None:
+        """The prefix states of what each of these rows has just read, [position, hidden]."""
+        for row, own in zip(rows, states, strict=True):
+            self.states[row].append(own)
 
     def going(self, rows: Sequence[int]) -> list[int]:
         """The places in `rows` of those that have not ended, in the order in which the fewest move in a KV cache."""

@@ -42,7 +42,7 @@ class Decoder:
     ) -> list[list[int]]:
         """Each prompt's answer, steered by its own of `vectors`, [row, layer, hidden]. By default it is greedy."""
         answers = Answers(len(prompts), end_tokens(self._lm), max_new_tokens, is_enough, choose=choose)
-        self._decode(prompts, layers, vectors, answers, answer_only)
+        self.fill(prompts, layers, vectors, answers, answer_only)
         return answers.tokens
 
     @torch.inference_mode()
@@ -67,13 +67,14 @@ class Decoder:
             return len(tokens) == len(answers[row])
 
         forced = Answers(len(prompts), (), max(map(len, answers)), is_enough, choose=choose)
-        self._decode(prompts, layers, vectors, forced, answer_only)
+        self.fill(prompts, layers, vectors, forced, answer_only)
         return totals.tolist()
 
     @torch.inference_mode()
-    def _decode(
-        self, prompts: Rows, layers: Sequence[int], vectors: Tensor, answers: Answers, answer_only: bool
+    def fill(
+        self, prompts: Rows, layers: Sequence[int], vectors: Tensor, answers: Answers, answer_only: bool = False
     ) -> None:
+        """Decode into `answers`, which decides how tokens are chosen and what is kept."""
         # Past that length the cached keys go stale, which only the model's own `generate` knows how to handle.
         fits = max(map(len, prompts)) + answers.max_new_tokens <= fixed_rope_positions(self._lm.model.config)
         (self.path if fits else self._plain).answer(prompts, layers, vectors.to(self._lm.device), answers, answer_only)

@@ -22,6 +22,13 @@ class TokenScores(NamedTuple):
     losses: Tensor  # [target], cross-entropy in nats and fp32
     is_first_choice: Tensor  # [target]
     gradient: Callable[[list[int]], Tensor]  # for these rows, of each one's summed loss: [row, layer, hidden]
+    shared_gradient: Callable[[Tensor], Tensor] | None = None  # `total_gradient`, going back once over shared tokens
+
+    def total_gradient(self, weights: Tensor) -> Tensor:
+        """The sum of all rows' gradients, each times its one of fp32 `weights`: [layer, hidden]."""
+        if self.shared_gradient:
+            return self.shared_gradient(weights)
+        return (weights[:, None, None] * self.gradient(list(range(len(weights))))).sum(dim=0)
 
 
 class Passes(Protocol):
@@ -38,5 +45,5 @@ class Passes(Protocol):
     ) -> TokenScores:
         """Steer each row by its own of `vectors`, [row, layer, hidden], and score its targets.
 
-        The result's `gradient` may be called once, before the next `score`.
+        One gradient may be taken of the result, before the next `score`.
         """

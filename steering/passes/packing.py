@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 Rows = Sequence[Sequence[int]]  # token ids
 
@@ -92,6 +93,23 @@ class Packing:
         """From [token, ...] to [row, ...]. Unlike `index_add_`, it adds in the same order each time on a GPU."""
         zeros = packed.new_zeros(self._token.size, *packed.shape[1:])
         return zeros.index_copy_(0, self._on_device(self._place), packed).unflatten(0, self.shape).sum(dim=1)
+
+    def sum_shared(self, padded: Tensor) -> Tensor:
+        """From [row, position, ...] to [token, ...], adding up the places of each token, always in the same order."""
+        places = np.flatnonzero(self._is_real)
+        places = places[np.argsort(self._token.flat[places], kind="stable")]
+        starts = np.searchsorted(self._token.flat[places], np.arange(len(self._place)))
+        flat = padded.reshape(self._token.size, -1)
+        sums = embedding_bag(self._on_device(places), flat, self._on_device(starts), mode="sum")
+        return sums.view(-1, *padded.shape[2:])
+
+    def sum_heads(self, padded: Tensor) -> Tensor:
+        """The gradient of `pad_heads`."""
+        return self.sum_shared(padded.transpose(1, 2)) if self.is_shared else self.pack_heads(padded)
+
+    def whole(self) -> "Subset":
+        """All rows, sharing what they share here."""
+        return Subset(self, *(self._on_device(np.arange(count)) for count in (self.shape[0], len(self._place))))
 
     def only(self, rows: list[int]) -> "Subset":
         """These rows, padded as before and sharing nothing."""

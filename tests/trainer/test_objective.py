@@ -72,6 +72,19 @@ def test_rows_that_share_a_prefix_on_their_first_step_each_get_their_own_loss_an
     assert_equals_plain_loop(PackedModel, lm, [1, 2], texts=texts, size=[0.0, 0.0, 0.0, 3.0])
 
 
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_going_back_once_over_shared_tokens_gives_the_weighted_sum_of_the_rows_gradients(variant):
+    kind, changes = VARIANTS[variant]
+    passes = PackedModel(lm := roughened(tiny_lm(kind, **changes)), [1, 2])
+    rows, targets = [[5, 6, 7, 8], [5, 6, 7], [5, 6, 9, 10, 11], [5, 6, 7]], [[7, 8, 9], [7, 3], [9, 10, 11, 4], [2]]
+    vectors = torch.randn(2, 2, lm.width, generator=torch.Generator().manual_seed(1))[[0, 0, 0, 1]]
+    weights, states = torch.tensor([2, -1, 0.5, 1]), passes.prefill(rows).prefix_states
+    found = passes.score(rows, states, vectors, targets, EXACT).total_gradient(weights)
+    each = passes.score(rows, states, vectors, targets, EXACT).gradient([0, 1, 2, 3])
+    expected = (weights[:, None, None] * each).sum(dim=0)
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
 @pytest.mark.parametrize("way", [PlainModel, GeneralModel, PackedModel])
 @pytest.mark.parametrize("sparsity", [FAST.sparsity, FAST_1.sparsity, Sparsity(0.2), Sparsity(0.001, 3)])
 @pytest.mark.parametrize("variant", ["llama", "gemma2"])  # whose capped logits are flat, so that many rivals count

@@ -52,16 +52,39 @@ def test_a_vector_that_held_out_prompts_do_not_favour_stays_as_it_was(lm, caplog
     assert "the starting one is kept" in caplog.text
 
 
+def summed_loss(lm, prompt, answer):
+    logits = lm.model(torch.tensor([prompt_ids(lm, prompt) + answer[:-1]])).logits[0, -len(answer) :]
+    return torch.nn.functional.cross_entropy(logits, torch.tensor(answer), reduction="sum")
+
+
+@pytest.mark.parametrize("budget", [1, 40, 768])
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_the_gradient_is_that_of_the_answers_likelihood(kind):
+def test_the_gradient_is_that_of_the_answers_weighted_likelihood(kind, budget):
     lm, vectors = tiny_lm(kind), torch.randn(2, 2, 128, generator=torch.Generator().manual_seed(0))[[0, 0, 1, 1]]
     prompts, answers = [PROMPTS[0]] * 3 + [PROMPTS[1]], [[40, 41, 42], [40, 43], [40, 41, 42], [50]]
-    found = policy_for(lm).gradients(prompts, answers, vectors)
-    for prompt, answer, vector, gradient in zip(prompts, answers, vectors, found, strict=True):
-        with adding(lm.model, (1, 2), vector := vector.clone().requires_grad_()):
-            logits = lm.model(torch.tensor([prompt_ids(lm, prompt) + answer[:-1]])).logits[0, -len(answer) :]
-        torch.nn.functional.cross_entropy(logits, torch.tensor(answer), reduction="sum").backward()
-        assert torch.cosine_similarity(gradient.flatten(), vector.grad.flatten(), dim=0) > 0.99
+    policy, weights = policy_for(lm), torch.tensor([1.5, -0.5, 2, -1])
+    policy._budget = budget
+    found = policy.gradient(prompts, answers, vectors, weights)
+    shift = torch.zeros(2, 128, requires_grad=True)
+    for prompt, answer, vector, weight in zip(prompts, answers, vectors, weights, strict=True):
+        with adding(lm.model, (1, 2), vector + shift):
+            (weight * summed_loss(lm, prompt, answer)).backward()
+    assert torch.cosine_similarity(found.flatten(), shift.grad.flatten(), dim=0) > 0.99
+    assert found.norm().item() == pytest.approx(shift.grad.norm().item(), rel=0.05)
+
+
+@pytest.mark.parametrize(("kind", "readings"), [("llama", 0), ("gpt2", 1)])
+def test_the_lower_blocks_work_on_steered_answers_serves_their_losses_and_gradient(kind, readings, monkeypatch):
+    lm, vectors = tiny_lm(kind), torch.randn(2, 2, 128, generator=torch.Generator().manual_seed(0))[[0, 0, 1]]
+    policy, prompts, read = policy_for(lm), [PROMPTS[0], PROMPTS[0], PROMPTS[1]], []
+    answers, prefill = policy.answers(prompts, vectors, "a"), policy._passes.prefill
+    monkeypatch.setattr(policy._passes, "prefill", lambda rows: read.extend(rows) or prefill(rows))
+
+    expected = [summed_loss(lm, *row).item() / len(row[1]) for row in zip(prompts, answers, strict=True)]
+    assert policy.losses(prompts, answers).tolist() == pytest.approx(expected, rel=1e-4)
+    found, anew = (own.gradient(prompts, answers, vectors, torch.ones(3)) for own in (policy, policy_for(lm)))
+    assert (found - anew).norm() < 1e-3 * anew.norm()
+    assert len(read) == readings * len(prompts)
 
 
 def test_samples_follow_the_seed_on_every_path_and_a_facts_answer_is_greedy(lm):

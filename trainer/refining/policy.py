@@ -1,6 +1,6 @@
 """The model under a vector: its answers, and the gradient of their likelihood."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -8,18 +8,20 @@ import torch
 from torch import Tensor
 
 from steering.evaluation.facts import Fact
-from steering.model.continuation import decode
+from steering.model.continuation import decode, end_tokens
 from steering.model.language_model import LanguageModel
 from steering.noise import seeded_generator
-from steering.passes.answers import Choose, sampling
+from steering.passes.answers import Answers, Choose, sampling
 from steering.passes.batching import default_batch_tokens
 from steering.passes.decoder import Decoder
+from steering.passes.interface import TokenScores
 from steering.passes.packing import Rows
 from steering.passes.selection import for_training
 from trainer.recipes import FAST
 from trainer.refining.recipe import ANSWER_TOKENS, TEMPERATURE, TOP_K
 
 Asked = Sequence[str | Fact]  # prompts, and questions of fact
+Row = tuple[int, ...]  # a prompt and all of its answer but the last token
 
 
 class Policy:
@@ -28,6 +30,8 @@ class Policy:
         self._passes, self._decoder = for_training(lm, layers, FAST.sparsity).passes, Decoder(lm)
         self._budget = default_batch_tokens(lm, layers)
         self.tokens = 0  # of the answers so far
+        # No vector changes the lower blocks' work, so that on the latest answers serves their losses and gradient too.
+        self._states: dict[Row, Tensor] = {}
 
     def answers(self, asked: Asked, vectors: Tensor | None = None, seed: str | None = None) -> list[list[int]]:
         """Steered by `vectors`, [row, layer, hidden]. With a seed, those to prompts are sampled. A fact's is greedy."""
@@ -40,11 +44,13 @@ class Policy:
         if vectors is None:
             vectors = torch.zeros(len(asked), len(self.layers), self.lm.width)
         prompts, choose = list(map(self.ids, asked)), _sampler(asked, seed) if seed else None
-        answers = self._decoder.answers(
-            prompts, self.layers, vectors, ANSWER_TOKENS, is_enough=is_enough, choose=choose
-        )
-        self.tokens += sum(map(len, answers))
-        return answers
+        keep = self._passes.is_packed  # the other paths' prefix states may be of another kind
+        answers = Answers(len(asked), end_tokens(self.lm), ANSWER_TOKENS, is_enough, choose=choose, keep_states=keep)
+        self._decoder.fill(prompts, self.layers, vectors, answers)
+        self.tokens += sum(map(len, answers.tokens))
+        rows = zip(self._rows(asked, answers.tokens), answers.states, strict=True)
+        self._states = {row: torch.cat(states)[: len(row)] for row, states in rows if states}
+        return answers.tokens
 
     def ids(self, asked: str | Fact) -> list[int]:
         return self._prompt_ids(asked.question if isinstance(asked, Fact) else asked)
@@ -54,22 +60,38 @@ class Policy:
 
     def losses(self, prompts: Sequence[str], answers: Rows) -> np.ndarray:
         """The unsteered model's, for a token of each answer."""
-        losses = np.zeros(len(prompts))
-        for prompt in dict.fromkeys(prompts):
-            rows = [row for row, own in enumerate(prompts) if own == prompt]
-            losses[rows] = self._decoder.losses(self.ids(prompt), [answers[row] for row in rows])
-        return losses
+        batches = self._scores(prompts, answers, torch.zeros(len(prompts), len(self.layers), self.lm.width))
+        losses = torch.cat([scores.losses for _, scores in batches]).cpu().split(list(map(len, answers)))
+        return np.array([float(own.mean()) for own in losses])
 
-    def gradients(self, asked: Asked, answers: Rows, vectors: Tensor) -> Tensor:
-        """Of each answer's summed loss under its own vector: [row, layer, hidden]."""
-        rows = [[*self.ids(own), *answer[:-1]] for own, answer in zip(asked, answers, strict=True)]
-        stride, gradients = max(1, self._budget // max(map(len, rows))), []
-        for start in range(0, len(rows), stride):
-            part = slice(start, start + stride)
-            states, own = self._passes.prefill(rows[part]).prefix_states, vectors[part].to(self.lm.device)
-            scores = self._passes.score(rows[part], states, own, answers[part], FAST.sparsity)
-            gradients.append(scores.gradient(list(range(len(own)))).float().cpu())
-        return torch.cat(gradients)
+    def gradient(self, asked: Asked, answers: Rows, vectors: Tensor, weights: Tensor) -> Tensor:
+        """Of the answers' summed losses, each under its own vector and times its weight: [layer, hidden]."""
+        batches, weights = self._scores(asked, answers, vectors), weights.to(self.lm.device)
+        totals = [scores.total_gradient(weights[part]).float().nan_to_num(0, 0, 0) for part, scores in batches]
+        return torch.stack(totals).sum(dim=0).cpu()
+
+    def _scores(self, asked: Asked, answers: Rows, vectors: Tensor) -> Iterator[tuple[slice, TokenScores]]:
+        rows = self._rows(asked, answers)
+        for part in self._batches(asked, rows):
+            if unread := [row for row in rows[part] if row not in self._states]:
+                self._states.update(zip(unread, self._passes.prefill(unread).prefix_states, strict=True))
+            states, own = [self._states[row] for row in rows[part]], vectors[part].to(self.lm.device)
+            yield part, self._passes.score(rows[part], states, own, answers[part], FAST.sparsity)
+
+    def _rows(self, asked: Asked, answers: Rows) -> list[Row]:
+        return [(*self.ids(own), *answer[:-1]) for own, answer in zip(asked, answers, strict=True)]
+
+    def _batches(self, asked: Asked, rows: Rows) -> Iterator[slice]:
+        """Within the budget of tokens. On the packed path, neighbours with one prompt pay for it once."""
+        start, tokens, longest = 0, 0, max(map(len, rows))
+        for place, row in enumerate(rows):
+            cost = len(row) if self._passes.is_packed else longest
+            shared = len(self.ids(asked[place])) * (self._passes.is_packed and asked[place] == asked[place - 1])
+            if place > start and tokens + cost - shared > self._budget:
+                yield slice(start, place)
+                start = place
+            tokens = cost if place == start else tokens + cost - shared
+        yield slice(start, len(rows))
 
 
 def _sampler(asked: Asked, seed: str) -> Choose:

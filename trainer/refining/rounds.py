@@ -62,8 +62,7 @@ def next_state(
     gradient = torch.zeros_like(state.direction)
     if lessons := [own for own in lessons if own.answer and abs(own.weight) >= recipe.LEAST_ADVANTAGE]:
         rows, targets, weights = map(list, zip(*lessons, strict=True))
-        gradients = policy.gradients([asked[row] for row in rows], targets, vectors[rows])
-        gradient = size * (torch.tensor(weights)[:, None, None] * gradients.nan_to_num(0, 0, 0)).sum(dim=0)
+        gradient = size * policy.gradient([asked[row] for row in rows], targets, vectors[rows], torch.tensor(weights))
     return _adam_step(state._replace(rewards=torch.cat([state.rewards, rewards.mean().float()[None]])), gradient)
 
 

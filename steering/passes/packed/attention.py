@@ -87,7 +87,7 @@ class PackedAttention:
             d_scores.addcmul_(w, d_scores.sum(dim=-1, keepdim=True), value=-1).mul_(spec.scale)
             if cap_slope is not None:
                 d_scores.mul_(cap_slope.index_select(0, going.rows))
-            pack = going.packing.pack_heads
+            pack = going.packing.sum_heads
             return pack((d_scores @ k).view(-1, *shape[1:])), pack(d_scores.mT @ q), pack(w.mT @ d_mixed)
 
         return packing.pack_heads((weights @ value).view(shape)), backward

@@ -1,7 +1,7 @@
 """Decoding on the packed path. Prompts are read in one pass, and what they share under one vector is read once."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -13,7 +13,7 @@ from steering.passes.answers import Answers
 from steering.passes.batching import BATCH_TOKENS
 from steering.passes.packed.attention import Attend, PackedAttention
 from steering.passes.packed.kv_cache import PackedKVCache
-from steering.passes.packed.stack import Stack
+from steering.passes.packed.stack import Keep, Stack
 from steering.passes.packing import Packing, Rows, pack_rows
 
 PREFILL_BATCHES = 4  # a prefill takes so many batches of padded tokens, since most of those are shared
@@ -36,6 +36,9 @@ class PackedDecoder:
         def added(rows: list[int]) -> dict[int, Tensor]:
             return dict(zip(layers, vectors[[*rows, -1]].unbind(1), strict=True))
 
+        def keeper(rows: list[int], split: Callable[[Tensor], Sequence[Tensor]]) -> Keep | None:
+            return (lambda states: answers.add_states(rows, split(states))) if answers.keep_states else None
+
         lengths = [len(prompts[row]) for row in live]
         cache = PackedKVCache(lengths, answers.max_new_tokens, stack.dtype, stack.device)
         stride = max(1, PREFILL_BATCHES * BATCH_TOKENS[stack.device.type] // max(lengths))
@@ -44,14 +47,16 @@ class PackedDecoder:
             texts = [prompts[row] for row in rows]
             packing, owners = self._packed(texts, [groups[row] for row in rows], answer_only)
             attend = PackedAttention(packing, keep=partial(cache.fill, start))
-            x = self._final_states(packing.ids(texts), packing.position, attend, added(rows), owners)
+            keep = keeper(rows, packing.split)
+            x = self._final_states(packing.ids(texts), packing.position, attend, added(rows), owners, keep)
             answers.extend(rows, stack.head.logits(x[packing.last([1] * len(rows))]))
 
         while going := answers.going(live):
             cache.keep(going)
             live = [live[place] for place in going]
             ids = torch.tensor([answers.tokens[row][-1] for row in live], device=stack.device)
-            x = self._final_states(ids, cache.positions, cache.attend, added(live), cache.rows)
+            keep = keeper(live, lambda states: states.split(1))
+            x = self._final_states(ids, cache.positions, cache.attend, added(live), cache.rows, keep)
             answers.extend(live, stack.head.logits(x))
             cache.advance()
 
@@ -74,8 +79,15 @@ class PackedDecoder:
         return packing, torch.full_like(packing.row, len(prompts)).index_put_((last,), packing.row[last])
 
     def _final_states(
-        self, ids: Tensor, positions: Tensor, attend: Attend, added: Mapping[int, Tensor], rows: Tensor
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        added: Mapping[int, Tensor],
+        rows: Tensor,
+        keep: Keep | None = None,
     ) -> Tensor:
         stack = self._stack
-        [(x, _)] = deque(stack.run(stack.embed(ids), positions, attend, range(stack.depth), added, rows), maxlen=1)
+        steps = stack.run(stack.embed(ids), positions, attend, range(stack.depth), added, rows, keep)
+        [(x, _)] = deque(steps, maxlen=1)
         return stack.final_norm(x)[0]

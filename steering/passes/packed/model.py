@@ -9,7 +9,7 @@ from steering.model.language_model import LanguageModel
 from steering.passes.interface import Prefill, TokenScores
 from steering.passes.packed.attention import PackedAttention
 from steering.passes.packed.stack import Stack
-from steering.passes.packing import Packing, Rows, pack_rows
+from steering.passes.packing import Packing, Rows, Subset, pack_rows
 from steering.passes.sparsity import Sparsity
 
 
@@ -45,12 +45,10 @@ class PackedModel:
         target_ids, by_target = pack_rows(targets, stack.device)
         loss = stack.head.cross_entropy(normed, target_ids)
 
-        @torch.no_grad()
-        def gradient(chosen: list[int]) -> Tensor:
-            going, own = packing.only(chosen), by_target.only(chosen)
-            grad = x.new_zeros(len(going.tokens), x.shape[1])
-            d_normed = stack.head.backward(loss, own.tokens, sparsity)
-            grad[going.packing.last(own.packing.lengths)] = norm_backward(d_normed, own)
+        def at_targets(own: Subset) -> Tensor:
+            return norm_backward(stack.head.backward(loss, own.tokens, sparsity), own)
+
+        def at_vectors(grad: Tensor, going: Subset) -> Tensor:
             gradients = []
             for layer in reversed(range(first, stack.depth)):
                 if layer in added:
@@ -59,7 +57,21 @@ class PackedModel:
                     grad = backwards.pop()(grad, going)
             return torch.stack(gradients[::-1], dim=1)
 
-        return TokenScores(loss.losses, loss.is_first_choice, gradient)
+        @torch.no_grad()
+        def gradient(chosen: list[int]) -> Tensor:
+            going, own = packing.only(chosen), by_target.only(chosen)
+            grad = x.new_zeros(len(going.tokens), x.shape[1])
+            grad[going.packing.last(own.packing.lengths)] = at_targets(own)
+            return at_vectors(grad, going)
+
+        @torch.no_grad()
+        def shared_gradient(weights: Tensor) -> Tensor:
+            grad = x.new_zeros(*packing.shape, x.shape[1], dtype=torch.float32)
+            weighted = at_targets(by_target.whole()) * weights[by_target.row, None]
+            grad.flatten(0, 1)[packing.last_places(counts)] = weighted
+            return at_vectors(packing.sum_shared(grad).to(x.dtype), packing.whole()).sum(dim=0)
+
+        return TokenScores(loss.losses, loss.is_first_choice, gradient, shared_gradient)
 
 
 def _groups(vectors: Tensor) -> list[int]:

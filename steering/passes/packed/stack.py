@@ -1,6 +1,6 @@
 """A model's embedding, blocks and head, on packed tokens. Training, recording and decoding all run on this."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -15,6 +15,8 @@ from steering.passes.packed.head import Head
 from steering.passes.packed.int8 import Int8Backward
 from steering.passes.packed.norm import Backward, RMSNorm
 from steering.passes.packed.tuning import fastest_products
+
+Keep = Callable[[Tensor], None]
 
 
 class Stack:
@@ -33,13 +35,25 @@ class Stack:
         self.head = Head(head, softcap, exact)
 
     def run(
-        self, x: Tensor, positions: Tensor, attend: Attend, layers: range, added: Mapping[int, Tensor], rows: Tensor
+        self,
+        x: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        layers: range,
+        added: Mapping[int, Tensor],
+        rows: Tensor,
+        keep: Keep | None = None,
     ) -> Iterator[tuple[Tensor, Backward]]:
-        """Each layer's output and backward pass. `added` has [row, hidden] by layer, and `rows` is each token's row."""
+        """Each layer's output and backward pass. `added` has [row, hidden] by layer, and `rows` is each token's row.
+
+        `keep` is given the prefix states: the output of the first steered layer, before anything is added.
+        """
         ropes = {kind: self._rope(x, positions, kind) for kind in {block.rope_kind for block in self._blocks}}
         for layer in layers:
             block = self._blocks[layer]
             x, backward = block(x, ropes[block.rope_kind], attend)
+            if keep and layer == min(added):
+                keep(x.clone())
             if layer in added:
                 x += added[layer].index_select(0, rows)
             yield x, backward
