@@ -10,7 +10,11 @@ from typing import Any
 Turns = list[dict[str, str]]  # each has a role and a content
 
 SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
-_ROLES = {"human": USER, "gpt": ASSISTANT}  # ShareGPT's and HH-RLHF's names
+_ROLES = {
+    **{role: role for role in (SYSTEM, USER, ASSISTANT, "developer")},
+    **{role: role for role in ("tool", "function", "function_call", "observation", "ipython")},
+    **{"human": USER, "gpt": ASSISTANT, "model": ASSISTANT},  # ShareGPT's, HH-RLHF's and Gemma's names
+}
 _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _TRANSCRIPT = re.compile(r"\s*Human: .*\n\nAssistant:", re.DOTALL)
 
@@ -80,4 +84,6 @@ def _turn(turn: object) -> dict[str, str]:
         content = "\n".join(part.get("text") or "" for part in content)
     if not isinstance(role, str) or not isinstance(content, str):
         raise BadChat("a chat with a turn that is not text")
-    return {"role": _ROLES.get(role.lower(), role.lower()), "content": normalised(content)}
+    if (role := role.strip().lower()) not in _ROLES:  # or a misspelt last turn would make an earlier one the text
+        raise BadChat("a chat with a role that is not system, user, assistant or tool")
+    return {"role": _ROLES[role], "content": normalised(content)}

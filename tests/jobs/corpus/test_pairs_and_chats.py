@@ -109,6 +109,16 @@ def test_the_assistants_last_turn_is_the_text_and_all_before_it_the_prompt():
     assert "cut off or damaged" in corpus.brief()
 
 
+def test_a_misspelt_role_skips_the_chat_and_never_makes_an_earlier_turn_the_text():
+    def ending_in(role):
+        return {"messages": [*turns("Hi.", "Hello.", "Tea?"), {"role": role, "content": f"Yes, {role.strip()}."}]}
+
+    corpus = read("bot=" + write("a.jsonl", json_lines(map(ending_in, ["asistant", " Assistant ", "model"]))))
+
+    assert [row.text for row in corpus.rows] == ["Yes, Assistant.", "Yes, model."]
+    assert "a role that is not system, user, assistant or tool" in corpus.brief()
+
+
 def test_an_instruction_is_followed_by_its_input_and_a_system_column_comes_first():
     grid = [("system", "instruction", "input", "output"), ("", "Add.", "1 2", "3"), ("Be kind.", "Greet.", "", "Hi!")]
     assert [messages_of(row.prompt) for row in read("a=" + SAVED["csv"](grid)).rows] == [
