@@ -22,7 +22,9 @@ def load_judges(
     fitted: list[tuple[str, str]] = []
     held_out: list[tuple[str, str]] = []
     is_used, borrowed = pc.field("id").isin(run.recording_selection["id"].combine_chunks()), 0
-    outside, inside = run.corpus.filter(~is_used), run.recording_selection
+    # Only rows that pass --max-chars are reworded, and with the others a judge would learn to tell lengths apart.
+    rows = run.available if run.manifest.neutral_rows else run.corpus
+    outside, inside = rows.filter(~is_used), run.recording_selection
     for label in protocol.labels:
         texts = _texts(outside, label)[: max(EXAMPLES // len(protocol.labels), FEWEST_OF_A_CLASS)].to_pylist()
         own = _texts(inside, label)[::-1][: max(0, FEWEST_OF_A_CLASS - len(texts))].to_pylist()  # the trained come last

@@ -29,6 +29,7 @@ class Row(NamedTuple):
     prompt: str = ""  # what the text answers, as `chats.prompt_of` writes it
     pair: str = ""  # the same for the rows of one line of a table, or else of one prompt
     model_written: bool = False
+    original: str = ""  # the id of the row that this one rewords
 
 
 @dataclass(frozen=True)

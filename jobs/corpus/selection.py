@@ -12,8 +12,9 @@ def select(rows: Iterable[Row], *, seed: int, limit: int | None, max_chars: int 
     """Of the rows that are shorter than `max_chars`, the first `limit` in sample order. A larger limit only appends."""
 
     def rank(row: Row) -> bytes:
-        """By the prompt first, so that a sample has the classes' answers to the same prompts."""
-        return b"".join(sha256(f"{seed}\t{key}".encode()).digest() for key in (row.prompt, row.id) if key)
+        """So that a sample has the classes' answers to the same prompts, and each row with its rewording."""
+        keys = (row.prompt, row.original, row.id)
+        return b"".join(sha256(f"{seed}\t{key}".encode()).digest() for key in keys if key)
 
     ranked = sorted((row for row in rows if not max_chars or len(row.text) < max_chars or row.model_written), key=rank)
     return [ranked[place] for place in in_turns(row.label for row in ranked)[:limit]]

@@ -147,7 +147,7 @@ class Request:
             fingerprint=self.fingerprint,
             reading=READING,
             descriptions=self.settings.descriptions or None,
-            neutral_rows=neutral_rows(rows, self.settings.limit),
+            neutral_rows=neutral_rows(rows, self.settings.limit, self.settings.max_chars),
             max_chars=self.settings.max_chars,
             limit=self.settings.limit,
             even_sample=True,

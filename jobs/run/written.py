@@ -22,6 +22,7 @@ NAME = "written.json"
 NEUTRAL_LABELS = ("neutral", "plain", "unstyled")  # the first that the user has not taken
 FEWEST_NEUTRAL, MOST_NEUTRAL, FOR_THE_JUDGES = 16, 1024, 128
 PROMPTS = 120  # the first bundled ones. They must never change, since a stored text is tied to its prompt by its place
+REWORD = "Rewrite this in plain, everyday language. Give only the rewritten text.\n\n{}"
 
 
 class Order(NamedTuple):
@@ -30,7 +31,7 @@ class Order(NamedTuple):
     label: str
     prompt: str
     description: str = ""  # follows the prompt while the model writes, and is no part of the row
-    is_sentence: bool = False  # whether the row is the answer's first sentence alone, with no prompt
+    original: Row | None = None  # where the prompt asks to reword it, and is no part of the row either
 
 
 class _File(msgspec.Struct):
@@ -38,35 +39,36 @@ class _File(msgspec.Struct):
     texts: list[str]
 
 
-def neutral_rows(rows: Sequence[Row], limit: int | None) -> int | None:
+def neutral_rows(rows: Sequence[Row], limit: int | None, max_chars: int | None) -> int | None:
     """How many to write, if these rows are of one class."""
     if len({row.label for row in rows}) != 1:
         return None
-    return max(FEWEST_NEUTRAL, min(len(rows), MOST_NEUTRAL, limit // 2 + FOR_THE_JUDGES if limit else MOST_NEUTRAL))
+    usable = len(select(rows, seed=0, limit=None, max_chars=max_chars))
+    return max(FEWEST_NEUTRAL, min(usable, MOST_NEUTRAL, limit // 2 + FOR_THE_JUDGES if limit else MOST_NEUTRAL))
 
 
 def orders(manifest: Manifest, rows: Sequence[Row]) -> list[Order]:
-    """The neutral class is like the user's rows in form: answers to the same prompts, or else sentences."""
-    prompts = shuffled(bundled_prompts()[:PROMPTS])
+    """The neutral class differs from the user's rows in style alone: it answers their prompts, or else rewords them."""
     if descriptions := manifest.descriptions:
+        prompts = shuffled(bundled_prompts()[:PROMPTS])
         classes = {**descriptions, _neutral(list(descriptions)): ""}
         return [Order(label, prompt, text) for prompt in prompts for label, text in classes.items()]
     if not manifest.neutral_rows:
         return []
-    label, bundled = _neutral([rows[0].label]), cycle(prompts)
+    label = _neutral([rows[0].label])
     sample = select(rows, seed=manifest.seed, limit=None, max_chars=manifest.max_chars)
     return [
-        Order(label, row.prompt or next(bundled), is_sentence=not row.prompt)
+        Order(label, row.prompt) if row.prompt else Order(label, REWORD.format(row.text), original=row)
         for row in islice(cycle(sample), manifest.neutral_rows)
     ]
 
 
 def rows_of(asked: Sequence[Order], texts: Sequence[str]) -> list[Row]:
-    rows = {}
+    rows: dict[str, Row] = {}
     for order, text in zip(asked, map(normalised, texts), strict=True):
-        prompt = "" if order.is_sentence else order.prompt
-        row = Row(row_id(text, order.label, prompt), text, order.label, prompt, prompt and pair_id(prompt), True)
-        rows[row.id] = row
+        prompt, original = ("", order.original.id) if order.original else (order.prompt, "")
+        id_ = row_id(text, order.label, prompt)
+        rows.setdefault(id_, Row(id_, text, order.label, prompt, prompt and pair_id(prompt), True, original))
     return [row for row in rows.values() if row.text]
 
 

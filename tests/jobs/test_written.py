@@ -8,6 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from jobs.cli import main
+from jobs.corpus import Row
+from jobs.corpus.chats import normalised
+from jobs.run.folder import Run
 from jobs.run.manifest import Manifest
 from jobs.run.written import orders
 from jobs.work import writing
@@ -116,6 +119,36 @@ def test_one_class_gets_a_seeded_neutral_one_that_workers_share(stylevec, model_
         "positive": "4",
         "neutral": "4",
     }
+
+
+def reworded(stylevec, model_dir, folder, texts, *flags):
+    """The run, and each text with what the model made of it."""
+    data, run = write_csv(folder / "a.csv", [(text, "diary") for text in texts]), folder / "run"
+    stylevec("train", data, *BRIEFLY, *flags, "--model", model_dir, "--out", run)
+    given = [Row(row["id"], row["text"], "diary") for row in corpus(run) if not row["model_written"]]
+    originals = [order.original.text for order in orders(Manifest.read(run), given)]
+    return Run.open(run), list(zip(originals, json.loads((run / "written.json").read_text())["texts"], strict=True))
+
+
+def test_a_sample_of_one_class_has_each_row_with_its_rewording_in_the_same_typography(stylevec, model_dir, tmp_path):
+    texts = [f"so , it is {'very ' * (number % 3)}day {number} ." for number in range(40)]
+
+    run, rewordings = reworded(stylevec, model_dir, tmp_path, texts, "--max-chars", 25)
+
+    rows = run.selection.to_pylist()
+    diary, neutral = ([row["text"] for row in rows if row["label"] == label] for label in ("diary", "neutral"))
+    assert len(diary) == 4
+    assert neutral == [normalised(dict(rewordings)[text]) for text in diary]
+    assert all(text == text.lower() and '"' not in text for _, text in rewordings)
+
+
+def test_a_rewording_has_room_in_step_with_its_original(stylevec, model_dir, tmp_path):
+    texts = ["Yes.", " ".join(text for text, _ in SENTENCES[:4])]
+
+    _, rewordings = reworded(stylevec, model_dir, tmp_path, texts)
+
+    short, long = (max(len(text) for original, text in rewordings if original == own) for own in texts)
+    assert 0 < 3 * short < long
 
 
 @pytest.mark.parametrize(
