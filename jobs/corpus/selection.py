@@ -16,8 +16,13 @@ def select(rows: Iterable[Row], *, seed: int, limit: int | None, max_chars: int 
         keys = (row.prompt, row.original, row.id)
         return b"".join(sha256(f"{seed}\t{key}".encode()).digest() for key in keys if key)
 
-    ranked = sorted((row for row in rows if not max_chars or len(row.text) < max_chars or row.model_written), key=rank)
+    ranked = sorted(short_enough(rows, max_chars), key=rank)
     return [ranked[place] for place in in_turns(row.label for row in ranked)[:limit]]
+
+
+def short_enough(rows: Iterable[Row], max_chars: int | None) -> list[Row]:
+    """`max_chars` does not apply to what the model wrote."""
+    return [row for row in rows if not max_chars or len(row.text) < max_chars or row.model_written]
 
 
 def in_turns(labels: Iterable[str]) -> list[int]:

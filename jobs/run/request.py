@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jobs.corpus import Corpus, Row, select
+from jobs.corpus import Corpus, Row
 from jobs.corpus.options import READING
+from jobs.corpus.selection import short_enough
 from jobs.run import corpus_file, manifest
 from jobs.run.fingerprint import fingerprint
 from jobs.run.folder import Run
@@ -162,7 +163,7 @@ class Request:
         """From DATA where it was read, since the run's copy may be what needs mending."""
         if not self.corpus:
             return len(Run(self.path, stored).available)
-        return len(select(self._rows_in_outline(stored), seed=stored.seed, limit=None, max_chars=stored.max_chars))
+        return len(short_enough(self._rows_in_outline(stored), stored.max_chars))
 
     def _rows_in_outline(self, manifest: Manifest) -> list[Row]:
         """DATA's rows, and a stand-in for each that the model writes."""

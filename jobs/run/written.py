@@ -11,6 +11,7 @@ import msgspec
 from jobs.corpus import Row, select
 from jobs.corpus.chats import normalised
 from jobs.corpus.corpus import pair_id, row_id
+from jobs.corpus.selection import short_enough
 from jobs.run.guards import Identity, unless_gone
 from jobs.run.manifest import Manifest
 from steering.errors import InputError
@@ -43,7 +44,7 @@ def neutral_rows(rows: Sequence[Row], limit: int | None, max_chars: int | None) 
     """How many to write, if these rows are of one class."""
     if len({row.label for row in rows}) != 1:
         return None
-    usable = len(select(rows, seed=0, limit=None, max_chars=max_chars))
+    usable = len(short_enough(rows, max_chars))
     return max(FEWEST_NEUTRAL, min(usable, MOST_NEUTRAL, limit // 2 + FOR_THE_JUDGES if limit else MOST_NEUTRAL))
 
 
