@@ -1,6 +1,7 @@
 """The choice of the fastest path that gives the model's own numbers."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,9 @@ from steering.model.language_model import LanguageModel, require_generating
 from steering.passes.general import GeneralModel, PlainModel
 from steering.passes.interface import Passes
 from steering.passes.packed.families import why_not_packed
+from steering.passes.packed.int8 import Int8Backward
 from steering.passes.packed.model import PackedModel
+from steering.passes.packed.stack import Stack
 from steering.passes.packed.tuning import fastest_products
 from steering.passes.self_check import Sample, first_that_passes
 from steering.passes.sparsity import Sparsity
@@ -41,8 +44,8 @@ def for_training(lm: LanguageModel, layers: Sequence[int], sparsity: Sparsity, *
             "Use the unquantised model, or one quantised with bitsandbytes."
         )
     sample = Sample(lm, PlainModel(lm, layers))
-    if allow_int8 and not why_not_packed(lm.model) and fastest_products(lm.model).int8_pays:
-        rounded = PackedModel(lm, layers, int8_backward=True)
+    if allow_int8 and not why_not_packed(lm.model) and (products := fastest_products(lm.model)).int8_pays:
+        rounded = PackedModel(lm, layers, Stack(lm, partial(Int8Backward, forward=products.linear)))
         if sample.scores_agree(rounded, sparsity, rounded_like=torch.bfloat16):  # both have 8 bits
             return Choice(rounded, None)
     choice = _fastest(lm, layers, [GeneralModel], lambda passes: sample.scores_agree(passes, sparsity))

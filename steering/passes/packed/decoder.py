@@ -22,8 +22,8 @@ PREFILL_BATCHES = 4  # a prefill takes so many batches of padded tokens, since m
 class PackedDecoder:
     name = "packed"
 
-    def __init__(self, lm: LanguageModel) -> None:
-        self._stack = Stack(lm)
+    def __init__(self, lm: LanguageModel, stack: Stack | None = None) -> None:
+        self._stack = stack or Stack(lm)
 
     @without_cudnn_attention()
     def answer(

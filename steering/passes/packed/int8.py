@@ -1,7 +1,8 @@
-"""A backward pass in int8, which many CPUs multiply several times as fast. Only an approximate gradient may use it."""
+"""Products in int8, which many CPUs multiply several times as fast. Only approximate work may use them."""
 
+import math
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -9,17 +10,37 @@ from torch import Tensor
 from steering.passes.packed.linear import FrozenLinear, MakeLinear
 
 PIECE = 1 << 19  # the values that are rounded at a time, so that they stay in the cache
+ROTATED = 64  # the channels that are mixed with each other
+
+
+class Int8Forward(FrozenLinear):
+    """It keeps a quantised copy of the weight, since decoding has too few rows to pay for quantising it anew.
+
+    A few channels of a model's activations dwarf the rest, which would round to nothing. So both sides are first
+    rotated by a Hadamard matrix, which spreads those channels and leaves the product as it is (Ashkboos et al. 2024).
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(weight, bias)
+        self._rounded, self._steps = _rotated_and_rounded(weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rounded, steps = _rotated_and_rounded(x)
+        result = x.new_empty(len(x), len(self._weight))
+        for piece, target, step in _pieces(torch._int_mm(rounded, self._rounded.T), result, steps):
+            target.copy_(piece.float().mul_(step).mul_(self._steps.T))
+        return result if self._bias is None else result.add_(self._bias)
 
 
 class Int8Backward(FrozenLinear):
-    """The weight is quantised anew for each product, so it is still held once. The forward pass is `exact`'s."""
+    """The weight is quantised anew for each product, so it is still held once. `forward` makes the other direction."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, exact: MakeLinear = FrozenLinear) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, forward: MakeLinear = FrozenLinear) -> None:
         super().__init__(weight, bias)
-        self._exact = exact(weight, bias)
+        self._forward = forward(weight, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._exact.forward(x)
+        return self._forward.forward(x)
 
     def backward(self, grad: Tensor) -> Tensor:
         rounded, steps = torch.empty_like(grad, dtype=torch.int8), grad.new_empty(len(grad), 1, dtype=torch.float32)
@@ -43,6 +64,24 @@ class Int8Backward(FrozenLinear):
     def _weight_steps(self) -> Tensor:
         """What one unit of each quantised row stands for. It goes into the gradient, before that is quantised."""
         return 1 / self._gains.float().T
+
+
+def _rotated_and_rounded(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """In int8, and what one unit of each row stands for."""
+    rotation = _hadamard(math.gcd(matrix.shape[1], ROTATED))
+    rounded = matrix.new_empty(matrix.shape, dtype=torch.int8)
+    steps = matrix.new_empty(len(matrix), 1, dtype=torch.float32)
+    for piece, target, step in _pieces(matrix, rounded, steps):
+        rotated = (piece.float().reshape(-1, len(rotation)) @ rotation).view(piece.shape)
+        target.copy_(rotated.div_(step.copy_(_peaks(rotated) / 127).clamp(min=1e-30)).round_())
+    return rounded, steps
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    """Orthonormal, for a power of two."""
+    pair = torch.tensor([[1, 1], [1, -1]], dtype=torch.float32) / math.sqrt(2)
+    return torch.kron(pair, _hadamard(size // 2)) if size > 1 else torch.ones(1, 1, dtype=torch.float32)
 
 
 def _peaks(matrix: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ from steering.passes.sparsity import Sparsity
 class PackedModel:
     name, is_packed = "packed", True
 
-    def __init__(self, lm: LanguageModel, layers: Sequence[int], *, int8_backward: bool = False) -> None:
-        self._stack, self._layers = Stack(lm, int8_backward=int8_backward), layers
+    def __init__(self, lm: LanguageModel, layers: Sequence[int], stack: Stack | None = None) -> None:
+        self._stack, self._layers = stack or Stack(lm), layers
 
     @torch.no_grad()
     def prefill(self, rows: Rows, *, record: bool = False) -> Prefill:

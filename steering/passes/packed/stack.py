@@ -1,7 +1,6 @@
 """A model's embedding, blocks and head, on packed tokens. Training, recording and decoding all run on this."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from steering.passes.packed.attention import Attend, Rope
 from steering.passes.packed.block import Block
 from steering.passes.packed.families import FAMILIES
 from steering.passes.packed.head import Head
-from steering.passes.packed.int8 import Int8Backward
+from steering.passes.packed.linear import MakeLinear
 from steering.passes.packed.norm import Backward, RMSNorm
 from steering.passes.packed.tuning import fastest_products
 
@@ -21,18 +20,20 @@ Keep = Callable[[Tensor], None]
 
 class Stack:
     @torch.no_grad()
-    def __init__(self, lm: LanguageModel, *, int8_backward: bool = False) -> None:
+    def __init__(
+        self, lm: LanguageModel, linear: MakeLinear | None = None, head_linear: MakeLinear | None = None
+    ) -> None:
+        """The products of the blocks and of the head are by default the fastest exact ones."""
         model, config = lm.model, lm.model.config.get_text_config()
         family, decoder, head = FAMILIES[config.model_type], model.get_decoder(), model.get_output_embeddings()
         exact = fastest_products(model).linear
-        linear = partial(Int8Backward, exact=exact) if int8_backward else exact
         self.device, self.dtype, self.depth = lm.device, head.weight.dtype, lm.depth
         self.embed = model.get_input_embeddings()
         self._rotary = decoder.rotary_emb
-        self._blocks = [Block(block, layer, config, linear) for layer, block in enumerate(find_blocks(model))]
+        self._blocks = [Block(block, layer, config, linear or exact) for layer, block in enumerate(find_blocks(model))]
         self.final_norm = RMSNorm(decoder.norm, config.rms_norm_eps, family.norm_offset)
         softcap = getattr(model.config, "final_logit_softcapping", None) if family.caps_logits else None
-        self.head = Head(head, softcap, exact)
+        self.head = Head(head, softcap, head_linear or exact)
 
     def run(
         self,
