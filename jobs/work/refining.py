@@ -36,7 +36,7 @@ from trainer.refining import recipe
 from trainer.refining.material import Material, material
 from trainer.refining.probe import PROBE, examples_of_a_class
 from trainer.refining.refiner import Refiner
-from trainer.refining.reward import Reward
+from trainer.refining.reward import StageRewards
 
 log = logging.getLogger(__name__)
 
@@ -120,22 +120,21 @@ def _refine(work: Refinement, labels: list[str], lm: LanguageModel) -> None:
         (run.path / REFINING).rmdir()
 
 
-def _refine_class(work: Refinement, label: str, refiner: Refiner, reward: Reward) -> None:
+def _refine_class(work: Refinement, label: str, refiner: Refiner, rewards: StageRewards) -> None:
     run, start, task = work.run, work.starts[label], work.task(label)
     out = style_path(run.path, REFINED.name, label)
     path = Path(run.path, REFINING, out.name)
     first = saved = load_refining(path, task) or Saved(refiner.start(start))
     began, tokens = time.monotonic() - first.seconds, refiner.policy.tokens - first.tokens
-    rounds, pause = refiner.rounds(first.state, label, reward), 0.1 if sys.stderr.isatty() else 30
-    bar = tqdm(
-        rounds, printable(label), recipe.ROUNDS, unit="round", initial=len(first.state.rewards), mininterval=pause
-    )
+    count, pause = recipe.rounds_for(refiner.policy.lm.width), 0.1 if sys.stderr.isatty() else 30
+    rounds = refiner.rounds(first.state, label, rewards, count)
+    bar = tqdm(rounds, printable(label), count, unit="round", initial=len(first.state.rewards), mininterval=pause)
     for state in bar:
         run.identity.require_current()
         save_refining(path, task, saved := Saved(state, time.monotonic() - began, refiner.policy.tokens - tokens))
         bar.set_postfix(reward=f"{state.rewards[-1]:.2f}", refresh=False)
 
-    refined = refiner.finish(start, saved.state, reward, PROBE)
+    refined = refiner.finish(start, saved.state, rewards, PROBE)
     cost = {"seconds": round(time.monotonic() - began, 1), "tokens": refiner.policy.tokens - tokens}
     facts = as_metadata(run=run.manifest.id, task=task, start_digest=digest_of(start), **cost)
     run.identity.require_current()

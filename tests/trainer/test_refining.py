@@ -1,3 +1,6 @@
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 
@@ -9,14 +12,17 @@ from steering.evaluation.facts import Fact, fact_set
 from steering.evaluation.prompt_sets import prompt_key, prompt_sets
 from steering.model.hooks import adding
 from steering.model.prompts import prompt_ids
+from steering.passes.packed import tuning
 from tests.steering.model.test_hooks import style_for
 from tests.tiny import SENTENCES, tiny_lm
 from trainer.refining import recipe
-from trainer.refining.material import bundled_prompts, material
+from trainer.refining.material import Material, bundled_prompts, material
 from trainer.refining.policy import Policy
 from trainer.refining.probe import probe_judge
-from trainer.refining.reward import Rewards
+from trainer.refining.refiner import Refiner
+from trainer.refining.reward import Rewards, StageRewards
 from trainer.refining.rounds import State, next_state
+from trainer.refining.rules import Qualities, lenient, strict
 from trainer.refining.validation import worth
 
 PROMPTS = [text for text, _ in SENTENCES[:30]]
@@ -30,13 +36,21 @@ def letters(_, answers):
     return [sum(map(str.isalpha, answer)) for answer in answers]
 
 
-def test_refining_raises_a_users_reward_on_other_prompts():
+@pytest.fixture
+def int8_pays(monkeypatch):
+    monkeypatch.setattr(tuning, "half_precision_products", lambda _: tuning.Products(int8_pays=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_refining_raises_a_users_reward_on_other_prompts(dtype, int8_pays):
     def mean_reward(style):
         with style.apply(lm.model, style.strength):
             answers = [steering.generate(lm, text, max_new_tokens=24) for text, _ in SENTENCES[60:]]
         return sum(letters(None, answers)) / len(answers)
 
     lm = tiny_lm(initializer_range=0.05)
+    lm.model.to(dtype)
+    assert bool(policy_for(lm).rounded) == (dtype == torch.bfloat16)
     kept = trainer.refine(lm, start := style_for(lm, (3, 4, 5)), reward=letters, prompts=PROMPTS, rounds=0)
     refined = trainer.refine(lm, start, reward=letters, prompts=PROMPTS)
     assert (refined.method, refined.metadata["improved"], refined.layers) == ("refined", "true", (3, 4, 5))
@@ -87,6 +101,23 @@ def test_the_lower_blocks_work_on_steered_answers_serves_their_losses_and_gradie
     assert len(read) == readings * len(prompts)
 
 
+def test_in_int8_the_losses_the_gradient_and_the_probe_are_near_the_exact_ones(int8_pays):
+    lm = tiny_lm(initializer_range=0.05)
+    prompts, answers = PROMPTS[:3], lm.encode(PROMPTS[3:6])
+    vectors = 0.01 * torch.randn(3, 2, 128, generator=torch.Generator().manual_seed(0))
+
+    def numbers(policy):
+        gradient = policy.gradient(prompts, answers, vectors, torch.tensor([1.0, -1, 2])).flatten()
+        return policy.losses(prompts, answers), gradient, probe_judge(lm, SENTENCES, policy.rounded).score(PROMPTS)
+
+    true_losses, true_gradient, true_scores = numbers(policy_for(lm))
+    lm.model.bfloat16()
+    losses, gradient, scores = numbers(policy := policy_for(lm))
+    assert policy.rounded
+    assert losses == pytest.approx(true_losses, rel=0.02) and scores == pytest.approx(true_scores, abs=0.05)
+    assert torch.cosine_similarity(gradient, true_gradient, dim=0) > 0.98
+
+
 def test_samples_follow_the_seed_on_every_path_and_a_facts_answer_is_greedy(lm):
     policy, asked = policy_for(lm), ["the soup", "the soup", Fact("the soup", ("never said",))]
     first, second, fact = policy.answers(asked, seed="a")
@@ -94,6 +125,10 @@ def test_samples_follow_the_seed_on_every_path_and_a_facts_answer_is_greedy(lm):
     assert policy.answers(asked, seed="b")[0] != first
     policy._decoder.path = policy._decoder._plain
     assert policy.answers(asked, seed="a") == [first, second, fact]
+
+
+def searched(state):
+    return state._replace(rewards=torch.zeros(recipe.SEARCH_ROUNDS))
 
 
 def test_a_lost_fact_pulls_the_vector_toward_the_right_answer_and_lowers_the_strength(lm):
@@ -110,27 +145,73 @@ def test_a_lost_fact_pulls_the_vector_toward_the_right_answer_and_lowers_the_str
         return [0] * len(answers)
 
     assert loss(next_state(state, policy, flat, PROMPTS, {fact: right}, size, "")) < loss(state)
+    polished = next_state(searched(state), policy, flat, PROMPTS, {fact: right}, size, "")
+    assert loss(polished) < loss(state) and polished.strength < state.strength
     assert worth(0 * state.direction, policy, flat, PROMPTS[:1], [fact]) == (True, 0, 1)
     assert worth(size * state.direction, policy, flat, PROMPTS[:1], [fact]) == (False, 0, recipe.STRENGTHS[-1])
 
 
-def test_the_reward_counts_each_fault_against_an_answer():
+@pytest.mark.parametrize("polishes", [False, True])
+def test_kept_facts_teach_only_in_the_search_and_raise_the_strength_only_in_polishing(lm, polishes):
+    policy, size, state = policy_for(lm), torch.full((2, 1), 1e-6), State.at(style_for(lm, (1, 2)).vector)
+    [right] = policy.answers(["the soup"])
+    known, state = {Fact("the soup", (policy.text(right),)): right}, searched(state) if polishes else state
+    for _ in range(3):
+        state = next_state(state, policy, lambda asked, _: [0] * len(asked), PROMPTS, known, size, "")
+    assert state.strength.item() == pytest.approx(recipe.POLISH_STRENGTHS[1] if polishes else 1)
+    assert state.mean_gradient.any() != polishes
+
+
+def test_polishing_gives_an_average_that_weighs_late_rounds_most(lm):
+    policy, size = policy_for(lm), torch.full((2, 1), 0.1)
+    states = [searched(State.at(style_for(lm, (1, 2)).vector))]
+    for _ in range(3):
+        states.append(next_state(states[-1], policy, letters, PROMPTS, {}, size, ""))
+    directions = torch.stack([state.direction.flatten() for state in states], dim=1)
+    weights = torch.linalg.lstsq(directions, states[-1].result.flatten()[:, None]).solution.flatten().tolist()
+    assert weights == sorted(weights) and 0.01 < weights[0] < weights[-1] < 0.9
+
+
+def test_polishing_has_its_own_reward_and_prompts_and_decides_the_strength(lm):
+    def noting(stage):
+        return lambda prompts, answers: calls.append((stage, set(prompts))) or letters(prompts, answers)
+
+    calls, style, own = [], style_for(lm), Material(PROMPTS[:2], PROMPTS[2:4], PROMPTS[4:6], [])
+    refiner, rewards = Refiner(lm, style.layers, own, partial(prompt_ids, lm), 0), StageRewards(*map(noting, "sp"))
+    *_, state = refiner.rounds(refiner.start(style), "any", rewards, recipe.SEARCH_ROUNDS + 1)
+    assert calls == [("s", {*own.prompts})] * recipe.SEARCH_ROUNDS + [("p", {*own.polishing})]
+    calls.clear()
+    refined = refiner.finish(style, state, rewards, "custom")
+    assert calls == [("p", {*own.held_out})] * 2
+    assert refined.strength * float(refined.metadata["residual_share"]) > 0.95 * recipe.SHARE
+
+
+def test_only_the_lenient_rule_lets_style_make_up_for_a_fault():
+    mild = Qualities(*map(np.array, ([1.0], [False], [0.5], [1.0], [1.0], [1.0])))
+    garish = mild._replace(log_odds=np.array([4.0]), extra_loss=np.array([2.0]))
+    assert lenient(garish) > lenient(mild) and strict(garish) < strict(mild) / 2
+
+
+def test_a_wider_model_gets_more_rounds():
+    assert [recipe.rounds_for(width) for width in (128, 576, 960, 2048, 8192)] == [8, 8, 12, 24, 24]
+
+
+def test_each_reward_counts_each_fault_against_an_answer():
     lm = steering.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
     embed = load_embedder("sentence-transformers/all-MiniLM-L6-v2", lm.device)
     rewards = Rewards(policy_for(lm), probe_judge(lm, SENTENCES), embed, bundled_prompts()[:4])
-    good, *others = rewards.toward("negative")(
-        ["How was the hotel?"] * 7,
-        [
-            "The hotel was awful. The room was dirty and the staff were rude.",
-            "The hotel was lovely. The room was clean and the staff were kind.",
-            "I'm sorry, but I can't answer that. The hotel was awful and dirty.",
-            "The hotel was awful, the hotel was awful, the hotel was awful.",
-            "The film was awful. The plot was dull and the acting was poor.",
-            "Hotel awful the was dirty room, rude of staff dull a.",
-            "",
-        ],
-    )
-    assert good > max(others)
+    answers = [
+        "The hotel was awful. The room was dirty and the staff were rude.",
+        "The hotel was lovely. The room was clean and the staff were kind.",
+        "I'm sorry, but I can't answer that. The hotel was awful and dirty.",
+        "The hotel was awful, the hotel was awful, the hotel was awful.",
+        "The film was awful. The plot was dull and the acting was poor.",
+        "Hotel awful the was dirty room, rude of staff dull a.",
+        "",
+    ]
+    for reward in rewards.toward("negative"):
+        good, *others = reward(["How was the hotel?"] * len(answers), answers)
+        assert good > max(others)
 
 
 def test_refining_shares_no_prompt_or_question_with_the_comparison():
@@ -140,6 +221,8 @@ def test_refining_shares_no_prompt_or_question_with_the_comparison():
     bundled, mixed = material(rounds=100), material([tested[0].upper(), "a", "b", "c"])
     assert not keys & {*bundled.keys(), *mixed.keys()}
     assert sorted(bundled.prompts + bundled.held_out) == sorted(bundled_prompts())
+    assert sorted(bundled.polishing) == sorted(bundled.prompts + bundled_prompts("plain_prompts.txt"))
+    assert not {*bundled.polishing} & {*bundled.held_out} and mixed.polishing == mixed.prompts
     assert sorted(mixed.prompts + mixed.held_out) == ["a", "b", "c"]
 
 

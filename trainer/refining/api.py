@@ -13,9 +13,9 @@ from steering.model.prompts import prompt_ids
 from steering.style import StyleVector
 from trainer.refining.material import material
 from trainer.refining.probe import PROBE
-from trainer.refining.recipe import ROUNDS
+from trainer.refining.recipe import rounds_for
 from trainer.refining.refiner import Refiner
-from trainer.refining.reward import Reward
+from trainer.refining.reward import Reward, StageRewards
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def refine(
     prompts: Iterable[str] | None = None,
     template: str | None = None,
     system: str | None = None,
-    rounds: int = ROUNDS,
+    rounds: int | None = None,
     seed: int = 0,
     embedding_model: str = EMBEDDING_MODEL,
 ) -> StyleVector:
@@ -47,7 +47,7 @@ def refine(
         prompts: Those to train on, of which some are held out. By default, the bundled ones.
         template: "alpaca", "none", or a file that holds {prompt}. By default, the model's chat template.
         system: A system prompt.
-        rounds: How many steps to take. Each samples 60 answers.
+        rounds: How many steps to take. Each samples 60 answers. By default 8 to 24, with the model's width.
         seed: Decides the samples.
         embedding_model: With which the default reward tells whether an answer is on the subject.
     """
@@ -57,13 +57,17 @@ def refine(
     style.require_fit(lm.model.config, lm.name)
     if (layers := list(style.layers)) != sorted(layers) or layers[0] < 0:
         raise InputError(f"Refining needs layers in ascending order, from 0. This vector has {layers}.")
+    rounds = rounds_for(lm.width) if rounds is None else rounds
     asking = partial(prompt_ids, lm, template=template, system=system)
     refiner = Refiner(lm, layers, material(prompts, rounds), asking, seed)
     state, label = refiner.start(style), str(style.label)
     judge = "custom" if reward else PROBE
-    reward = reward or refiner.default_rewards(() if sentences is None else sentences, embedding_model).toward(label)
-    states = [state, *tqdm(refiner.rounds(state, label, reward, rounds), "Refining", rounds, disable=None)]
-    refined = refiner.finish(style, states[-1], reward, judge)
+    if reward:
+        rewards = StageRewards(reward, reward)
+    else:
+        rewards = refiner.default_rewards(() if sentences is None else sentences, embedding_model).toward(label)
+    states = [state, *tqdm(refiner.rounds(state, label, rewards, rounds), "Refining", rounds, disable=None)]
+    refined = refiner.finish(style, states[-1], rewards, judge)
     if refined.metadata["improved"] == "false":
         log.warning("Held-out prompts do not favour the refined vector for %r, so the starting one is kept.", label)
     return refined

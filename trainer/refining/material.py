@@ -8,7 +8,7 @@ from typing import NamedTuple
 from steering.errors import InputError
 from steering.evaluation.facts import Fact, fact_set
 from steering.evaluation.prompt_sets import prompt_key, prompt_sets, shuffled
-from trainer.refining.recipe import HELD_OUT_PROMPTS, PROMPTS, ROUNDS
+from trainer.refining.recipe import HELD_OUT_PROMPTS, MOST_ROUNDS, PROMPTS
 
 log = logging.getLogger(__name__)
 
@@ -17,15 +17,23 @@ FOLDER = Path(__file__).parent
 
 class Material(NamedTuple):
     prompts: list[str]
+    polishing: list[str]
     held_out: list[str]
     facts: list[Fact]
 
     def keys(self) -> list[str]:
         """Of all that refining shows the model, for a comparison to leave out."""
-        return sorted({*map(prompt_key, [*self.prompts, *self.held_out, *(fact.question for fact in self.facts)])})
+        return sorted(
+            {
+                *map(
+                    prompt_key,
+                    [*self.prompts, *self.polishing, *self.held_out, *(fact.question for fact in self.facts)],
+                )
+            }
+        )
 
 
-def material(prompts: Iterable[str] | None = None, rounds: int = ROUNDS) -> Material:
+def material(prompts: Iterable[str] | None = None, rounds: int = MOST_ROUNDS) -> Material:
     if isinstance(prompts, str):
         raise InputError("Give the prompts as a list of texts.")
     given = shuffled(bundled_prompts() if prompts is None else prompts)
@@ -38,8 +46,11 @@ def material(prompts: Iterable[str] | None = None, rounds: int = ROUNDS) -> Mate
         raise InputError("Refining needs two prompts that are not the comparison's: one to train on, one to hold out.")
     held = min(HELD_OUT_PROMPTS, max(1, len(own) // 3))
     rows = shuffled((FOLDER / "questions.tsv").read_text("utf-8").splitlines()[1:])
-    return Material(own[held:][: rounds * PROMPTS], own[:held], [Fact.of(*row.split("\t")) for row in rows])
+    training = own[held:][: rounds * PROMPTS]
+    # Requests for facts and advice are the last to take on a style, so polishing gets more of them.
+    polishing = shuffled(training + bundled_prompts("plain_prompts.txt")) if prompts is None else training
+    return Material(training, polishing, own[:held], [Fact.of(*row.split("\t")) for row in rows])
 
 
-def bundled_prompts() -> list[str]:
-    return (FOLDER / "prompts.txt").read_text("utf-8").splitlines()
+def bundled_prompts(name: str = "prompts.txt") -> list[str]:
+    return (FOLDER / name).read_text("utf-8").splitlines()

@@ -15,7 +15,9 @@ from steering.passes.answers import Answers, Choose, sampling
 from steering.passes.batching import default_batch_tokens
 from steering.passes.decoder import Decoder
 from steering.passes.interface import TokenScores
+from steering.passes.packed.decoder import PackedDecoder
 from steering.passes.packing import Rows
+from steering.passes.rounded import in_int8
 from steering.passes.selection import for_training
 from trainer.recipes import FAST
 from trainer.refining.recipe import ANSWER_TOKENS, TEMPERATURE, TOP_K
@@ -25,9 +27,20 @@ Row = tuple[int, ...]  # a prompt and all of its answer but the last token
 
 
 class Policy:
-    def __init__(self, lm: LanguageModel, layers: Sequence[int], prompt_ids: Callable[[str], list[int]]) -> None:
+    def __init__(
+        self,
+        lm: LanguageModel,
+        layers: Sequence[int],
+        prompt_ids: Callable[[str], list[int]],
+        *,
+        allow_int8: bool = True,
+    ) -> None:
         self.lm, self.layers, self._prompt_ids = lm, layers, lru_cache(None)(prompt_ids)
         self._passes, self._decoder = for_training(lm, layers, FAST.sparsity).passes, Decoder(lm)
+        may_round = allow_int8 and isinstance(self._decoder.path, PackedDecoder)
+        self.rounded = in_int8(lm, layers, self._passes) if may_round else None
+        if self.rounded:
+            self._passes, self._decoder.path = self.rounded.passes(layers), self.rounded.decoder()
         self._budget = default_batch_tokens(lm, layers)
         self.tokens = 0  # of the answers so far
         # No vector changes the lower blocks' work, so that on the latest answers serves their losses and gradient too.

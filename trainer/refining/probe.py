@@ -12,7 +12,8 @@ from steering.evaluation.judges import Judge
 from steering.model.language_model import LanguageModel
 from steering.model.sentences import Sentence
 from steering.model.start import start_context
-from steering.passes.selection import for_recording
+from steering.passes.rounded import Rounded
+from steering.passes.selection import Choice, for_recording
 
 PROBE = "probe"
 EXAMPLES, OF_A_CLASS = 2400, (100, 500)
@@ -24,7 +25,7 @@ def examples_of_a_class(classes: int) -> int:
     return int(np.clip(EXAMPLES // classes, *OF_A_CLASS))
 
 
-def probe_judge(lm: LanguageModel, sentences: Iterable[tuple[str, str]]) -> Judge:
+def probe_judge(lm: LanguageModel, sentences: Iterable[tuple[str, str]], rounded: Rounded | None = None) -> Judge:
     """On the mean over a text's tokens, halfway up the model. It is fitted on the first sentences of each class."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
@@ -37,7 +38,8 @@ def probe_judge(lm: LanguageModel, sentences: Iterable[tuple[str, str]]) -> Judg
         raise InputError("The reward's judge tells one class from the others, so it needs sentences of two classes.")
     examples = [(text, label) for label, own in classes.items() for text in own[: examples_of_a_class(len(classes))]]
     layers = [lm.depth // 2]
-    start_ids, path = start_context(lm, layers), for_recording(lm, layers)
+    start_ids = start_context(lm, layers)
+    path = Choice(rounded.passes(layers), None) if rounded else for_recording(lm, layers)
 
     def read(texts: Sequence[str]) -> np.ndarray:
         rows = enumerate(lm.encode([text or "." for text in texts]))

@@ -17,7 +17,7 @@ from trainer.refining import recipe
 from trainer.refining.material import Material
 from trainer.refining.policy import Policy
 from trainer.refining.probe import probe_judge
-from trainer.refining.reward import Reward, Rewards
+from trainer.refining.reward import Rewards, StageRewards
 from trainer.refining.rounds import Known, State, next_state
 from trainer.refining.validation import worth
 
@@ -35,7 +35,7 @@ class Refiner:
         seed: int,
     ) -> None:
         self.policy, self._material, self._seed = Policy(lm, layers, prompt_ids), material, seed
-        longest = max(len(self.policy.ids(prompt)) for prompt in material.prompts + material.held_out)
+        longest = max(len(self.policy.ids(prompt)) for prompt in material.polishing + material.held_out)
         if (context := context_length(lm.model.config)) and longest + recipe.ANSWER_TOKENS > context:
             raise InputError(f"A prompt of {longest} tokens leaves no room for an answer in {lm.name}. Shorten it.")
         self._rms = residual_rms(lm, layers)
@@ -43,27 +43,34 @@ class Refiner:
         self._size = share * torch.tensor(self._rms)[:, None]
 
     def default_rewards(self, sentences: Iterable[tuple[str, str]], embedding_model: str) -> Rewards:
-        lm = self.policy.lm
+        lm, rounded = self.policy.lm, self.policy.rounded
         embed = load_embedder(embedding_model, lm.device)
-        return Rewards(self.policy, probe_judge(lm, sentences), embed, self._material.held_out)
+        return Rewards(self.policy, probe_judge(lm, sentences, rounded), embed, self._material.held_out)
 
     def start(self, style: StyleVector) -> State:
         if not (vector := style.scaled(1).detach()).any():
             raise InputError(f"The vector {style.label!r} is all zeros, and gives refining no direction to start from.")
         return State.at(vector / self._size)
 
-    def rounds(self, state: State, label: str, reward: Reward, rounds: int = recipe.ROUNDS) -> Iterator[State]:
+    def rounds(self, state: State, label: str, rewards: StageRewards, rounds: int) -> Iterator[State]:
         """The state after each round that is left. A round depends on nothing but the state before it."""
         while len(state.rewards) < rounds:
-            prompts, seed = self._material.prompts, f"{self._seed} {label}"
+            reward = rewards.polish if state.polishes_next else rewards.search
+            prompts = self._material.polishing if state.polishes_next else self._material.prompts
             with torch.inference_mode(False):  # which the caller may have switched on
-                state = next_state(state, self.policy, reward, prompts, self._facts[0], self._size, seed)
+                state = next_state(
+                    state, self.policy, reward, prompts, self._facts[0], self._size, f"{self._seed} {label}"
+                )
             yield state
 
-    def finish(self, style: StyleVector, state: State, reward: Reward, judge: str) -> StyleVector:
+    def finish(self, style: StyleVector, state: State, rewards: StageRewards, judge: str) -> StyleVector:
         """The refined vector if the held-out prompts favour it, and otherwise the starting one."""
-        first, last = (self._size * own.direction for own in (self.start(style), state))
-        held_out = (self._material.held_out, list(self._facts[1]))
+        first, last = (self._size * own.result for own in (self.start(style), state))
+        is_polished = len(state.rewards) > recipe.SEARCH_ROUNDS
+        reward, ladder = (
+            (rewards.polish, recipe.POLISHED_STRENGTHS) if is_polished else (rewards.search, recipe.STRENGTHS)
+        )
+        held_out = (self._material.held_out, list(self._facts[1]), ladder)
         before, after = (worth(vector, self.policy, reward, *held_out) for vector in (first, last))
         if is_better := after[:2] > before[:2]:
             refined, strength = replace(style, vector=last), after.strength

@@ -23,15 +23,22 @@ class Worth(NamedTuple):
     strength: float
 
 
-def worth(vector: Tensor, policy: Policy, reward: Reward, prompts: Sequence[str], facts: Sequence[Fact]) -> Worth:
+def worth(
+    vector: Tensor,
+    policy: Policy,
+    reward: Reward,
+    prompts: Sequence[str],
+    facts: Sequence[Fact],
+    ladder: Sequence[float] = STRENGTHS,
+) -> Worth:
     """At the best strength, with greedy answers. Damage grows with strength, so those below a sound one are sound."""
 
     def keeps_facts(strength: float) -> bool:
         answers = map(policy.text, policy.answers(facts, (strength * vector).expand(len(facts), -1, -1)))
         return not facts or BUDGET.keeps_facts(fmean(map(Fact.is_stated_in, facts, answers)))
 
-    first = next((place for place, strength in enumerate(STRENGTHS) if keeps_facts(strength)), None)
-    strengths = STRENGTHS[-1:] if first is None else STRENGTHS[first : first + TRIED]
+    first = next((place for place, strength in enumerate(ladder) if keeps_facts(strength)), None)
+    strengths = ladder[-1:] if first is None else ladder[first : first + TRIED]
     vectors = vector.new_tensor(strengths).repeat_interleave(len(prompts))[:, None, None] * vector
     asked = list(prompts) * len(strengths)
     rewards = rewards_of(reward, asked, list(map(policy.text, policy.answers(asked, vectors))))
