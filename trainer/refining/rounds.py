@@ -106,7 +106,9 @@ def _adam_step(state: State, gradient: Tensor) -> State:
     step = (mean / (1 - beta1**steps)) / ((square / (1 - beta2**steps)).sqrt() + 1e-8)
     length = max(recipe.FIRST_STEP * 0.5 ** ((steps - 1) / recipe.HALVING_ROUNDS), recipe.SHORTEST_STEP)
     direction, polished = _unit(state.direction - length * step), steps - recipe.SEARCH_ROUNDS
-    result = _unit(state.result.lerp(direction, 1 / (1 + recipe.AVERAGED * polished))) if polished > 0 else direction
+    result = direction.clone()  # a state is saved, and safetensors refuses shared memory
+    if polished > 0:
+        result = _unit(state.result.lerp(direction, 1 / (1 + recipe.AVERAGED * polished)))
     return state._replace(direction=direction, result=result, mean_gradient=mean, mean_square=square)
 
 
