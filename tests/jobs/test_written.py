@@ -3,11 +3,15 @@
 import hashlib
 import json
 import shutil
+from types import SimpleNamespace
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 from jobs.cli import main
+from jobs.compare.judging import load_judges
 from jobs.corpus import Row
 from jobs.corpus.chats import normalised
 from jobs.run.folder import Run
@@ -140,6 +144,20 @@ def test_a_sample_of_one_class_has_each_row_with_its_rewording_in_the_same_typog
     assert len(diary) == 4
     assert neutral == [normalised(dict(rewordings)[text]) for text in diary]
     assert all(text == text.lower() and '"' not in text for _, text in rewordings)
+
+
+def test_the_judges_of_one_class_see_no_row_over_max_chars(stylevec, model_dir, tmp_path):
+    texts = [f"it is {'very ' * 6 * (number % 2)}day {number} ." for number in range(40)]
+    run, _ = reworded(stylevec, model_dir, tmp_path, texts, "--max-chars", 25)
+    seen = []
+
+    def embed(texts):
+        seen.extend(texts)
+        return np.array([[len(text), 1.0] for text in texts])
+
+    load_judges(run, SimpleNamespace(labels=["diary", "neutral"]), ["embedding"], embed, torch.device("cpu"))
+
+    assert {*seen} & {*texts} == {*texts[::2]}
 
 
 def test_a_rewording_has_room_in_step_with_its_original(stylevec, model_dir, tmp_path):
