@@ -23,14 +23,8 @@ class Material(NamedTuple):
 
     def keys(self) -> list[str]:
         """Of all that refining shows the model, for a comparison to leave out."""
-        return sorted(
-            {
-                *map(
-                    prompt_key,
-                    [*self.prompts, *self.polishing, *self.held_out, *(fact.question for fact in self.facts)],
-                )
-            }
-        )
+        questions = [fact.question for fact in self.facts]
+        return sorted({*map(prompt_key, self.prompts + self.polishing + self.held_out + questions)})
 
 
 def material(prompts: Iterable[str] | None = None, rounds: int = MOST_ROUNDS) -> Material:

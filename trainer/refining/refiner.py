@@ -54,13 +54,12 @@ class Refiner:
 
     def rounds(self, state: State, label: str, rewards: StageRewards, rounds: int) -> Iterator[State]:
         """The state after each round that is left. A round depends on nothing but the state before it."""
+        seed = f"{self._seed} {label}"
         while len(state.rewards) < rounds:
             reward = rewards.polish if state.polishes_next else rewards.search
             prompts = self._material.polishing if state.polishes_next else self._material.prompts
             with torch.inference_mode(False):  # which the caller may have switched on
-                state = next_state(
-                    state, self.policy, reward, prompts, self._facts[0], self._size, f"{self._seed} {label}"
-                )
+                state = next_state(state, self.policy, reward, prompts, self._facts[0], self._size, seed)
             yield state
 
     def finish(self, style: StyleVector, state: State, rewards: StageRewards, judge: str) -> StyleVector:
