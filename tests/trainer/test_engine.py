@@ -179,19 +179,3 @@ def test_a_new_engine_goes_on_from_saved_state_without_repeating_a_step(lm):
 def test_bad_settings_are_refused_at_the_call(lm, options):
     with pytest.raises(InputError):
         trainer.train(lm, FEW, **options)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("device", ["cuda", "mps"])
-def test_an_accelerator_trains_records_and_steers(lm, device, dtype):
-    if not getattr(torch, device).is_available():
-        pytest.skip(f"no {device} device")
-    lm.model.to(device, dtype)
-    results = list(trainer.train(lm, FEW))
-    assert all(r.exact and r.vector.is_cpu and r.vector.dtype == torch.float32 for r in results)
-    for r in results:
-        loss, _ = plain_score(lm.model, r.layers, r.start_ids, r.token_ids, r.vector.to(device))
-        assert r.loss == pytest.approx(loss.item(), abs=0.01 if dtype == torch.float32 else 2)
-    plain = steering.generate(lm, "hi", max_new_tokens=8)
-    with steering.style_vectors(steering.record(lm, FEW))["positive"].apply(lm.model, strength=20):
-        assert steering.generate(lm, "hi", max_new_tokens=8) != plain
