@@ -12,7 +12,7 @@ from steering.model.memory import free_bytes
 from steering.model.start import PLAIN_TEXT
 from steering.passes.interface import Passes
 from steering.passes.packed.decoder import PackedDecoder
-from steering.passes.packed.int8 import Int8Backward, Int8Forward
+from steering.passes.packed.int8 import Int7Linear, Int8Backward, Int8Forward
 from steering.passes.packed.model import PackedModel
 from steering.passes.packed.stack import Stack
 from steering.passes.packed.tuning import fastest_products
@@ -22,7 +22,7 @@ MOST_ERROR = 0.25  # the mean, in nats, of a token's loss in plain text
 
 
 class Rounded(NamedTuple):
-    stack: Stack  # holds the one int8 copy of the weights, which takes half the model's memory again
+    stack: Stack  # holds the int8 copies of the weights, which take at most the model's memory again
     lm: LanguageModel
 
     def passes(self, layers: Sequence[int]) -> PackedModel:
@@ -34,11 +34,15 @@ class Rounded(NamedTuple):
 
 def in_int8(lm: LanguageModel, layers: Sequence[int], exact: Passes) -> Rounded | None:
     """None unless it is faster here, has room, and comes near the `exact` path's losses."""
-    if not exact.is_packed or not fastest_products(lm.model).int8_pays:
+    products = fastest_products(lm.model)
+    if not exact.is_packed or not (products.int8_pays or products.int7_pays):
         return None
     if sum(weight.nbytes for weight in lm.model.parameters()) > free_bytes(lm.device):
         return None
-    rounded = Rounded(Stack(lm, partial(Int8Backward, forward=Int8Forward), Int8Forward), lm)
+    if products.int8_pays:
+        rounded = Rounded(Stack(lm, partial(Int8Backward, forward=Int8Forward), Int8Forward), lm)
+    else:
+        rounded = Rounded(Stack(lm, Int7Linear, Int7Linear), lm)
     found, true = (_losses(lm, layers, passes) for passes in (rounded.passes(layers), exact))
     return rounded if (found - true).abs().mean() <= MOST_ERROR else None
 

@@ -1,7 +1,7 @@
 """Products in int8, which many CPUs multiply several times as fast. Only approximate work may use them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 
 import torch
@@ -11,6 +11,7 @@ from steering.passes.packed.linear import FrozenLinear, MakeLinear
 
 PIECE = 1 << 19  # the values that are rounded at a time, so that they stay in the cache
 ROTATED = 64  # the channels that are mixed with each other
+LARGEST_IN_7_BITS = 64  # two such weights times 255 still fit in 16 bits
 
 
 class Int8Forward(FrozenLinear):
@@ -66,14 +67,51 @@ class Int8Backward(FrozenLinear):
         return 1 / self._gains.float().T
 
 
-def _rotated_and_rounded(matrix: Tensor) -> tuple[Tensor, Tensor]:
+class Int7Linear(FrozenLinear):
+    """For an x86 CPU without int8 instructions, through oneDNN. It copies the weight for each direction in use.
+
+    Such a CPU adds pairs of products in 16 bits. So that they cannot overflow, the weights get 7 bits.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        result = self._forward(x)
+        return result if self._bias is None else result.add_(self._bias)
+
+    def backward(self, grad: Tensor) -> Tensor:
+        return self._backward(grad)
+
+    @cached_property
+    def _forward(self) -> Callable[[Tensor], Tensor]:
+        return _int7_product(self._weight)
+
+    @cached_property
+    def _backward(self) -> Callable[[Tensor], Tensor]:
+        return _int7_product(self._weight.T)
+
+
+def _int7_product(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    rounded, steps = _rotated_and_rounded(weight, LARGEST_IN_7_BITS)
+    quantised = torch.ops.onednn.qlinear_prepack(rounded, None), steps[:, 0], torch.zeros(len(weight), dtype=torch.long)
+
+    def product(x: Tensor) -> Tensor:
+        rounded, steps = _rotated_and_rounded(x)
+        unsigned = rounded.view(torch.uint8).add_(128)
+        sums = torch.ops.onednn.qlinear_pointwise(
+            unsigned, 1.0, 128, *quantised, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        return sums.mul_(steps).to(x.dtype)
+
+    return product
+
+
+def _rotated_and_rounded(matrix: Tensor, largest: int = 127) -> tuple[Tensor, Tensor]:
     """In int8, and what one unit of each row stands for."""
     rotation = _hadamard(math.gcd(matrix.shape[1], ROTATED))
     rounded = matrix.new_empty(matrix.shape, dtype=torch.int8)
     steps = matrix.new_empty(len(matrix), 1, dtype=torch.float32)
     for piece, target, step in _pieces(matrix, rounded, steps):
         rotated = (piece.float().reshape(-1, len(rotation)) @ rotation).view(piece.shape)
-        target.copy_(rotated.div_(step.copy_(_peaks(rotated) / 127).clamp(min=1e-30)).round_())
+        target.copy_(rotated.div_(step.copy_(_peaks(rotated) / largest).clamp(min=1e-30)).round_())
     return rounded, steps
 
 

@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 
 from steering.model.memory import free_bytes
 from steering.noise import seeded_noise
-from steering.passes.packed.int8 import Int8Backward
+from steering.passes.packed.int8 import Int7Linear, Int8Backward
 from steering.passes.packed.linear import (
     FrozenLinear,
     MakeLinear,
@@ -27,11 +27,13 @@ log = logging.getLogger(__name__)
 
 CONVERSION_ROWS = 48  # converting a weight to fp32 costs about as much as multiplying it with so many rows
 CLEAR_GAIN = 1.25  # timings are noisy, and one machine should make the same choice each time
+WIDER = 4  # a real block's weights have more rows than the trial's, to pay for rounding the input
 
 
 class Products(NamedTuple):
     linear: MakeLinear = FrozenLinear
     int8_pays: bool = False
+    int7_pays: bool = False  # tried only where int8 does not
 
 
 def fastest_products(model: Any) -> Products:
@@ -55,14 +57,21 @@ def half_precision_products(dtype: torch.dtype) -> Products:
         product, fp32 = onednn, other
     x, weight = x.to(dtype), weight.to(dtype)
     native = _seconds(partial(linear, x, weight))
-    try:
-        int8_pays = _seconds(partial(Int8Backward(weight, None).backward, x)) * CLEAR_GAIN < min(native, fp32)
-    except (AttributeError, RuntimeError) as error:  # the operator is private to torch
-        log.warning("This torch's int8 product failed with %r, so training goes without it.", error)
-        int8_pays = False
+    exact, wide = min(native, fp32), Int7Linear(weight.repeat(WIDER, 1), None)
+    int8_pays = _pays(partial(Int8Backward(weight, None).backward, x), exact)
+    int7_pays = not int8_pays and has_onednn() and _pays(partial(wide.forward, x), WIDER * exact)
     if native < CLEAR_GAIN * fp32:
-        return Products(FrozenLinear, int8_pays)
-    return Products(partial(UpcastLinear, product=product, min_rows=CONVERSION_ROWS / (native / fp32 - 1)), int8_pays)
+        return Products(FrozenLinear, int8_pays, int7_pays)
+    upcast = partial(UpcastLinear, product=product, min_rows=CONVERSION_ROWS / (native / fp32 - 1))
+    return Products(upcast, int8_pays, int7_pays)
+
+
+def _pays(rounded: Callable[[], object], exact_seconds: float) -> bool:
+    try:
+        return _seconds(rounded) * CLEAR_GAIN < exact_seconds
+    except (AttributeError, RuntimeError) as error:  # the operators are private to torch
+        log.warning("This torch's int8 product failed with %r, so the work goes on without it.", error)
+        return False
 
 
 @cache

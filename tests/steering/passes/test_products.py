@@ -9,7 +9,7 @@ import torch
 import trainer
 from steering.passes import rounded
 from steering.passes.packed import int8, linear, tuning
-from steering.passes.packed.int8 import Int8Backward, Int8Forward
+from steering.passes.packed.int8 import Int7Linear, Int8Backward, Int8Forward
 from steering.passes.packed.linear import FrozenLinear, UpcastLinear
 from steering.passes.packed.tuning import Products
 from steering.passes.rounded import in_int8
@@ -21,6 +21,7 @@ HALF = [torch.bfloat16, torch.float16]
 WAYS = {"native": FrozenLinear, "upcast": UpcastLinear, "int8": Int8Backward}
 if tuning.has_onednn():
     WAYS["upcast, oneDNN"] = partial(UpcastLinear, product=linear.onednn)
+needs_onednn = pytest.mark.skipif(not tuning.has_onednn(), reason="no oneDNN for this processor")
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +60,29 @@ def test_the_int8_forward_product_is_right_for_any_width(width, dtype):
     assert found.dtype == dtype and errors(found, x.double() @ weight.double().T + bias).max() < 0.03
 
 
+@needs_onednn
+@pytest.mark.parametrize("dtype", HALF)
+@pytest.mark.parametrize(("rows", "width"), [(1, 128), (40, 72), (300, 33)])
+def test_both_directions_are_right_in_7_bits(rows, width, dtype):
+    torch.manual_seed(0)
+    weight, bias = torch.randn(100, width).to(dtype), torch.randn(100).to(dtype)
+    weight[7], weight[:, 7] = 0, 0
+    x, grad = ((torch.randn(rows, size) * torch.logspace(-3, 1, rows)[:, None]).to(dtype) for size in (width, 100))
+    product = Int7Linear(weight, bias)
+    forward, backward = product.forward(x), product.backward(grad)
+    assert forward.dtype == backward.dtype == dtype
+    assert errors(forward, x.double() @ weight.double().T + bias).max() < 0.03
+    assert errors(backward, grad.double() @ weight.double()).max() < 0.03
+
+
+@needs_onednn
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_products_do_not_overflow_in_7_bits(sign, monkeypatch):
+    monkeypatch.setattr(int8, "ROTATED", 1)
+    found = Int7Linear(sign * torch.ones(16, 256), None).forward(torch.ones(4, 256))
+    assert found.flatten().tolist() == pytest.approx([sign * 256] * 64, rel=1e-4)
+
+
 def test_the_rotation_keeps_a_huge_channel_from_rounding_the_others_away(monkeypatch):
     torch.manual_seed(0)
     weight, x = torch.randn(100, 128), torch.randn(40, 128)
@@ -72,8 +96,9 @@ def test_the_rotation_keeps_a_huge_channel_from_rounding_the_others_away(monkeyp
     assert rotated < error() / 3
 
 
-def test_an_int8_row_that_is_zero_or_not_finite_harms_no_other():
-    product, grad = Int8Backward(torch.randn(64, 32).bfloat16(), None), torch.randn(4, 64).bfloat16()
+@pytest.mark.parametrize("kind", [Int8Backward, pytest.param(Int7Linear, marks=needs_onednn)])
+def test_an_int8_row_that_is_zero_or_not_finite_harms_no_other(kind):
+    product, grad = kind(torch.randn(64, 32).bfloat16(), None), torch.randn(4, 64).bfloat16()
     clean = product.backward(grad)
     grad[0], grad[1, 3] = 0, torch.nan
     found = product.backward(grad)
