@@ -1,6 +1,7 @@
-"""Time a round of refining with int8 products and with exact ones, and show how far their losses differ.
+"""Time a round of refining. Where it would use int8, time that too, and show how far its losses differ.
 
-python -m benchmarks.refining --model HuggingFaceTB/SmolLM2-1.7B-Instruct --layers 13 14 15
+python -m benchmarks.refining --model HuggingFaceTB/SmolLM2-1.7B-Instruct --dtype bf16
+python -m benchmarks.refining --random-7b
 """
 
 import argparse
@@ -8,41 +9,58 @@ from functools import partial
 
 import torch
 
-import steering
 from benchmarks.measuring import measure
+from benchmarks.random_model import random_7b, random_sentences
 from jobs.cli.console import table
+from jobs.cli.flags import add_flags
+from jobs.models import load_model
+from jobs.settings import DEFAULT_MODEL, ModelSettings
+from steering.model.devices import choose_device, choose_dtype
 from steering.model.prompts import prompt_ids
 from steering.model.start import residual_rms
 from steering.noise import seeded_noise
+from trainer.plan import make_plan
 from trainer.refining import recipe
-from trainer.refining.material import material
+from trainer.refining.material import bundled_prompts
 from trainer.refining.policy import Policy
 from trainer.refining.rounds import State, next_state
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--layers", type=int, nargs="+", required=True)
+    add_flags(parser, ModelSettings)
+    parser.add_argument("--random-7b", action="store_true", help="a model of LLaMA-7B's shape, with random weights")
     args = parser.parse_args()
-    lm, prompts = steering.load(args.model, device="cpu", dtype="bf16"), material().prompts
-    size = recipe.SHARE * torch.tensor(residual_rms(lm, args.layers))[:, None]
-    state = State.at(seeded_noise(torch.Size([len(args.layers), lm.width]), "benchmark"))
-    rounded, exact = (Policy(lm, args.layers, partial(prompt_ids, lm), allow_int8=own) for own in (True, False))
-    if not rounded.rounded:
-        parser.exit(1, "Refining does not use int8 for this model on this processor.\n")
+    subject = ModelSettings(**args.given)
 
-    def seconds(policy: Policy) -> float:
-        def fluency(asked: list[str], answers: list[str]) -> list[float]:
-            return (-policy.losses(asked, lm.encode([answer or "." for answer in answers]))).tolist()
+    if args.random_7b:
+        device = choose_device(subject.device)
+        lm = random_7b(32, device, choose_dtype(subject.dtype, device))
+        prompts = [text for text, _ in random_sentences(recipe.PROMPTS)]
+    else:
+        lm = load_model(subject, subject.model or DEFAULT_MODEL, subject.revision, subject.dtype)
+        prompts = bundled_prompts()[: recipe.PROMPTS]
+    layers = make_plan(lm).layers
+    size = recipe.SHARE * torch.tensor(residual_rms(lm, layers))[:, None]
+    state = State.at(seeded_noise(torch.Size([len(layers), lm.width]), "benchmark"))
+    exact, rounded = (Policy(lm, layers, partial(prompt_ids, lm), allow_int8=own) for own in (False, True))
+    answers = exact.answers(prompts)
+    true_losses = exact.losses(prompts, answers)
 
-        return measure(partial(next_state, state, policy, fluency, prompts, {}, size, ""), lm.device).seconds
+    def row(name: str, policy: Policy) -> tuple[str, ...]:
+        def fluency(asked: list[str], texts: list[str]) -> list[float]:
+            return (-policy.losses(asked, lm.encode([text or "." for text in texts]))).tolist()
 
-    fast, slow = seconds(rounded), seconds(exact)
-    answers = rounded.answers(few := prompts[: recipe.PROMPTS])
-    error = abs(rounded.losses(few, answers) - exact.losses(few, answers)).mean()
-    heads = ("exact, seconds", "int8, seconds", "times as fast", "error in an answer's mean loss, nats")
-    print(table([heads, (f"{slow:.0f}", f"{fast:.0f}", f"{slow / fast:.1f}", f"{error:.3f}")]))
+        error = abs(policy.losses(prompts, answers) - true_losses).mean()
+        policy.gradient(
+            prompts, answers, (size * state.direction).expand(len(prompts), -1, -1), torch.ones(len(prompts))
+        )
+        timed = measure(partial(next_state, state, policy, fluency, prompts, {}, size, ""), lm.device)
+        return name, f"{timed.seconds:.2f}", f"{timed.peak_bytes / 1e9:.1f}", f"{error:.3f}"
+
+    rows = [row("exact", exact), *([row("int8", rounded)] if rounded.rounded else [])]
+    print(f"{lm.name} on {lm.device} ({lm.model.dtype}, {torch.get_num_threads()} threads), layers {layers}")
+    print(table([("products", "seconds", "peak GB", "error in an answer's mean loss, nats"), *rows]))
 
 
 if __name__ == "__main__":
