@@ -3,6 +3,7 @@
 import os
 
 __all__ = ["api"]
+__version__ = "0.1.0"
 
 # Arrow's own allocator keeps what it frees, so a long run's peak would grow. It is chosen when Arrow is imported.
 os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")

@@ -40,6 +40,14 @@ def test_a_wheel_works_outside_the_checkout_beside_a_users_own_trainer_and_jobs(
     assert "<html" in (home / "run/report.html").read_text()
 
 
+def test_the_command_works_in_a_checkout_that_is_not_installed(tmp_path):
+    for package in Path(sysconfig.get_path("purelib")).iterdir():
+        if "stylevec" not in package.name:
+            (tmp_path / package.name).symlink_to(package)
+    bare = [sys.executable, "-S", "-m", "jobs", "status", "tests/fixtures/format1"]
+    assert "sentences" in run(*bare, cwd=ROOT, env={"PYTHONPATH": str(tmp_path)})
+
+
 @pytest.mark.parametrize(
     ("code", "absent"),
     [

@@ -4,8 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 
+from jobs import __version__
 from jobs.cli.console import ReaderGone, logging_to_stderr, standard_streams
 from jobs.work.signals import EXIT_BAD_INPUT, EXIT_STOPPED, Stopped
 from steering.errors import InputError
@@ -32,7 +32,7 @@ COMMANDS = (
 def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     """The whole parser, and each command's own. Abbreviations are off, since a later flag could make one ambiguous."""
     parser = argparse.ArgumentParser(prog="stylevec", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"stylevec {version('stylevec')}")
+    parser.add_argument("--version", action="version", version=f"stylevec {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     commands = {}
     for name in COMMANDS:
