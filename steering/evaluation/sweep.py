@@ -102,7 +102,11 @@ class Sweep:
     def _ladder(self, arm: Arm) -> list[float]:
         share = FIRST_SHARE * min(1, USUAL_LAYERS / len(self._bench.styles[arm].layers))
         first = LADDER.index(min(LADDER[RUNGS_BELOW:], key=lambda rung: abs(rung - share)))
-        return self._as_strengths(arm, LADDER[first - RUNGS_BELOW :], 2)
+        ladder = self._as_strengths(arm, LADDER[first - RUNGS_BELOW :], 2)
+        if self._bench.styles[arm].metadata.get("polished") and (own := self._bench.held_out_strength(Setting(*arm))):
+            # Polishing fits a vector to one strength, which may lie between two rungs.
+            ladder[ladder.index(min(ladder, key=lambda rung: abs(rung - own)))] = own
+        return ladder
 
     def _as_strengths(self, arm: Arm, shares: Sequence[float], digits: int) -> list[float]:
         """In few digits, since a user will type them."""

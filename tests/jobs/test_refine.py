@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 import signal
@@ -100,6 +101,19 @@ def test_of_strengths_that_tie_a_refined_vector_takes_the_nearest_to_its_own(sty
         results = json.loads((run / "compare.json").read_text())["results"]
         chosen = {row["method"]: row["strength"] for row in results if row["label"] == "negative"}
         assert (chosen["refined"], chosen["trained"], chosen["random"]) == (0.00002, 0.00001, 0.00001)
+
+
+@pytest.mark.parametrize("polished", [False, True])
+def test_the_sweep_tries_a_polished_vectors_own_strength(stylevec, run, quick, tmp_path, polished):
+    style = StyleVector.load(path := run / "styles/refined/negative.safetensors")
+    own = round(0.055 / float(style.metadata["residual_share"]), 5)  # near the sweep's first step
+    metadata = {**style.metadata, "held_out_strength": str(own), **({"polished": "true"} if polished else {})}
+    replace(style, metadata=metadata).save(path)
+    (tmp_path / "test.txt").write_text("our room\nher talk")
+    stylevec("compare", run, "--prompts", tmp_path / "test.txt", "--max-new-tokens", 1, *quick)
+    with (run / "answers.csv").open(encoding="utf-8-sig", newline="") as file:
+        tried = {(row["method"], row["label"]) for row in csv.DictReader(file) if float(row["strength"]) == own}
+    assert tried == ({("refined", "negative")} if polished else set())
 
 
 def test_a_changed_start_is_noted_and_run_refines_it_again(stylevec, run, quick):

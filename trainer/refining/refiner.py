@@ -85,6 +85,7 @@ class Refiner:
             residual_share=residual_share(refined, self._rms),
             started_from=style.method,
             improved=is_better,
+            polished=(is_polished and is_better) or None,
             reward_judge=judge,
             held_out_rewards=[round(before.reward, 4), round(after.reward, 4)],
             rounds=len(state.rewards),
