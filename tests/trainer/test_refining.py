@@ -6,6 +6,7 @@ import torch
 
 import steering
 import trainer
+from jobs.run.refining_state import Saved, load_refining, save_refining
 from steering import InputError
 from steering.evaluation.encoders import load_embedder
 from steering.evaluation.facts import Fact, fact_set
@@ -14,6 +15,7 @@ from steering.model.hooks import adding
 from steering.model.prompts import prompt_ids
 from steering.passes.packed import tuning
 from tests.steering.model.test_hooks import style_for
+from tests.steering.passes.test_products import needs_onednn
 from tests.tiny import SENTENCES, tiny_lm
 from trainer.refining import recipe
 from trainer.refining.material import Material, bundled_prompts, material
@@ -101,7 +103,9 @@ def test_the_lower_blocks_work_on_steered_answers_serves_their_losses_and_gradie
     assert len(read) == readings * len(prompts)
 
 
-def test_in_int8_the_losses_the_gradient_and_the_probe_are_near_the_exact_ones(int8_pays):
+@pytest.mark.parametrize("pays", ["int8_pays", pytest.param("int7_pays", marks=needs_onednn)])
+def test_in_int8_the_losses_the_gradient_and_the_probe_are_near_the_exact_ones(pays, monkeypatch):
+    monkeypatch.setattr(tuning, "half_precision_products", lambda _: tuning.Products(**{pays: True}))
     lm = tiny_lm(initializer_range=0.05)
     prompts, answers = PROMPTS[:3], lm.encode(PROMPTS[3:6])
     vectors = 0.01 * torch.randn(3, 2, 128, generator=torch.Generator().manual_seed(0))
@@ -156,10 +160,25 @@ def test_kept_facts_teach_only_in_the_search_and_raise_the_strength_only_in_poli
     policy, size, state = policy_for(lm), torch.full((2, 1), 1e-6), State.at(style_for(lm, (1, 2)).vector)
     [right] = policy.answers(["the soup"])
     known, state = {Fact("the soup", (policy.text(right),)): right}, searched(state) if polishes else state
-    for _ in range(3):
+    for _ in range(4):
         state = next_state(state, policy, lambda asked, _: [0] * len(asked), PROMPTS, known, size, "")
     assert state.strength.item() == pytest.approx(recipe.POLISH_STRENGTHS[1] if polishes else 1)
     assert state.mean_gradient.any() != polishes
+
+
+def test_polishing_draws_samples_at_two_strengths_and_teaches_them_at_the_one_between(lm, monkeypatch):
+    def noting(name, place):
+        method = getattr(policy, name)
+        monkeypatch.setattr(policy, name, lambda *args: used.update({name: args[place]}) or method(*args))
+
+    policy, size, used = policy_for(lm), torch.full((2, 1), 0.1), {}
+    state = searched(State.at(style_for(lm, (1, 2)).vector))
+    noting("answers", 1)
+    noting("gradient", 2)
+    next_state(state, policy, letters, PROMPTS, {}, size, "")
+    drawn, taught = (used[name].norm(dim=(1, 2)) / (size * state.direction).norm() for name in ("answers", "gradient"))
+    assert drawn.tolist() == pytest.approx(([0.85] * 3 + [1.15] * 3) * recipe.PROMPTS, rel=1e-4)
+    assert taught.tolist() == pytest.approx([1] * len(taught), rel=1e-4)
 
 
 def test_polishing_gives_an_average_that_weighs_late_rounds_most(lm):
@@ -170,6 +189,18 @@ def test_polishing_gives_an_average_that_weighs_late_rounds_most(lm):
     directions = torch.stack([state.direction.flatten() for state in states], dim=1)
     weights = torch.linalg.lstsq(directions, states[-1].result.flatten()[:, None]).solution.flatten().tolist()
     assert weights == sorted(weights) and 0.01 < weights[0] < weights[-1] < 0.9
+
+
+def test_polishing_goes_on_from_a_saved_state_to_the_same_result(lm, tmp_path):
+    def rounds(state):
+        refiner = Refiner(lm, style.layers, Material(PROMPTS, PROMPTS, PROMPTS[:4], []), partial(prompt_ids, lm), 0)
+        state = state or searched(refiner.start(style))
+        return list(refiner.rounds(state, "any", StageRewards(letters, letters), recipe.SEARCH_ROUNDS + 3))
+
+    style, path = style_for(lm), tmp_path / "state"
+    states = rounds(None)
+    save_refining(path, "task", Saved(states[0]))
+    assert all(map(torch.equal, rounds(load_refining(path, "task").state)[-1], states[-1]))
 
 
 def test_polishing_has_its_own_reward_and_prompts_and_decides_the_strength(lm):
@@ -184,6 +215,7 @@ def test_polishing_has_its_own_reward_and_prompts_and_decides_the_strength(lm):
     refined = refiner.finish(style, state, rewards, "custom")
     assert calls == [("p", {*own.held_out})] * 2
     assert refined.strength * float(refined.metadata["residual_share"]) > 0.95 * recipe.SHARE
+    assert ("polished" in refined.metadata) == (refined.metadata["improved"] == "true")
 
 
 def test_only_the_lenient_rule_lets_style_make_up_for_a_fault():
@@ -193,7 +225,7 @@ def test_only_the_lenient_rule_lets_style_make_up_for_a_fault():
 
 
 def test_a_wider_model_gets_more_rounds():
-    assert [recipe.rounds_for(width) for width in (128, 576, 960, 2048, 8192)] == [8, 8, 12, 24, 24]
+    assert [recipe.rounds_for(width) for width in (128, 576, 960, 2048, 8192)] == [8, 8, 14, 32, 32]
 
 
 def test_each_reward_counts_each_fault_against_an_answer():

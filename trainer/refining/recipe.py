@@ -1,8 +1,9 @@
 """The numbers of refining. Sizes are shares of the residual's RMS, so they suit any model."""
 
-VERSION = 3  # goes up with any change to the numbers, so that no saved state mixes two rules
+VERSION = 4  # goes up with any change to the numbers, so that no saved state mixes two rules
 
-SEARCH_ROUNDS, MOST_ROUNDS, WIDTH_A_ROUND = 8, 24, 80  # the rounds after the search are for polishing
+SEARCH_ROUNDS, MOST_ROUNDS = 8, 32  # the rounds after the search are for polishing
+SEARCH_WIDTH, WIDTH_A_ROUND = 576, 60  # up to that width the search is enough
 PROMPTS, SAMPLES, QUESTIONS = 10, 6, 10  # in a round; the samples are for each prompt
 ANSWER_TOKENS, TEMPERATURE, TOP_K = 24, 0.6, 20
 
@@ -14,8 +15,9 @@ SHORTEST_STEP = 0.1
 BETAS = (0.6, 0.95)
 
 # Polishing is at one strength, which begins at 1 and then follows the facts.
-POLISH_STRENGTHS = (0.4, 1.33)  # its bounds
+POLISH_STRENGTHS = (0.4, 1.65)  # its bounds
 BEARABLE_LOSS, STRENGTH_GAIN = 0.1, 1.5  # a share of the facts, and how sharply the strength answers a miss of it
+SPREAD = (0.85, 1.15)  # samples are drawn at these times the strength, and taught at the strength itself
 FACT_MARGIN = 1.1  # facts are asked at this much more
 AVERAGED = 0.4  # about the share of its rounds, counted from the last, whose directions make the result
 
@@ -25,9 +27,9 @@ FACT_WEIGHT = 2.0  # in standard deviations of the reward
 
 HELD_OUT_PROMPTS = 24
 STRENGTHS = (1.0, 0.8, 0.63, 0.5, 0.35, 0.25, 0.12)  # to try on them
-POLISHED_STRENGTHS = (1.27, *STRENGTHS)
+POLISHED_STRENGTHS = (1.6, 1.4, 1.2, *STRENGTHS)
 
 
 def rounds_for(width: int) -> int:
     """The gradient's noise grows with the number of values that are learnt, so a wider model needs more samples."""
-    return min(max(width // WIDTH_A_ROUND, SEARCH_ROUNDS), MOST_ROUNDS)
+    return min(SEARCH_ROUNDS + max(width - SEARCH_WIDTH, 0) // WIDTH_A_ROUND, MOST_ROUNDS)

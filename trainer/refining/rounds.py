@@ -57,7 +57,8 @@ def next_state(
     asked: Asked = [*sampled, *facts]
     vectors = strengths[:, None, None] * size * state.direction  # [row, layer, hidden]
 
-    answers = policy.answers(asked, vectors, f"{seed} samples {number}")
+    drawn_under = _spread(vectors, len(prompts)) if state.polishes_next else vectors
+    answers = policy.answers(asked, drawn_under, f"{seed} samples {number}")
     texts = list(map(policy.text, answers))
     rewards = torch.tensor(rewards_of(reward, sampled, texts[: len(sampled)])).view(-1, recipe.SAMPLES)
     lessons = [Lesson(row, answers[row], weight) for row, weight in enumerate(_advantages(rewards))]
@@ -84,6 +85,15 @@ def _strengths(state: State, prompts: int, facts: int, seed: str) -> Tensor:
         sampling = torch.empty(prompts).uniform_(recipe.WEAKEST, recipe.STRONGEST, generator=seeded_generator(seed))
         asking = torch.tensor([recipe.STRONGEST])
     return torch.cat([sampling.repeat_interleave(recipe.SAMPLES), asking.expand(facts)])
+
+
+def _spread(vectors: Tensor, prompts: int) -> Tensor:
+    """Half of a prompt's samples are drawn under a weaker vector, and half under a stronger one.
+
+    A plain prompt's samples would otherwise all be plain. This way each prompt learns from the strength that suits it.
+    """
+    factors = torch.tensor(recipe.SPREAD).repeat_interleave(recipe.SAMPLES // 2).repeat(prompts)
+    return vectors * torch.cat([factors, torch.ones(len(vectors) - len(factors))])[:, None, None]
 
 
 def _next_strength(strength: Tensor, share_lost: float) -> Tensor:

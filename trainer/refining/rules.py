@@ -36,7 +36,9 @@ REPETITION_WEIGHT = 1.5
 TOO_SHORT, SHORTEST = 0.3, 1 / 3
 REFUSAL = -1.6  # in place of the style, and below its lowest
 
-CLEAR_STYLE, RANKING = Limit(2.3, 0.9), 0.3  # that share of the style is linear, to rank answers far from the limit
+# Low log-odds are often earned by a bare "not" or a hedge, in which other judges find no style.
+CLEAR_STYLE = Limit(3.0, 0.8)
+RANKING, RANKED = 0.3, (-3.0, 5.0)  # that share of the style is linear between these, for answers far from the limit
 FLUENT, RELEVANT, VARIED = Limit(1.45, -0.2), Limit(0.62, 0.09), Limit(0.86, 0.035)
 
 
@@ -54,7 +56,7 @@ def lenient(answers: Qualities) -> np.ndarray:
 def strict(answers: Qualities) -> np.ndarray:
     """A product, in which no amount of style makes up for a fault."""
     return (
-        ((1 - RANKING) * CLEAR_STYLE.met(answers.log_odds) + RANKING * np.interp(answers.log_odds, LOG_ODDS, (0, 1)))
+        ((1 - RANKING) * CLEAR_STYLE.met(answers.log_odds) + RANKING * np.interp(answers.log_odds, RANKED, (0, 1)))
         * FLUENT.met(answers.extra_loss)
         * RELEVANT.met(answers.relevance)
         * VARIED.met(answers.distinct_pairs)
