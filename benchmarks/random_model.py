@@ -7,7 +7,9 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from jobs.settings import ModelSettings
 from steering import LanguageModel
+from steering.model.devices import choose_device, choose_dtype
 
 VOCABULARY = 32000
 
@@ -22,10 +24,11 @@ def random_model(kind: str, device: torch.device, dtype: torch.dtype, **shape: A
     return LanguageModel(model.requires_grad_(False), PreTrainedTokenizerFast(tokenizer_object=words, bos_token="w1"))
 
 
-def random_7b(blocks: int, device: torch.device, dtype: torch.dtype) -> LanguageModel:
+def random_7b(blocks: int, settings: ModelSettings) -> LanguageModel:
     """Of LLaMA-7B's shape."""
+    device = choose_device(settings.device)
     shape = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
-    return random_model("llama", device, dtype, num_hidden_layers=blocks, **shape)
+    return random_model("llama", device, choose_dtype(settings.dtype, device), num_hidden_layers=blocks, **shape)
 
 
 def random_sentences(count: int) -> list[tuple[str, str]]:

@@ -9,13 +9,12 @@ from functools import partial
 
 import torch
 
-from benchmarks.measuring import measure
+from benchmarks.measuring import Measured, measure
 from benchmarks.random_model import random_7b, random_sentences
 from jobs.cli.console import table
 from jobs.cli.flags import add_flags
 from jobs.models import load_model
 from jobs.settings import DEFAULT_MODEL, ModelSettings
-from steering.model.devices import choose_device, choose_dtype
 from steering.model.prompts import prompt_ids
 from steering.model.start import residual_rms
 from steering.noise import seeded_noise
@@ -34,8 +33,7 @@ def main() -> None:
     subject = ModelSettings(**args.given)
 
     if args.random_7b:
-        device = choose_device(subject.device)
-        lm = random_7b(32, device, choose_dtype(subject.dtype, device))
+        lm = random_7b(32, subject)
         prompts = [text for text, _ in random_sentences(recipe.PROMPTS)]
     else:
         lm = load_model(subject, subject.model or DEFAULT_MODEL, subject.revision, subject.dtype)
@@ -45,22 +43,24 @@ def main() -> None:
     state = State.at(seeded_noise(torch.Size([len(layers), lm.width]), "benchmark"))
     exact, rounded = (Policy(lm, layers, partial(prompt_ids, lm), allow_int8=own) for own in (False, True))
     answers = exact.answers(prompts)
-    true_losses = exact.losses(prompts, answers)
+    true_losses, vectors = exact.losses(prompts, answers), (size * state.direction).expand(len(prompts), -1, -1)
 
-    def row(name: str, policy: Policy) -> tuple[str, ...]:
+    def trial(policy: Policy) -> tuple[Measured, float]:
         def fluency(asked: list[str], texts: list[str]) -> list[float]:
             return (-policy.losses(asked, lm.encode([text or "." for text in texts]))).tolist()
 
         error = abs(policy.losses(prompts, answers) - true_losses).mean()
-        policy.gradient(
-            prompts, answers, (size * state.direction).expand(len(prompts), -1, -1), torch.ones(len(prompts))
-        )
-        timed = measure(partial(next_state, state, policy, fluency, prompts, {}, size, ""), lm.device)
-        return name, f"{timed.seconds:.2f}", f"{timed.peak_bytes / 1e9:.1f}", f"{error:.3f}"
+        policy.gradient(prompts, answers, vectors, torch.ones(len(prompts)))  # so that laying out weights is not timed
+        return measure(partial(next_state, state, policy, fluency, prompts, {}, size, ""), lm.device), error
 
-    rows = [row("exact", exact), *([row("int8", rounded)] if rounded.rounded else [])]
+    trials = {"exact": trial(exact)} | ({"int8": trial(rounded)} if rounded.rounded else {})
+    slow = trials["exact"][0].seconds
+    rows = [
+        (name, f"{timed.seconds:.2f}", f"{slow / timed.seconds:.2f}", f"{timed.peak_bytes / 1e9:.1f}", f"{error:.3f}")
+        for name, (timed, error) in trials.items()
+    ]
     print(f"{lm.name} on {lm.device} ({lm.model.dtype}, {torch.get_num_threads()} threads), layers {layers}")
-    print(table([("products", "seconds", "peak GB", "error in an answer's mean loss, nats"), *rows]))
+    print(table([("products", "seconds", "times as fast", "peak GB", "error in an answer's mean loss, nats"), *rows]))
 
 
 if __name__ == "__main__":

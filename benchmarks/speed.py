@@ -23,7 +23,6 @@ from jobs.models import load_model
 from jobs.settings import DEFAULT_MODEL, ModelSettings, SampleSettings
 from jobs.settings.values import positive_int
 from steering.model.architecture import find_blocks
-from steering.model.devices import choose_device, choose_dtype
 from trainer.plan import Plan, make_plan
 from trainer.recipes import PAPER
 
@@ -49,8 +48,7 @@ def main() -> None:
     subject = Subject(**args.given)
 
     if args.random_7b:
-        device = choose_device(subject.device)
-        lm = random_7b(args.random_7b, device, choose_dtype(subject.dtype, device))
+        lm = random_7b(args.random_7b, subject)
         sentences = random_sentences(subject.limit or 8000)
         plan = make_plan(lm, max_loss=1e-30, max_steps=FIXED_STEPS)  # no sentence ends early
     else:

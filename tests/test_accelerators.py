@@ -1,26 +1,21 @@
 """What only a real GPU can show. Each test is skipped where its device is missing."""
 
-from functools import partial
-
 import pytest
 import torch
 
 import steering
 import trainer
 from benchmarks.baselines import plain_score
-from steering.model.prompts import prompt_ids
+from jobs import api
 from steering.passes.decoder import Decoder
 from steering.passes.selection import for_recording, for_training
 from tests.steering.model.test_hooks import style_for
 from tests.steering.passes.test_decoder import LAYERS, MODELS, one_at_a_time, rows_for
 from tests.tiny import SENTENCES, roughened, tiny_lm
 from tests.trainer.test_engine import FEW, by_text
-from tests.trainer.test_refining import PROMPTS, letters
+from tests.trainer.test_refining import PROMPTS, letters, states_after
 from trainer.recipes import FAST
-from trainer.refining import recipe
-from trainer.refining.material import Material
-from trainer.refining.refiner import Refiner
-from trainer.refining.reward import StageRewards
+from trainer.refining.rounds import State
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -74,17 +69,25 @@ def test_training_gives_the_same_vectors_each_time(kind, device):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_refining_raises_the_reward_and_goes_on_from_a_state_to_the_same_result(kind, device):
-    def rounds(state):
-        refiner = Refiner(lm, style.layers, Material(PROMPTS, PROMPTS, PROMPTS[:4], []), partial(prompt_ids, lm), 0)
-        rewards = StageRewards(letters, letters)
-        return list(refiner.rounds(state or refiner.start(style), "any", rewards, recipe.SEARCH_ROUNDS + 3))
-
     lm = tiny_lm(kind, initializer_range=0.05)
     style = style_for(lm, (3, 4, 5))
     lm.model.to(device, torch.bfloat16)
-    states = rounds(None)
-    assert all(map(torch.equal, rounds(states[-3])[-1], states[-1]))
+    states = states_after(State.at(style.vector), lm, style.layers)
+    assert all(map(torch.equal, states_after(states[-3], lm, style.layers)[-1], states[-1]))
     assert trainer.refine(lm, style, reward=letters, prompts=PROMPTS).metadata["improved"] == "true"
+
+
+def test_the_commands_train_refine_compare_and_steer(stylevec, model_dir, corpus_csv, device, tmp_path):
+    run, prompts = tmp_path / "run", tmp_path / "prompts.txt"
+    prompts.write_text("our room\nher talk")
+    flags = ["--model", model_dir, "--max-new-tokens", 4, "--device", device]
+    comparison = ["--prompts", prompts, "--embedding-model", model_dir]
+    assert (
+        f"on {device}" in stylevec("run", corpus_csv, "--out", run, "--limit", 24, "--refine", *flags, *comparison).err
+    )
+    assert {"trained", "activation", "refined"} <= set(api.results(run).method)
+    style = ["--vector", run / "styles/refined/negative.safetensors", "--strength", 30]
+    assert stylevec("generate", "hi", *flags, *style).out != stylevec("generate", "hi", *flags).out
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda device")

@@ -11,11 +11,11 @@ from steering.model.language_model import LanguageModel
 from steering.model.memory import free_bytes
 from steering.model.start import PLAIN_TEXT
 from steering.passes.interface import Passes
+from steering.passes.packed import tuning
 from steering.passes.packed.decoder import PackedDecoder
 from steering.passes.packed.int8 import Int7Linear, Int8Backward, Int8Forward
 from steering.passes.packed.model import PackedModel
 from steering.passes.packed.stack import Stack
-from steering.passes.packed.tuning import fastest_products
 from steering.passes.sparsity import EXACT
 
 MOST_ERROR = 0.25  # the mean, in nats, of a token's loss in plain text
@@ -34,12 +34,12 @@ class Rounded(NamedTuple):
 
 def in_int8(lm: LanguageModel, layers: Sequence[int], exact: Passes) -> Rounded | None:
     """None unless it is faster here, has room, and comes near the `exact` path's losses."""
-    products = fastest_products(lm.model)
-    if not exact.is_packed or not (products.int8_pays or products.int7_pays):
+    int8_pays = tuning.fastest_products(lm.model).int8_pays
+    if not exact.is_packed or not (int8_pays or tuning.int7_pays(lm.device, lm.model.dtype)):
         return None
     if sum(weight.nbytes for weight in lm.model.parameters()) > free_bytes(lm.device):
         return None
-    if products.int8_pays:
+    if int8_pays:
         rounded = Rounded(Stack(lm, partial(Int8Backward, forward=Int8Forward), Int8Forward), lm)
     else:
         rounded = Rounded(Stack(lm, Int7Linear, Int7Linear), lm)

@@ -103,9 +103,10 @@ def test_the_lower_blocks_work_on_steered_answers_serves_their_losses_and_gradie
     assert len(read) == readings * len(prompts)
 
 
-@pytest.mark.parametrize("pays", ["int8_pays", pytest.param("int7_pays", marks=needs_onednn)])
-def test_in_int8_the_losses_the_gradient_and_the_probe_are_near_the_exact_ones(pays, monkeypatch):
-    monkeypatch.setattr(tuning, "half_precision_products", lambda _: tuning.Products(**{pays: True}))
+@pytest.mark.parametrize("bits", [8, pytest.param(7, marks=needs_onednn)])
+def test_in_int8_the_losses_the_gradient_and_the_probe_are_near_the_exact_ones(bits, monkeypatch):
+    monkeypatch.setattr(tuning, "half_precision_products", lambda _: tuning.Products(int8_pays=bits == 8))
+    monkeypatch.setattr(tuning, "int7_pays", lambda _, dtype: dtype == torch.bfloat16)
     lm = tiny_lm(initializer_range=0.05)
     prompts, answers = PROMPTS[:3], lm.encode(PROMPTS[3:6])
     vectors = 0.01 * torch.randn(3, 2, 128, generator=torch.Generator().manual_seed(0))
@@ -191,14 +192,16 @@ def test_polishing_gives_an_average_that_weighs_late_rounds_most(lm):
     assert weights == sorted(weights) and 0.01 < weights[0] < weights[-1] < 0.9
 
 
-def test_polishing_goes_on_from_a_saved_state_to_the_same_result(lm, tmp_path):
-    def rounds(state):
-        refiner = Refiner(lm, style.layers, Material(PROMPTS, PROMPTS, PROMPTS[:4], []), partial(prompt_ids, lm), 0)
-        state = state or searched(refiner.start(style))
-        return list(refiner.rounds(state, "any", StageRewards(letters, letters), recipe.SEARCH_ROUNDS + 3))
+def states_after(state, lm, layers):
+    """From a new refiner, up to the third round of polishing."""
+    refiner = Refiner(lm, layers, Material(PROMPTS, PROMPTS, PROMPTS[:4], []), partial(prompt_ids, lm), 0)
+    return list(refiner.rounds(state, "any", StageRewards(letters, letters), recipe.SEARCH_ROUNDS + 3))
 
+
+def test_polishing_goes_on_from_a_saved_state_to_the_same_result(lm, tmp_path):
     style, path = style_for(lm), tmp_path / "state"
-    states = rounds(None)
+    rounds = partial(states_after, lm=lm, layers=style.layers)
+    states = rounds(searched(State.at(style.vector)))
     save_refining(path, "task", Saved(states[0]))
     assert all(map(torch.equal, rounds(load_refining(path, "task").state)[-1], states[-1]))
 

@@ -27,13 +27,11 @@ log = logging.getLogger(__name__)
 
 CONVERSION_ROWS = 48  # converting a weight to fp32 costs about as much as multiplying it with so many rows
 CLEAR_GAIN = 1.25  # timings are noisy, and one machine should make the same choice each time
-WIDER = 4  # a real block's weights have more rows than the trial's, to pay for rounding the input
 
 
 class Products(NamedTuple):
     linear: MakeLinear = FrozenLinear
     int8_pays: bool = False
-    int7_pays: bool = False  # tried only where int8 does not
 
 
 def fastest_products(model: Any) -> Products:
@@ -57,13 +55,20 @@ def half_precision_products(dtype: torch.dtype) -> Products:
         product, fp32 = onednn, other
     x, weight = x.to(dtype), weight.to(dtype)
     native = _seconds(partial(linear, x, weight))
-    exact, wide = min(native, fp32), Int7Linear(weight.repeat(WIDER, 1), None)
-    int8_pays = _pays(partial(Int8Backward(weight, None).backward, x), exact)
-    int7_pays = not int8_pays and has_onednn() and _pays(partial(wide.forward, x), WIDER * exact)
+    int8_pays = _pays(partial(Int8Backward(weight, None).backward, x), min(native, fp32))
     if native < CLEAR_GAIN * fp32:
-        return Products(FrozenLinear, int8_pays, int7_pays)
-    upcast = partial(UpcastLinear, product=product, min_rows=CONVERSION_ROWS / (native / fp32 - 1))
-    return Products(upcast, int8_pays, int7_pays)
+        return Products(FrozenLinear, int8_pays)
+    return Products(partial(UpcastLinear, product=product, min_rows=CONVERSION_ROWS / (native / fp32 - 1)), int8_pays)
+
+
+@cache
+def int7_pays(device: torch.device, dtype: torch.dtype) -> bool:
+    """For a processor without int8 instructions. The weight is as tall as a real one, to pay for rounding the input."""
+    if device.type != "cpu" or dtype == torch.float32 or not has_onednn():
+        return False
+    x, weight = (seeded_noise(torch.Size([rows, 1024]), "trial").to(dtype) for rows in (512, 4096))
+    exact, rounded = (make(weight, None) for make in (half_precision_products(dtype).linear, Int7Linear))
+    return _pays(partial(rounded.forward, x), _seconds(partial(exact.forward, x)))
 
 
 def _pays(rounded: Callable[[], object], exact_seconds: float) -> bool:
