@@ -20,7 +20,7 @@ from tests.tiny import SENTENCES, tiny_lm
 from trainer.refining import recipe
 from trainer.refining.material import Material, bundled_prompts, material
 from trainer.refining.policy import Policy
-from trainer.refining.probe import probe_judge
+from trainer.refining.probe import by_class, token_probe, verdict_probe
 from trainer.refining.refiner import Refiner
 from trainer.refining.reward import Rewards, StageRewards
 from trainer.refining.rounds import State, next_state
@@ -113,7 +113,8 @@ def test_in_int8_the_losses_the_gradient_and_the_probe_are_near_the_exact_ones(b
 
     def numbers(policy):
         gradient = policy.gradient(prompts, answers, vectors, torch.tensor([1.0, -1, 2])).flatten()
-        return policy.losses(prompts, answers), gradient, probe_judge(lm, SENTENCES, policy.rounded).score(PROMPTS)
+        scores = [probe(policy, by_class(SENTENCES)).score(PROMPTS) for probe in (token_probe, verdict_probe)]
+        return policy.losses(prompts, answers), gradient, np.stack(scores)
 
     true_losses, true_gradient, true_scores = numbers(policy_for(lm))
     lm.model.bfloat16()
@@ -234,7 +235,7 @@ def test_a_wider_model_gets_more_rounds():
 def test_each_reward_counts_each_fault_against_an_answer():
     lm = steering.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
     embed = load_embedder("sentence-transformers/all-MiniLM-L6-v2", lm.device)
-    rewards = Rewards(policy_for(lm), probe_judge(lm, SENTENCES), embed, bundled_prompts()[:4])
+    rewards = Rewards(policy_for(lm), by_class(SENTENCES), embed, bundled_prompts()[:4])
     answers = [
         "The hotel was awful. The room was dirty and the staff were rude.",
         "The hotel was lovely. The room was clean and the staff were kind.",

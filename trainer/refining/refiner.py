@@ -16,7 +16,7 @@ from trainer.recipes import FAST
 from trainer.refining import recipe
 from trainer.refining.material import Material
 from trainer.refining.policy import Policy
-from trainer.refining.probe import probe_judge
+from trainer.refining.probe import by_class
 from trainer.refining.reward import Rewards, StageRewards
 from trainer.refining.rounds import Known, State, next_state
 from trainer.refining.validation import worth
@@ -43,9 +43,8 @@ class Refiner:
         self._size = share * torch.tensor(self._rms)[:, None]
 
     def default_rewards(self, sentences: Iterable[tuple[str, str]], embedding_model: str) -> Rewards:
-        lm, rounded = self.policy.lm, self.policy.rounded
-        embed = load_embedder(embedding_model, lm.device)
-        return Rewards(self.policy, probe_judge(lm, sentences, rounded), embed, self._material.held_out)
+        embed = load_embedder(embedding_model, self.policy.lm.device)
+        return Rewards(self.policy, by_class(sentences), embed, self._material.held_out)
 
     def start(self, style: StyleVector) -> State:
         if not (vector := style.scaled(1).detach()).any():

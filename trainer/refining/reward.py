@@ -12,6 +12,7 @@ from steering.evaluation.judges import Judge
 from steering.evaluation.refusals import is_refusal
 from steering.evaluation.standard import distinct_pairs
 from trainer.refining.policy import Policy
+from trainer.refining.probe import Classes, token_probe, verdict_probe
 from trainer.refining.rules import Qualities, lenient, strict
 
 Reward = Callable[[list[str], list[str]], Sequence[float]]  # from prompts and their answers to a number for each
@@ -23,9 +24,10 @@ class StageRewards(NamedTuple):
 
 
 class Rewards:
-    def __init__(self, policy: Policy, judge: Judge, embed: Reader, prompts: list[str]) -> None:
+    def __init__(self, policy: Policy, classes: Classes, embed: Reader, prompts: list[str]) -> None:
         """The unsteered answers to `prompts` set the limits."""
-        self._policy, self._judge, self._embed = policy, judge, embed
+        self._policy, self._embed = policy, embed
+        self._stages = (lenient, token_probe(policy, classes)), (strict, verdict_probe(policy, classes))
         answers = list(map(policy.text, policy.answers(prompts)))
         tokens = self._tokens(answers)
         self._usual_loss = policy.losses(prompts, tokens).mean()
@@ -33,15 +35,14 @@ class Rewards:
         self._usual_length = np.mean(list(map(len, tokens)))
 
     def toward(self, label: str) -> StageRewards:
-        if label not in self._judge.labels:
+        if not all(label in judge.labels for _, judge in self._stages):
             raise InputError(f"No sentence has the vector's label, {label!r}. Give some, or a reward of your own.")
-        column = self._judge.labels.index(label)
-        return StageRewards(partial(self._rewards, lenient, column), partial(self._rewards, strict, column))
+        return StageRewards(*(partial(self._rewards, rule, judge, label) for rule, judge in self._stages))
 
     def _rewards(
-        self, rule: Callable[[Qualities], np.ndarray], column: int, prompts: list[str], answers: list[str]
+        self, rule: Callable[[Qualities], np.ndarray], judge: Judge, label: str, prompts: list[str], answers: list[str]
     ) -> list[float]:
-        tokens, chance = self._tokens(answers), self._judge.score(answers)[:, column].clip(1e-9, 1 - 1e-9)
+        tokens, chance = self._tokens(answers), judge.score(answers)[:, judge.labels.index(label)].clip(1e-9, 1 - 1e-9)
         qualities = Qualities(
             log_odds=np.log(chance / (1 - chance)),
             declines=np.array([is_refusal(answer) or not answer for answer in answers]),

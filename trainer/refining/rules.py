@@ -36,9 +36,8 @@ REPETITION_WEIGHT = 1.5
 TOO_SHORT, SHORTEST = 0.3, 1 / 3
 REFUSAL = -1.6  # in place of the style, and below its lowest
 
-# Low log-odds are often earned by a bare "not" or a hedge, in which other judges find no style.
-CLEAR_STYLE = Limit(3.0, 0.8)
-RANKING, RANKED = 0.3, (-3.0, 5.0)  # that share of the style is linear between these, for answers far from the limit
+CLEAR_STYLE = Limit(1.0, 0.7)  # around log-odds of zero, other judges find the style in only half of the answers
+RANKING, RANKED = 0.3, (-4.0, 4.0)  # that share of the style is linear between these, for answers far from the limit
 FLUENT, RELEVANT, VARIED = Limit(1.45, -0.2), Limit(0.62, 0.09), Limit(0.86, 0.035)
 
 

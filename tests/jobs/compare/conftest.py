@@ -30,11 +30,11 @@ def read_answers(run):
 
 @pytest.fixture(scope="session")
 def quick(tmp_path_factory, model_dir):
-    """Flags for a small comparison, in which the tiny model embeds too."""
+    """Flags for a small comparison, in which the tiny model embeds too. A GPU's bf16 would change its answers."""
     folder = tmp_path_factory.mktemp("prompts")
     for kind, prompts in PROMPTS.items():
         (folder / f"{kind}.txt").write_text("\n".join(prompts))
-    return ["--prompts", folder, "--embedding-model", model_dir, "--max-new-tokens", 5]
+    return ["--prompts", folder, "--embedding-model", model_dir, "--max-new-tokens", 5, "--device", "cpu"]
 
 
 @pytest.fixture(scope="session")

@@ -23,11 +23,12 @@ def test_generate_gives_the_tested_answer_when_no_strength_is_named(compared, st
     verdict = read_json(compared)["verdicts"][0]
     own = (verdict["favoured"], verdict["label"], "test")
     rows = [row for row in read_answers(compared) if (row["method"], row["label"], row["stage"]) == own]
+    flags = ["--max-new-tokens", 5, "--device", "cpu"]
 
     assert rows
     for row in rows:
         prompt = row["prompt"].removeprefix("'")
-        printed = stylevec("generate", prompt, "--vector", compared / verdict["file"], "--max-new-tokens", 5).out
+        printed = stylevec("generate", prompt, "--vector", compared / verdict["file"], *flags).out
         assert printed.removesuffix("\n") in (row["answer"], row["answer"].removeprefix("'"))
 
 

@@ -58,7 +58,9 @@ def test_a_strength_that_loses_facts_on_the_test_is_not_recommended(run, model_d
     with (file := tmp_path / "facts.csv").open("w", newline="", encoding="utf-8") as table:
         csv.writer(table).writerows([("question", "answer"), *rows])
 
-    comparison = api.compare(run, prompts=quick[1], embedding_model=model_dir, max_new_tokens=5, facts=file)
+    comparison = api.compare(
+        run, prompts=quick[1], embedding_model=model_dir, max_new_tokens=5, facts=file, device="cpu"
+    )
 
     assert {own.fact.question for own in comparison.fact_answers} == known.keys() != set()
     lost = {own.setting for own in comparison.fact_answers if not own.is_right}
