@@ -1,5 +1,6 @@
 """The packed path with every product in int8, for work that samples answers and so can bear small errors."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from steering.passes.packed.int8 import Int7Linear, Int8Backward, Int8Forward
 from steering.passes.packed.model import PackedModel
 from steering.passes.packed.stack import Stack
 from steering.passes.sparsity import EXACT
+
+log = logging.getLogger(__name__)
 
 MOST_ERROR = 0.25  # the mean, in nats, of a token's loss in plain text
 
@@ -44,7 +47,10 @@ def in_int8(lm: LanguageModel, layers: Sequence[int], exact: Passes) -> Rounded 
     else:
         rounded = Rounded(Stack(lm, Int7Linear, Int7Linear), lm)
     found, true = (_losses(lm, layers, passes) for passes in (rounded.passes(layers), exact))
-    return rounded if (found - true).abs().mean() <= MOST_ERROR else None
+    if not (found - true).abs().mean() <= MOST_ERROR:  # NaN fails too
+        return None
+    log.info("Products are rounded to int8, which is faster here.")
+    return rounded
 
 
 def _losses(lm: LanguageModel, layers: Sequence[int], passes: Passes) -> Tensor:

@@ -104,7 +104,8 @@ def test_the_lower_blocks_work_on_steered_answers_serves_their_losses_and_gradie
 
 
 @pytest.mark.parametrize("bits", [8, pytest.param(7, marks=needs_onednn)])
-def test_in_int8_the_losses_the_gradient_and_the_probe_are_near_the_exact_ones(bits, monkeypatch):
+def test_in_int8_the_losses_the_gradient_and_the_probe_are_near_the_exact_ones(bits, monkeypatch, caplog):
+    caplog.set_level("INFO", "steering")
     monkeypatch.setattr(tuning, "half_precision_products", lambda _: tuning.Products(int8_pays=bits == 8))
     monkeypatch.setattr(tuning, "int7_pays", lambda _, dtype: dtype == torch.bfloat16)
     lm = tiny_lm(initializer_range=0.05)
@@ -119,7 +120,7 @@ def test_in_int8_the_losses_the_gradient_and_the_probe_are_near_the_exact_ones(b
     true_losses, true_gradient, true_scores = numbers(policy_for(lm))
     lm.model.bfloat16()
     losses, gradient, scores = numbers(policy := policy_for(lm))
-    assert policy.rounded
+    assert policy.rounded and caplog.text.count("rounded to int8") == 1
     assert losses == pytest.approx(true_losses, rel=0.02) and scores == pytest.approx(true_scores, abs=0.05)
     assert torch.cosine_similarity(gradient, true_gradient, dim=0) > 0.98
 
