@@ -32,7 +32,8 @@ def test_the_verdicts_question_names_every_class_and_is_not_asked_before_it_is_n
     judge = verdict_probe(policy, {"sad": ["a"], "calm": ["b"], "{x}": ["c"] * probe.VERDICT_EXAMPLES + ["unused"]})
     assert not asked
     judge.score(["{last}"])
-    assert asked == [f'"{text}"\nIs this text calm, sad or {{x}}?' for text in ("a", "b", "c", "{last}")]
+    texts = ["a", "b", *["c"] * probe.VERDICT_EXAMPLES, "{last}"]
+    assert asked == [f'"{text}"\nIs this text calm, sad or {{x}}?' for text in texts]
 
 
 def test_one_class_is_refused():

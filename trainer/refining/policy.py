@@ -1,7 +1,7 @@
 """The model under a vector: its answers, and the gradient of their likelihood."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import cache
 
 import numpy as np
 import torch
@@ -35,7 +35,8 @@ class Policy:
         *,
         allow_int8: bool = True,
     ) -> None:
-        self.lm, self.layers, self._prompt_ids = lm, layers, lru_cache(None)(prompt_ids)
+        self.lm, self.layers, self.prompt_ids = lm, layers, prompt_ids
+        self._recurring_ids = cache(prompt_ids)
         self._passes, self._decoder = for_training(lm, layers, FAST.sparsity).passes, Decoder(lm)
         may_round = allow_int8 and isinstance(self._decoder.path, PackedDecoder)
         self.rounded = in_int8(lm, layers, self._passes) if may_round else None
@@ -66,7 +67,7 @@ class Policy:
         return answers.tokens
 
     def ids(self, asked: str | Fact) -> list[int]:
-        return self._prompt_ids(asked.question if isinstance(asked, Fact) else asked)
+        return self._recurring_ids(asked.question if isinstance(asked, Fact) else asked)
 
     def text(self, tokens: Sequence[int]) -> str:
         return decode(self.lm, tokens).strip()

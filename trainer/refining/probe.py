@@ -25,6 +25,7 @@ QUESTION, VERDICT = '"{text}"\nIs this text {others} or {last}?', "The text is"
 VERDICT_DEPTH, VERDICT_EXAMPLES = 0.6, 100  # a share of the blocks, and a count for each class
 
 Classes = Mapping[str, Sequence[str]]  # the sentences of each label
+Row = tuple[list[int], tuple[int, ...]]  # the tokens that a probe reads, and those that go before them
 
 
 def examples_of_a_class(classes: int) -> int:
@@ -44,11 +45,8 @@ def token_probe(policy: Policy, classes: Classes) -> Judge:
     """On the mean over a text's tokens, halfway up the model. Each word counts, so it sees a faint style."""
     lm, layer = policy.lm, policy.lm.depth // 2
     start_ids = tuple(start_context(lm, [layer]))
-
-    def row(text: str) -> Sentence:
-        return Sentence("", "", "", lm.encode([text or "."])[0][:MOST_TOKENS], start_ids)
-
-    return _fitted(_reader(policy, layer, "mean", row), classes, examples_of_a_class(len(classes)))
+    read = _reader(policy, layer, "mean", lambda tokens: (tokens, start_ids))
+    return _fitted(read, classes, examples_of_a_class(len(classes)))
 
 
 def verdict_probe(policy: Policy, classes: Classes) -> Judge:
@@ -59,15 +57,14 @@ def verdict_probe(policy: Policy, classes: Classes) -> Judge:
     lm, (*others, last) = policy.lm, sorted(classes)
     [verdict] = lm.encode([VERDICT])
 
-    def row(text: str) -> Sentence:
-        text = lm.tokenizer.decode(lm.encode([text or "."])[0][:MOST_TOKENS])
-        question = policy.ids(QUESTION.format(text=text, others=", ".join(others), last=last))
-        return Sentence("", "", "", verdict, tuple(question))
+    def row(tokens: list[int]) -> Row:
+        question = QUESTION.format(text=lm.tokenizer.decode(tokens), others=", ".join(others), last=last)
+        return verdict, tuple(policy.prompt_ids(question))
 
     return _fitted(_reader(policy, int(VERDICT_DEPTH * lm.depth), "last", row), classes, VERDICT_EXAMPLES)
 
 
-def _reader(policy: Policy, layer: int, pooling: str, row: Callable[[str], Sentence]) -> Reader:
+def _reader(policy: Policy, layer: int, pooling: str, row: Callable[[list[int]], Row]) -> Reader:
     lm, layers = policy.lm, [layer]
 
     @cache
@@ -75,7 +72,8 @@ def _reader(policy: Policy, layer: int, pooling: str, row: Callable[[str], Sente
         return Choice(policy.rounded.passes(layers), None) if policy.rounded else for_recording(lm, layers)
 
     def read(texts: Sequence[str]) -> np.ndarray:
-        stream = (row(text)._replace(id=str(place)) for place, text in enumerate(texts))
+        encoded = lm.encode([text or "." for text in texts])
+        stream = (Sentence(str(place), "", "", *row(tokens[:MOST_TOKENS])) for place, tokens in enumerate(encoded))
         batches = record_batches(lm, stream, layers, [lm.first_token()], pooling, path=path())
         found = {int(own.id): own.vector[0] for batch in batches for own in batch}
         return torch.stack([found[place] for place in range(len(texts))]).double().numpy()

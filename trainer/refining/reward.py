@@ -26,7 +26,7 @@ class StageRewards(NamedTuple):
 class Rewards:
     def __init__(self, policy: Policy, classes: Classes, embed: Reader, prompts: list[str]) -> None:
         """The unsteered answers to `prompts` set the limits."""
-        self._policy, self._embed = policy, embed
+        self._policy, self._classes, self._embed = policy, classes, embed
         self._stages = (lenient, token_probe(policy, classes)), (strict, verdict_probe(policy, classes))
         answers = list(map(policy.text, policy.answers(prompts)))
         tokens = self._tokens(answers)
@@ -35,7 +35,7 @@ class Rewards:
         self._usual_length = np.mean(list(map(len, tokens)))
 
     def toward(self, label: str) -> StageRewards:
-        if not all(label in judge.labels for _, judge in self._stages):
+        if label not in self._classes:
             raise InputError(f"No sentence has the vector's label, {label!r}. Give some, or a reward of your own.")
         return StageRewards(*(partial(self._rewards, rule, judge, label) for rule, judge in self._stages))
 

@@ -30,7 +30,7 @@ def read_answers(run):
 
 @pytest.fixture(scope="session")
 def quick(tmp_path_factory, model_dir):
-    """Flags for a small comparison, in which the tiny model embeds too. A GPU's bf16 would change its answers."""
+    """Flags for a small comparison, in which the tiny model embeds too. Its answers differ on a GPU."""
     folder = tmp_path_factory.mktemp("prompts")
     for kind, prompts in PROMPTS.items():
         (folder / f"{kind}.txt").write_text("\n".join(prompts))
