@@ -230,7 +230,7 @@ def test_only_the_lenient_rule_lets_style_make_up_for_a_fault():
 
 
 def test_a_wider_model_gets_more_rounds():
-    assert [recipe.rounds_for(width) for width in (128, 576, 960, 2048, 8192)] == [8, 8, 14, 32, 32]
+    assert [recipe.rounds_for(width) for width in (128, 576, 960, 2048, 8192)] == [8, 8, 20, 56, 56]
 
 
 def test_each_reward_counts_each_fault_against_an_answer():

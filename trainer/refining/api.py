@@ -47,7 +47,7 @@ def refine(
         prompts: Those to train on, of which some are held out. By default, the bundled ones.
         template: "alpaca", "none", or a file that holds {prompt}. By default, the model's chat template.
         system: A system prompt.
-        rounds: How many steps to take. Each samples 60 answers. By default 8 to 32, with the model's width.
+        rounds: How many steps to take. Each samples 60 answers. By default 8 to 56, with the model's width.
         seed: Decides the samples.
         embedding_model: With which the default reward tells whether an answer is on the subject.
     """

@@ -1,9 +1,9 @@
 """The numbers of refining. Sizes are shares of the residual's RMS, so they suit any model."""
 
-VERSION = 5  # goes up with any change to the numbers, so that no saved state mixes two rules
+VERSION = 6  # goes up with any change to the numbers, so that no saved state mixes two rules
 
-SEARCH_ROUNDS, MOST_ROUNDS = 8, 32  # the rounds after the search are for polishing
-SEARCH_WIDTH, WIDTH_A_ROUND = 576, 60  # up to that width the search is enough
+SEARCH_ROUNDS, MOST_ROUNDS = 8, 56  # the rounds after the search are for polishing
+SEARCH_WIDTH, WIDTH_A_ROUND = 576, 30  # up to that width the search is enough
 PROMPTS, SAMPLES, QUESTIONS = 10, 6, 10  # in a round; the samples are for each prompt
 ANSWER_TOKENS, TEMPERATURE, TOP_K = 24, 0.6, 20
 
