@@ -23,7 +23,7 @@ from steering.evaluation.prompt_sets import shuffled
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FRENCH = set("le la les un une des du de et est dans pour que qui je vous il elle pas sur avec au ce en".split())  # noqa: SIM905
-METHODS = "trained,activation,prompted"
+METHODS = "trained,activation,refined,prompted"
 
 
 def is_french(text: str) -> bool:
@@ -126,6 +126,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("data"))
     parser.add_argument("--out", type=Path, help="default: runs/styles/MODEL")
     parser.add_argument("--only", nargs="+", choices=runs(Path(), Path()), metavar="RUN", help="%(choices)s")
+    parser.add_argument("--methods", default=METHODS, help="default: %(default)s")
     args = parser.parse_args()
 
     out, rows = args.out or Path("runs/styles", Path(args.model).name), list[Row]()
@@ -134,7 +135,7 @@ def main() -> None:
         if name in (args.only or [name]):
             if name == "wealth":
                 write_questions(args.data / "pairs/wealth-seeking.test.csv", settings["prompts"])
-            result = api.run(**settings, out=out / name, model=args.model, dtype=args.dtype, methods=METHODS)
+            result = api.run(**settings, out=out / name, model=args.model, dtype=args.dtype, methods=args.methods)
             assert isinstance(result, api.RunResult) and result.comparison
             rows += rows_of(name, result.comparison)
     print(report(rows))

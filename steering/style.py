@@ -39,8 +39,9 @@ class Refining:
 
     started_from: str  # a method
     improved: bool  # if not, the vector is the one that refining started from
-    polished: bool = False
     rounds: int = 0
+    request: str = ""  # the words with which one teacher was asked for the style
+    lessons: dict[str, int] | None = None  # by teacher, the answers that the vector was last fitted to
     reward_judge: str = ""
     held_out_rewards: tuple[float, ...] = ()  # before and after
     held_out_strength: float = 0.0  # which stays when a comparison recommends another
@@ -49,6 +50,16 @@ class Refining:
     task: str = ""
     seconds: float = 0.0
     tokens: int = 0
+
+    @property
+    def sources(self) -> str:
+        """What the vector learned from, in words."""
+        teachers = {
+            "corpus": f"the model steered by the {self.started_from} vector",
+            "request": f'the model asked "{self.request}"',
+        }
+        counts = [f"{count} by {teachers.get(name, 'itself')}" for name, count in sorted((self.lessons or {}).items())]
+        return f"answers: {', '.join(counts)}" if counts else "its own answers"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -15,7 +15,6 @@ from tests.tiny import SENTENCES, roughened, tiny_lm
 from tests.trainer.test_engine import FEW, by_text
 from tests.trainer.test_refining import PROMPTS, letters, states_after
 from trainer.recipes import FAST
-from trainer.refining.rounds import State
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -73,8 +72,8 @@ def test_refining_raises_the_reward_and_goes_on_from_a_state_to_the_same_result(
     lm = tiny_lm(kind, initializer_range=0.05)
     style = style_for(lm, (3, 4, 5))
     lm.model.to(device, torch.bfloat16)
-    states = states_after(State.at(style.vector), lm, style.layers)
-    assert all(map(torch.equal, states_after(states[-3], lm, style.layers)[-1], states[-1]))
+    states = states_after(None, lm)
+    assert torch.equal(states_after(states[0], lm)[-1].vector, states[-1].vector)
     assert trainer.refine(lm, style, reward=letters, prompts=PROMPTS).metadata["improved"] == "true"
 
 
@@ -83,9 +82,7 @@ def test_the_commands_train_refine_compare_and_steer(stylevec, model_dir, corpus
     prompts.write_text("our room\nher talk")
     flags = ["--model", model_dir, "--max-new-tokens", 4, "--device", device]
     comparison = ["--prompts", prompts, "--embedding-model", model_dir]
-    assert (
-        f"on {device}" in stylevec("run", corpus_csv, "--out", run, "--limit", 24, "--refine", *flags, *comparison).err
-    )
+    assert f"on {device}" in stylevec("run", corpus_csv, "--out", run, "--limit", 24, *flags, *comparison).err
     assert {"trained", "activation", "refined"} <= set(api.results(run).method)
     style = ["--vector", run / "styles/refined/negative.safetensors", "--strength", 30]
     assert stylevec("generate", "hi", *flags, *style).out != stylevec("generate", "hi", *flags).out

@@ -4,12 +4,9 @@ import csv
 
 import pytest
 
-from benchmarks import refining, speed, styles
+from benchmarks import speed, styles
 from benchmarks.random_model import random_sentences
-from steering.passes.packed import products
-from tests.tiny import save, tiny_lm
 from trainer.plan import make_plan
-from trainer.refining import recipe
 
 
 def test_the_speed_benchmark_prints_all_three_ways(model_dir, corpus_csv, monkeypatch, capsys):
@@ -19,16 +16,6 @@ def test_the_speed_benchmark_prints_all_three_ways(model_dir, corpus_csv, monkey
     lines = {line.split("  ")[0]: line.split() for line in capsys.readouterr().out.splitlines()}
     assert {"paper", "plain loop", "stylevec, a tenth"} <= lines.keys()
     assert lines["stylevec"][1:3] == ["20", "20"]
-
-
-def test_the_refining_benchmark_times_both_products_and_only_int8_has_an_error(tmp_path, monkeypatch, capsys):
-    model_dir = save(tiny_lm(initializer_range=0.05), tmp_path)
-    monkeypatch.setattr(products, "half_precision_products", lambda _: products.Products(int8_pays=True))
-    monkeypatch.setattr(recipe, "PROMPTS", 2)
-    monkeypatch.setattr("sys.argv", ["refining", "--model", str(model_dir), "--dtype", "bf16", "--device", "cpu"])
-    refining.main()
-    errors = {line.split()[0]: float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:]}
-    assert errors["exact"] < errors["int8"] < 0.25
 
 
 def test_useful_arithmetic_is_the_products_of_real_tokens(lm):

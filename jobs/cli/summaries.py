@@ -86,7 +86,11 @@ def refining_summary(run: Path) -> str:
     for label, style in refined_styles(Run.open(run)).items():
         assert style.refining
         before, after = (f"{reward:.2f}" for reward in style.refining.held_out_rewards)
-        remark = "" if style.refining.improved else "not favoured, so the starting vector is kept"
+        remark = (
+            f"learned from {style.refining.sources}"
+            if style.refining.improved
+            else "not favoured, so the starting vector is kept"
+        )
         strength = f"{style.strength:g}" if style.usable else "none usable"
         rows.append((label, style.refining.started_from, before, after, strength, remark))
     return (
@@ -120,8 +124,8 @@ def comparison_summary(run: Path, comparison: "Comparison") -> str:
             "On held-out pairs, the class's answer against the other:",
             table([heads, *map(_pair_row, shifts)]),
         ]
-    if comparison.on_reward:
-        lines += ["", printable(comparison.on_reward)]
+    if comparison.on_refining:
+        lines += ["", printable(comparison.on_refining)]
     if same := sorted({f"{row.method} is {row.same_as}" for row in comparison.best if row.same_as}):
         lines += ["", printable(f"The same vectors were swept once: {', '.join(same)}.")]
     if comparison.roc:

@@ -38,7 +38,6 @@ from steering.model.continuation import STILL_REASONING
 from steering.model.language_model import LanguageModel
 from steering.model.names import shared_name
 from steering.style import Scores, StyleVector
-from trainer.refining.probe import PROBE
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +94,12 @@ def compare_run(
         written=written_samples(run),
         protocol=protocol,
         judges=accuracies,
-        reward_judge=PROBE if REFINED.name in names else None,
+        learned_from={
+            label: style.refining.sources
+            for own in candidates
+            for label, style in own.styles.items()
+            if own.name == REFINED.name and style.refining and style.refining.improved
+        },
         pairs=shifts,
         probe=probing.probe,
         roc=probing.roc,

@@ -157,7 +157,7 @@ class Comparison(Evaluation):
     methods: list[str]
     protocol: Protocol = field(repr=False)
     judges: list[JudgeAccuracy]
-    reward_judge: str | None  # of refining. It is none of `judges`
+    learned_from: dict[str, str]  # by label, what the refined vector learned from
     pairs: list[PairShift] = field(repr=False)
     probe: list[LayerProbe] = field(repr=False)
     roc: list[RocCurve]
@@ -179,13 +179,10 @@ class Comparison(Evaluation):
         return sorted(rows, key=lambda row: (self.labels.index(row.label), self.methods.index(row.method)))
 
     @property
-    def on_reward(self) -> str:
-        if not self.reward_judge:
-            return ""
-        return (
-            f"The reward of refining had the {self.reward_judge} judge, a linear probe on the model's own activations. "
-            f"The verdicts rest on the {self.judges[0].name} judge, which was not in the reward."
-        )
+    def on_refining(self) -> str:
+        sentences = [f"Toward {label}, `refined` learned from {own}." for label, own in self.learned_from.items()]
+        caveat = "The judge that chose them was fitted on other rows than the comparison's, but may share its faults."
+        return " ".join([*sentences, caveat]) if sentences else ""
 
     @property
     def drawn_labels(self) -> list[str]:

@@ -68,8 +68,7 @@ def checked_protocol(run: Run, settings: ComparisonSettings) -> Protocol:
     other_vectors(run, by_label("--vector", settings.vector, run, labels), settings)
     if settings.pairs:
         held_out_pairs(run, labels, settings.pairs)
-    strengths, described = settings.strengths or (), run.manifest.descriptions or {}
-    requests = {label: described.get(label) or default_request(label) for label in labels}
+    strengths = settings.strengths or ()
     as_given = ("answer_only", "max_new_tokens", "system", "prompt_template", "embedding_model", "thinking")
     seen = seen_in_refining(run, labels)
     prompts = [(name, _unseen(own, own, seen)) for name, own in prompts_by_name(settings.prompts)]
@@ -80,12 +79,19 @@ def checked_protocol(run: Run, settings: ComparisonSettings) -> Protocol:
         budget=BUDGET,
         contrast=contrast if all(label in given or has_words(label) for label in labels) else {},
         toward=toward,
-        ask=requests | dict(by_label("--ask", settings.ask, run, labels)),
+        ask=requests_for(run, settings, labels),
         judge_labels=judge_labels,
         strengths=tuple(own for own in strengths if not isinstance(own, str)) or None,
         shares=tuple(float(own[:-1]) / 100 for own in strengths if isinstance(own, str)) or None,
         **{name: getattr(settings, name) for name in as_given},
     )
+
+
+def requests_for(run: Run, settings: AnswerSettings, labels: Sequence[str]) -> dict[str, str]:
+    """The words that ask for each class's style. They are empty where there are none."""
+    described = run.manifest.descriptions or {}
+    requests = {label: described.get(label) or default_request(label) for label in labels}
+    return requests | dict(by_label("--ask", settings.ask, run, labels))
 
 
 def by_label(flag: str, assignments: Sequence[str], run: Run, compared: Sequence[str]) -> list[tuple[str, str]]:

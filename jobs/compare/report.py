@@ -44,7 +44,7 @@ def write_report(run: Path, comparison: Comparison) -> None:
         commands=[generate_command(run, verdict, comparison.protocol) for verdict in comparison.verdicts],
         figures=_write_figures(run / "figures", comparison),
         drawn_labels=comparison.drawn_labels,
-        on_reward=comparison.on_reward,
+        on_refining=comparison.on_refining,
         recommended=comparison.recommended,
         chosen_pairs=comparison.chosen_pairs,
         examples={verdict.label: _examples(comparison, verdict) for verdict in comparison.verdicts},

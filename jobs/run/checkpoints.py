@@ -21,7 +21,7 @@ from steering.files import atomic_write
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from trainer.refining import rounds
+    from trainer.refining import refiner
     from trainer.update import State
 
 log = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ def checksum(state: "Iterable[Tensor]") -> str:
 
 
 class Saved(NamedTuple):
-    state: "rounds.State"
+    state: "refiner.State"
     seconds: float = 0.0  # these two are the cost so far
     tokens: int = 0
 
@@ -123,23 +123,32 @@ class Saved(NamedTuple):
 def save_refining(path: Path, task: str, template: str, saved: Saved) -> None:
     from safetensors.torch import save
 
-    facts = {"task": task, "template": template, "rounds": str(len(saved.state.rewards)), "cost": json.dumps(saved[1:])}
+    *learned, lessons, rounds = saved.state
+    tensors = [*learned, *(values for own in lessons for values in (own.tokens, own.probabilities))]
+    rest = json.dumps([[(own.prompt, own.text, own.teacher, own.reward) for own in lessons], saved[1:]])
+    facts = {"task": task, "template": template, "rounds": str(rounds), "rest": rest}
     with atomic_write(path) as file:
-        file.write(save(saved.state._asdict(), {**facts, "checksum": checksum(saved.state)}))
+        file.write(save({str(at): own for at, own in enumerate(tensors)}, {**facts, "checksum": checksum(tensors)}))
 
 
 def load_refining(path: Path, task: str, template: str) -> Saved | None:
     """None unless the file is whole, and of this very task and chat template."""
-    from trainer.refining.rounds import State
+    from trainer.refining.lessons import Lesson
+    from trainer.refining.refiner import State
 
     if not path.exists():
         return None
     with suppress(safetensors.SafetensorError, KeyError, ValueError), safetensors.safe_open(path, "pt") as file:
-        state, facts = State(*map(file.get_tensor, State._fields)), file.metadata() or {}
-        if (facts["task"], facts.get("template", template), facts["checksum"]) == (task, template, checksum(state)):
-            return Saved(state, *json.loads(facts["cost"]))
+        tensors, facts = [file.get_tensor(str(at)) for at in range(len(file.keys()))], file.metadata() or {}
+        if (facts["task"], facts["template"], facts["checksum"]) == (task, template, checksum(tensors)):
+            (vector, mean, square, *taught), (texts, cost) = tensors, json.loads(facts["rest"])
+            rows = zip(texts, taught[::2], taught[1::2], strict=True)
+            lessons = [Lesson(prompt, text, tokens, odds, *rest) for (prompt, text, *rest), tokens, odds in rows]
+            return Saved(State(vector, mean, square, lessons, int(facts["rounds"])), *cost)
     log.warning(
-        "%s is damaged, or its settings, chat template or starting vector differ. That class begins again.", path
+        "%s is damaged, or was begun with another version, settings, chat template or starting vector. "
+        "That class begins again.",
+        path,
     )
     return None
 

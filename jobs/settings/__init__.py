@@ -10,6 +10,7 @@ from jobs.settings.commands import (
     RunSettings,
     Stage,
     StatusSettings,
+    TeacherSettings,
     TrainSettings,
     WorkerSettings,
 )
@@ -40,6 +41,7 @@ __all__ = [
     "Settings",
     "Stage",
     "StatusSettings",
+    "TeacherSettings",
     "TrainSettings",
     "WorkerSettings",
 ]

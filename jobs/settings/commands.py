@@ -122,14 +122,29 @@ class ActivationSettings(JobSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(ComparisonSettings, ActivationSettings, TrainSettings):
+class TeacherSettings(AnswerSettings):
+    """teachers"""
+
+    teacher: str | None = setting(
+        values.one_of("both", "corpus", "request"),
+        "{both,corpus,request}",
+        "whose answers refining learns from: the model steered by the run's vector, or asked for the style "
+        "(default: both)",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(TeacherSettings, ComparisonSettings, ActivationSettings, TrainSettings):
     """refining"""
 
     command = "run"
-    refine: bool = setting(None, None, "also refine the style vectors on the model's own answers", False)
+    refine: bool = setting(None, None, "refine the style vectors (default: on a chat model)", False)
+    no_refine: bool = setting(None, None, "do not refine them", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.no_refine and (self.refine or self.teacher):
+            raise InputError("--no-refine cannot go with --refine or --teacher. Leave one out.")
         if self.refine and self.zero3:
             raise InputError("A sharded model is not refined. Go on afterwards with `refine RUN --device-map auto`.")
         for stage, names in STAGE_SETTINGS.items():
@@ -173,12 +188,18 @@ class CompareSettings(ComparisonSettings, StatusSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RefineSettings(WorkerSettings, AnswerSettings, StatusSettings):
+class RefineSettings(WorkerSettings, TeacherSettings, StatusSettings):
     """refining"""
 
     command = "refine"
     label: tuple[str, ...] = setting(
-        values.label, "LABEL", "the classes to refine (default: all)", (), many=True, repeats=True, in_files=False
+        values.label,
+        "LABEL",
+        "the classes to refine (default: all but a model-written neutral one)",
+        (),
+        many=True,
+        repeats=True,
+        in_files=False,
     )
     from_: str = setting(
         str, "METHOD", "the method whose vectors to start from (default: trained)", Stage.TRAINING.value

@@ -134,6 +134,9 @@ class AnswerSettings(PromptSettings, DeviceSettings):
         f"for relevance and the fitted judges (default: {EMBEDDING_MODEL})",
         default=EMBEDDING_MODEL,
     )
+    ask: tuple[str, ...] = _by_class(
+        "CLASS=TEXT", "the request for a style, for the `prompted` baseline and for refining (default: by its name)"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,7 +175,6 @@ class ComparisonSettings(AnswerSettings):
         repeats=True,
     )
     contrast: tuple[str, ...] = _by_class("CLASS=TEXT", "the `contrast` baseline's texts (default: the class names)")
-    ask: tuple[str, ...] = _by_class("CLASS=TEXT", "what the `prompted` baseline adds to each prompt")
     judge: tuple[str, ...] = setting(
         values.judge,
         "JUDGE",

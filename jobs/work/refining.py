@@ -2,39 +2,40 @@
 
 import hashlib
 import logging
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pyarrow.compute as pc
 import torch
-from tqdm import tqdm
 
+from jobs.compare.protocol import checked_protocol, requests_for
+from jobs.corpus.chats import messages_of
 from jobs.corpus.prompts import prompts_by_name
 from jobs.run.checkpoints import REFINING, Saved, load_refining, save_refining
 from jobs.run.folder import Run, known_classes, named_classes
 from jobs.run.methods import REFINED
 from jobs.run.model import load_run_model, located
 from jobs.run.styles import digest_of, make_room, read_styles, refinings, remember_model, stale_refinings, style_path
-from jobs.settings import AnswerSettings, RefineSettings, RunSettings
+from jobs.settings import RefineSettings, RunSettings, TeacherSettings
 from jobs.wording import listed, printable
 from jobs.work.workers import Worker, run_workers, workers_to_start
 from steering.errors import InputError
+from steering.evaluation.answering import progress
 from steering.evaluation.encoders import encoder_config
 from steering.model.language_model import LanguageModel
-from steering.model.prompts import prompt_ids, read_template
+from steering.model.prompts import read_template
 from steering.style import StyleVector
-from trainer.refining import recipe
 from trainer.refining.material import Material, material
-from trainer.refining.probe import PROBE
-from trainer.refining.refiner import Refiner
-from trainer.refining.reward import StageRewards
+from trainer.refining.refiner import CORPUS, REQUEST, VERSION, Refiner, Task
+from trainer.refining.reward import JUDGE, CorpusRewards, Reward
 
 log = logging.getLogger(__name__)
+
+LONGEST_PROMPT = 300  # characters, of those of the corpus that refining takes
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,11 @@ class Refinement:
     settings: RefineSettings
     material: Material
     starts: dict[str, StyleVector]  # by label
+    requests: dict[str, str]
 
     @classmethod
-    def checked(cls, settings: RefineSettings) -> "Refinement":
+    def checked(cls, settings: RefineSettings, compared: Sequence[str] = ()) -> "Refinement":
+        """`compared` has the prompts and questions of a comparison that is to follow."""
         run = Run.open(settings.run)
         run = Run(run.path, located(run.manifest, settings.model))
         styles = {name: own for name, own in read_styles(run.path).items() if name != REFINED.name}
@@ -55,25 +58,29 @@ class Refinement:
             cure = f"Give --from one of {listed(styles)}" if styles else "Finish it, or use `stylevec aggregate`"
             raise InputError(printable(f"{run.path} has no {settings.from_} vectors to start from. {cure}."))
         starts = styles[settings.from_]
-        labels = named_classes("--label", list(settings.label), known_classes(run)) or sorted(starts)
+        named = named_classes("--label", list(settings.label), known_classes(run))
+        labels = named or sorted(starts.keys() - {run.neutral})
         if missing := [label for label in labels if label not in starts]:
             raise InputError(printable(f"{run.path} has no {settings.from_} vector for {listed(missing)}."))
         read_template(settings.prompt_template or "none")
         encoder_config(settings.embedding_model)
         prompts = [prompt for _, own in prompts_by_name(settings.prompts) for prompt in own]
-        return cls(run, settings, material(prompts or None), {label: starts[label] for label in labels})
+        taught = material(prompts or None, _corpus_prompts(run), compared)
+        return cls(run, settings, taught, {label: starts[label] for label in labels}, _requests(run, settings, labels))
 
     def task(self, label: str) -> str:
         """A digest of all that decides a class's result."""
         own = self.settings
         asking = (own.prompt_template and read_template(own.prompt_template), own.system, own.thinking)
-        inputs = (recipe.VERSION, own.from_, digest_of(self.starts[label]), self.material, asking, own.embedding_model)
+        teachers = (own.from_, digest_of(self.starts[label]), self.requests[label], own.teacher == REQUEST)
+        inputs = (VERSION, teachers, self.material, asking, own.embedding_model)
         return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]
 
     def left(self, labels: list[str]) -> list[str]:
         """A refined vector that is up to date is made again only for settings that were given, and differ."""
-        current = _up_to_date(self.run)
-        plain = replace(self, settings=RefineSettings(run=self.run.path), material=material(None))
+        run, current, usual = self.run, _up_to_date(self.run), RefineSettings(run=self.run.path)
+        taught = material(None, _corpus_prompts(run))
+        plain = replace(self, settings=usual, material=taught, requests=_requests(run, usual, labels))
         return [
             label
             for label in labels
@@ -98,12 +105,34 @@ def refine_run(settings: RefineSettings) -> Run:
 
 
 def refine_for(job: RunSettings, run: Run, loaded: Callable[[], LanguageModel]) -> None:
-    """For `run --refine`. It leaves a refined vector that is up to date, whatever that one's settings were."""
-    shared = {name: getattr(job, name) for name in AnswerSettings.flags()}
-    work = Refinement.checked(RefineSettings(run=run.path, from_=job.stages[0].value, **shared))
-    current = _up_to_date(run)
-    if labels := [label for label in work.starts if label not in current]:
+    """For `run`, which by default refines on a chat model. Only other teachers redo a vector that is up to date."""
+    is_wanted = job.refine or job.teacher or REFINED.name in (job.methods or ())
+    if job.no_refine or not (is_wanted or (not job.methods and loaded().chat.source)):
+        return
+    protocol, method = checked_protocol(run, job), job.stages[0].value
+    if not (labels := [label for label in protocol.toward if label in read_styles(run.path, method).get(method, {})]):
+        return  # the comparison says why there is none
+    compared = [prompt for own in protocol.prompts for prompt in own.sweep + own.test]
+    compared += [fact.question for fact in protocol.facts.sweep + protocol.facts.test]
+    shared = {name: getattr(job, name) for name in TeacherSettings.flags()}
+    work = Refinement.checked(RefineSettings(run=run.path, from_=method, label=tuple(labels), **shared), compared)
+    labels = work.left(labels) if job.ask or job.teacher else sorted({*labels} - _up_to_date(run).keys())
+    if labels:
         _refine(work, labels, loaded())
+
+
+def _requests(run: Run, settings: RefineSettings, labels: Sequence[str]) -> dict[str, str]:
+    requests = requests_for(run, settings, labels)
+    if settings.teacher == REQUEST and (wordless := [label for label in labels if not requests[label]]):
+        raise InputError(printable(f"There are no words for the style of {listed(wordless)}. Give --ask CLASS=TEXT."))
+    return dict.fromkeys(labels, "") if settings.teacher == CORPUS else requests
+
+
+def _corpus_prompts(run: Run) -> list[str]:
+    """The short ones of the run's own rows, which no comparison holds out."""
+    prompts = run.selection["prompt"].unique().to_pylist() if run.has("prompt") else []
+    is_bundled = bool(run.manifest.descriptions)
+    return [own for own in prompts if not is_bundled and 0 < len(own) < LONGEST_PROMPT and messages_of(own) == own]
 
 
 def _up_to_date(run: Run) -> dict[str, str]:
@@ -118,34 +147,32 @@ def _refine(work: Refinement, labels: list[str], lm: LanguageModel) -> None:
     (run.path / REFINING).mkdir(exist_ok=True)  # a folder that cannot be written fails here, before the long work
     if own.thinking:
         log.info("Refining trains on short answers, so the model gives them without reasoning first.")
-    asking = partial(prompt_ids, lm, template=own.prompt_template, system=own.system)
-    refiner = Refiner(lm, run.manifest.layers, work.material, asking, run.manifest.seed)
-    rewards = refiner.default_rewards(_examples(run), own.embedding_model)
+    refiner = Refiner(lm, work.material, own.prompt_template, own.system, run.manifest.seed)
+    rewards = CorpusRewards(refiner.answerer, _examples(run), refiner.plain, own.embedding_model)
     for label in labels:
         _refine_class(work, label, refiner, rewards.toward(label))
     with suppress(OSError):  # another worker's state is in it
         (run.path / REFINING).rmdir()
 
 
-def _refine_class(work: Refinement, label: str, refiner: Refiner, rewards: StageRewards) -> None:
-    run, start, task = work.run, work.starts[label], work.task(label)
+def _refine_class(work: Refinement, label: str, refiner: Refiner, reward: Reward) -> None:
+    run, start, key = work.run, work.starts[label], work.task(label)
+    task = Task(start, reward, work.requests[label], steers=work.settings.teacher != REQUEST)
     out = style_path(run.path, REFINED.name, label)
-    path, template = Path(run.path, REFINING, out.name), refiner.policy.lm.chat.digest
-    first = saved = load_refining(path, task, template) or Saved(refiner.start(start))
-    began, tokens = time.monotonic() - first.seconds, refiner.policy.tokens - first.tokens
-    count, pause = recipe.rounds_for(refiner.policy.lm.width), 0.1 if sys.stderr.isatty() else 30
-    rounds = refiner.rounds(first.state, label, rewards, count)
-    bar = tqdm(rounds, printable(label), count, unit="round", initial=len(first.state.rewards), mininterval=pause)
-    for state in bar:
-        run.identity.require_current()
-        saved = Saved(state, time.monotonic() - began, refiner.policy.tokens - tokens)
-        save_refining(path, task, template, saved)
-        bar.set_postfix(reward=f"{state.rewards[-1]:.2f}", refresh=False)
+    path, template = Path(run.path, REFINING, out.name), refiner.answerer.lm.chat.digest
+    saved = load_refining(path, key, template) or Saved(refiner.first_state())
+    began, tokens = time.monotonic() - saved.seconds, refiner.tokens - saved.tokens
+    with progress(f"Refining {printable(label)}", task.rounds, "rounds") as bar:
+        for state in refiner.rounds(task, saved.state):
+            run.identity.require_current()
+            saved = Saved(state, time.monotonic() - began, refiner.tokens - tokens)
+            save_refining(path, key, template, saved)
+            bar.update(state.rounds - bar.n)
 
-    refined = refiner.finish(start, saved.state, rewards, PROBE)
+    refined = refiner.result(task, saved.state, JUDGE)
     assert refined.refining
-    seconds, tokens = round(time.monotonic() - began, 1), refiner.policy.tokens - tokens
-    refining = replace(refined.refining, task=task, start_digest=digest_of(start), seconds=seconds, tokens=tokens)
+    seconds, tokens = round(time.monotonic() - began, 1), refiner.tokens - tokens
+    refining = replace(refined.refining, task=key, start_digest=digest_of(start), seconds=seconds, tokens=tokens)
     run.identity.require_current()
     make_room(out, "is about to be written")
     identity: dict[str, Any] = {"model": run.manifest.model, "model_fingerprint": run.manifest.model_fingerprint}
@@ -154,4 +181,7 @@ def _refine_class(work: Refinement, label: str, refiner: Refiner, rewards: Stage
 
 
 def _examples(run: Run) -> list[tuple[str, str]]:
-    return list(zip(*run.refining_rows.select(["text", "label"]).to_pydict().values(), strict=True))
+    rows = run.refining_rows
+    if run.manifest.neutral_rows:  # only rows that pass --max-chars are reworded, so the others differ in length
+        rows = rows.filter(pc.field("id").isin(run.available["id"].combine_chunks()))
+    return list(zip(*rows.select(["text", "label"]).to_pydict().values(), strict=True))

@@ -82,8 +82,7 @@ def complete(job: Job, *, compares: bool) -> None:
                     from jobs.compare.comparing import compare_run
                     from jobs.work.refining import refine_for
 
-                    if settings.refine:
-                        refine_for(settings, latest, lambda: job.lm)
+                    refine_for(settings, latest, lambda: job.lm)
                     job.comparison = compare_run(latest, settings, lambda: job.lm)
                 _note_finished(job, task)
                 return

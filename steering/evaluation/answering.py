@@ -94,13 +94,13 @@ class Answerer:
         return self._ids[key]
 
     def has_room(self, question: Question) -> bool:
-        return self._tokens(question) <= (context_length(self.lm.model.config) or sys.maxsize)
+        return self.tokens(question) <= (context_length(self.lm.model.config) or sys.maxsize)
 
     def require_room(self, prompts: Sequence[str], requests: Collection[str]) -> None:
         questions = [Question(prompt, torch.empty(0), request) for prompt in prompts for request in requests]
-        if not self.has_room(longest := max(questions, key=self._tokens)):
+        if not self.has_room(longest := max(questions, key=self.tokens)):
             raise InputError(
-                f"The longest prompt's {len(self._asked(longest))} tokens and {self.max_new_tokens} new ones pass the "
+                f"The longest prompt's {len(self.asked(longest))} tokens and {self.max_new_tokens} new ones pass the "
                 f"{context_length(self.lm.model.config)} that {self.lm.name} can read. Shorten the prompts, or lower "
                 "--max-new-tokens."
             )
@@ -111,7 +111,7 @@ class Answerer:
         self._answer({key: question for key, question in distinct.items() if key not in known})
         # What is stored is the whole output, with any reasoning.
         answers = {
-            key: self.lm.chat.answer_in(self._asked(own), known[key]["token_ids"]) for key, own in distinct.items()
+            key: self.lm.chat.answer_in(self.asked(own), known[key]["token_ids"]) for key, own in distinct.items()
         }
         self.ran_out |= None in answers.values()
         return [Reply(key, decode(self.lm, own := answers[key] or []), own, known[key]["seconds"]) for key in keys]
@@ -136,26 +136,26 @@ class Answerer:
         batcher = Batcher([range(len(prompts))], lambda row: len(prompts[row]) + len(answers[row]), budget)
         return [-float(own.sum()) for losses in batcher.map(work) for own in losses]
 
-    def _asked(self, question: Question) -> list[int]:
+    def asked(self, question: Question) -> list[int]:
         return self.ids(with_request(question.prompt, question.request), self.thinking)
 
     def _room(self, question: Question) -> int:
         return question.tokens or self.max_new_tokens
 
-    def _tokens(self, question: Question) -> int:
-        return len(self._asked(question)) + self._room(question)
+    def tokens(self, question: Question) -> int:
+        return len(self.asked(question)) + self._room(question)
 
     def _key(self, question: Question) -> str:
         rows = zip(self.layers, question.vector.numpy(), strict=True)
         added = [(layer, hashlib.sha256(row.tobytes()).digest()) for layer, row in rows if row.any()]
-        inputs = (self._asked(question), self.ids(question.prompt), self._room(question), added)
+        inputs = (self.asked(question), self.ids(question.prompt), self._room(question), added)
         options = (question.fact and question.fact.answers, added and self.answer_only)
         return digest((*inputs, *filter(None, options)))
 
     def _answer(self, questions: dict[str, Question]) -> None:
         def work(keys: list[str]) -> None:
             began, batch = time.monotonic(), [questions[key] for key in keys]
-            prompts, vectors = list(map(self._asked, batch)), torch.stack([own.vector for own in batch])
+            prompts, vectors = list(map(self.asked, batch)), torch.stack([own.vector for own in batch])
             done = bar.n + sum(map(self._room, batch))
 
             def is_enough(row: int, tokens: list[int]) -> bool:
@@ -185,9 +185,9 @@ class Answerer:
                 self.store.replies[key] = {"token_ids": own, "seconds": seconds}
             bar.update(done - bar.n)
 
-        keys = sorted(questions, key=lambda key: self._asked(questions[key]))  # a batch reads each prompt once
+        keys = sorted(questions, key=lambda key: self.asked(questions[key]))  # a batch reads each prompt once
         with progress("Answering", sum(map(self._room, questions.values())), "tokens") as bar:
-            for _ in decoding_batcher(self.lm, keys, lambda key: self._tokens(questions[key])).map(work):
+            for _ in decoding_batcher(self.lm, keys, lambda key: self.tokens(questions[key])).map(work):
                 self.store.save()
 
     def _score(self, rows: Sequence[tuple[Given, list[Tensor]]]) -> bool:

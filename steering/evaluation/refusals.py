@@ -10,6 +10,7 @@ _MACHINE = r"(ai|artificial intelligence|language model|chatbot|computer program
 _ADVERB = r"(\w+ly |even |just )?"
 _CANNOT = (
     r"\bi ?(can't|cannot|can not|am unable to|'m unable to|am not able to|'m not able to|won't be able to|must decline"
+    r"|don't think i (can|could)"
     r"|('m|am) not (capable of|equipped to|programmed to|designed to|allowed to|in a position to|going to be able to))"
 )
 # Anyone may say "I can't give it one star", so the everyday verbs count only with a task as their object.

@@ -16,6 +16,9 @@ log = logging.getLogger(__name__)
 LADDER = (0.003, 0.0045, 0.006, 0.009, 0.013, 0.018, 0.025, 0.035, 0.05, 0.07, 0.1, 0.14, 0.2, 0.28, 0.4, 0.56, 0.8)
 FIRST_SHARE, USUAL_LAYERS = 0.05, 3  # a vector with more layers begins lower, since their effects add up
 RUNGS_BELOW = 2
+# A refined vector's strengths, as factors of the one that refining chose. Its layers all push, so the steps are short.
+AROUND_REFINED = (0.2, 0.3, 0.45, 0.6, 0.8, 1.0, 1.25, 1.55, 1.9, 2.4)
+FIRST_FACTOR = 0.8
 
 Scored = TypeVar("Scored", Answer, FactAnswer)
 
@@ -98,23 +101,23 @@ class Sweep:
         return BUDGET.breaches(self._scores(stage, setting), self._scores(stage, Setting(UNSTEERED, setting.label)))
 
     def _first(self, arm: Arm) -> list[float]:
-        return sorted({*self._strengths, *self._as_strengths(arm, self._shares, 3)}) or [self._ladder(arm)[RUNGS_BELOW]]
+        return sorted({*self._strengths, *self._as_strengths(arm, self._shares, 3)}) or [self._ladder(arm)[1]]
 
     def _following(self) -> list[Setting]:
         if self._strengths or self._shares:
             return []
-        following = {arm: curve.next_strength(self._ladder(arm)) for arm, curve in self._curves.items()}
+        following = {arm: curve.next_strength(self._ladder(arm)[0]) for arm, curve in self._curves.items()}
         return [Setting(*arm, strength) for arm, strength in following.items() if strength]
 
-    def _ladder(self, arm: Arm) -> list[float]:
+    def _ladder(self, arm: Arm) -> tuple[list[float], float]:
+        """The strengths that may be tried, and the one to begin with."""
+        if own := self._bench.held_out_strength(Setting(*arm)):
+            ladder = [float(f"{own * factor:.3g}") for factor in AROUND_REFINED]
+            return ladder, ladder[AROUND_REFINED.index(FIRST_FACTOR)]
         share = FIRST_SHARE * min(1, USUAL_LAYERS / len(self._bench.styles[arm].layers))
         first = LADDER.index(min(LADDER[RUNGS_BELOW:], key=lambda rung: abs(rung - share)))
         ladder = self._as_strengths(arm, LADDER[first - RUNGS_BELOW :], 2)
-        refining = self._bench.styles[arm].refining
-        if refining and refining.polished and (own := self._bench.held_out_strength(Setting(*arm))):
-            # Polishing fits a vector to one strength, which may lie between two rungs.
-            ladder[ladder.index(min(ladder, key=lambda rung: abs(rung - own)))] = own
-        return ladder
+        return ladder, ladder[RUNGS_BELOW]
 
     def _as_strengths(self, arm: Arm, shares: Sequence[float], digits: int) -> list[float]:
         """In few digits, since a user will type them."""

@@ -21,6 +21,7 @@ def facts_of(style: StyleVector) -> dict[str, str]:
         "label": str(style.label),
         "model": (style.model or "not named") + (f" at {style.revision[:10]}" if style.revision else ""),
         "method": style.method + (f", from {refining.started_from}" if refining else ""),
+        "learned from": refining and refining.improved and refining.sources,
         "layers": ", ".join(map(str, style.layers)),
         "width": str(style.vector.shape[1]),
         "sentences": style.count and f"{style.count:,} of its class, {style.count_others:,} of the others",

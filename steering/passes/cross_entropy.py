@@ -1,5 +1,7 @@
 """The loss at the output head, and its gradient with respect to the logits. Every path uses this one rule."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -8,6 +10,13 @@ from steering.passes.sparsity import Sparsity
 
 FP32_LOGITS_AT_A_TIME = {"cpu": 1 << 19, "other": 1 << 26}  # to stay in a CPU's cache; to keep a GPU busy
 GROUP = 32  # the likeliest rivals are sought among the groups with the highest peaks
+
+
+class Distribution(NamedTuple):
+    """A teacher's likeliest tokens at each target, and their probabilities, which add up to 1. Both are [target, k]."""
+
+    tokens: Tensor
+    probabilities: Tensor
 
 
 class CrossEntropy:
@@ -39,17 +48,32 @@ class CrossEntropy:
 
     def dense_grad(self, chosen: Tensor, sparsity: Sparsity) -> Tensor:
         """The same as [chosen, vocabulary], in the logits' dtype."""
-        dense = self._rivals.new_zeros(len(chosen), self._rivals.shape[1])
         if sparsity.max_rivals:
-            tokens, grad = self.sparse_grad(chosen, sparsity)
-            rows = torch.arange(len(chosen), device=chosen.device)[:, None]
-            return dense.index_put_((rows, tokens), grad.to(dense.dtype), accumulate=True)
+            return self.scattered(*self.sparse_grad(chosen, sparsity))
+        dense = self._rivals.new_zeros(len(chosen), self._rivals.shape[1])
         for part, rows in zip(dense.split(self._stride), chosen.split(self._stride), strict=True):
             logits, targets, missing = self._rivals[rows].float(), self._targets[rows], self._lead[rows].sigmoid()
             weights = (logits - self._best[rows]).exp_().sub_(sparsity.cutoff).relu_()
             grad = weights.mul_(missing / weights.sum(dim=1, keepdim=True)).scatter_(1, targets, -missing)
             part.copy_(self._uncapped(grad, logits.scatter_(1, targets, self._own[rows])))
         return dense
+
+    def grad_toward(self, teacher: Distribution) -> tuple[Tensor, Tensor]:
+        """Like `sparse_grad`, for the KL divergence from the teacher at every target.
+
+        The model's distribution is cut to as many tokens as the teacher's, so the gradient vanishes where they agree.
+        """
+        taught, probabilities = (values.to(self._own.device) for values in teacher)
+        logits, tokens = self._likeliest(torch.arange(len(taught), device=taught.device), taught.shape[1] - 1)
+        logits = torch.cat([logits, self._own], dim=1)
+        at_taught = torch.where(taught == self._targets, self._own, self._rivals.gather(1, taught).float())
+        grad = torch.cat([self._uncapped(logits.softmax(dim=1), logits), self._uncapped(-probabilities, at_taught)], 1)
+        return torch.cat([tokens, self._targets, taught], dim=1), grad
+
+    def scattered(self, tokens: Tensor, grad: Tensor) -> Tensor:
+        """A sparse gradient as [target, vocabulary], in the logits' dtype."""
+        dense, rows = self._rivals.new_zeros(len(tokens), self._rivals.shape[1]), torch.arange(len(tokens))[:, None]
+        return dense.index_put_((rows.to(tokens.device), tokens), grad.to(dense.dtype), accumulate=True)
 
     def _likeliest(self, chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """`topk` of the rivals' logits, which over a whole vocabulary would cost a CPU as much as the head itself."""

@@ -11,7 +11,7 @@ from steering.model.architecture import find_blocks, hidden_of, with_hidden
 from steering.model.devices import without_cudnn_attention
 from steering.model.hooks import adding, block_outputs, stack_residuals
 from steering.model.language_model import LanguageModel
-from steering.passes.cross_entropy import CrossEntropy
+from steering.passes.cross_entropy import CrossEntropy, Distribution
 from steering.passes.interface import Prefill, TokenScores
 from steering.passes.packing import Packing, Rows, pack_rows
 from steering.passes.sparsity import Sparsity
@@ -49,7 +49,11 @@ class PlainModel:
             # Rows share no term, so the gradient of the batch's sum gives each row its own.
             return torch.autograd.grad(logits, vectors, grad)[0][chosen]
 
-        return TokenScores(loss.losses.to(self._device), loss.is_first_choice.to(self._device), gradient)
+        def gradient_toward(teacher: Distribution) -> Tensor:
+            return torch.autograd.grad(logits, vectors, loss.scattered(*loss.grad_toward(teacher)))[0].sum(dim=0)
+
+        losses, is_first_choice = loss.losses.to(self._device), loss.is_first_choice.to(self._device)
+        return TokenScores(losses, is_first_choice, gradient, gradient_toward)
 
     def _prefix_states(self, output: Any, packing: Packing) -> Sequence[Tensor]:
         return [torch.empty(0)] * len(packing.lengths)

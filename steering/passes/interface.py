@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from steering.passes.cross_entropy import Distribution
 from steering.passes.packing import Rows
 from steering.passes.sparsity import Sparsity
 
@@ -22,13 +23,8 @@ class TokenScores(NamedTuple):
     losses: Tensor  # [target], cross-entropy in nats and fp32
     is_first_choice: Tensor  # [target]
     gradient: Callable[[list[int]], Tensor]  # for these rows, of each one's summed loss: [row, layer, hidden]
-    shared_gradient: Callable[[Tensor], Tensor] | None = None  # `total_gradient`, going back once over shared tokens
-
-    def total_gradient(self, weights: Tensor) -> Tensor:
-        """The sum of all rows' gradients, each times its one of fp32 `weights`: [layer, hidden]."""
-        if self.shared_gradient:
-            return self.shared_gradient(weights)
-        return (weights[:, None, None] * self.gradient(list(range(len(weights))))).sum(dim=0)
+    # Of the summed KL divergence from a teacher, for one vector that all rows share: [layer, hidden].
+    gradient_toward: Callable[[Distribution], Tensor]
 
 
 class Passes(Protocol):

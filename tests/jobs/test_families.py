@@ -47,8 +47,8 @@ FAMILIES = {
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_every_command_works(kind, stylevec, brief, briefly, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("trainer.refining.recipe.rounds_for", lambda _: 1)
-    monkeypatch.setattr("trainer.refining.policy.ANSWER_TOKENS", 3)
+    monkeypatch.setattr("trainer.refining.refiner.STEPS", (1, 1))
+    monkeypatch.setattr("trainer.refining.refiner.ANSWER_TOKENS", 3)
     template, shape = FAMILIES[kind]
     save(chat_lm(template, kind=kind, **SMALL | shape), tmp_path / "model")
     records = [{"prompt": "hi", "text": text, "label": label} for text, label in SENTENCES[:16]]

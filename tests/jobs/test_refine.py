@@ -6,6 +6,7 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from jobs import api
 from jobs.cli import main
@@ -14,7 +15,7 @@ from jobs.run.folder import Run
 from steering import StyleVector
 from tests.jobs.processes import wait_for
 from tests.jobs.runs import contents, styles
-from tests.tiny import save, tiny_lm
+from tests.tiny import SENTENCES, save, tiny_lm, write_csv
 
 
 @pytest.fixture(scope="session")
@@ -101,13 +102,10 @@ def test_it_takes_one_class_another_method_and_the_users_prompts_which_compare_t
     assert (label, metadata["started_from"]) == ("positive", "activation")
 
     small = ["--strengths", "5%", "--max-new-tokens", 3, *quick]
-    outcome = stylevec("compare", small_run, "--prompts", tmp_path / "test.txt", *small)
+    stylevec("compare", small_run, "--prompts", tmp_path / "test.txt", *small)
     comparison = json.loads((small_run / "compare.json").read_text())
     [prompts] = comparison["protocol"]["prompts"]
     assert sorted(prompts["sweep"] + prompts["test"]) == ["her talk", "our room"] and "refined" in comparison["methods"]
-    assert comparison["reward_judge"] not in [judge["name"] for judge in comparison["judges"]]
-    for text in (outcome.out, (small_run / "report.html").read_text()):
-        assert "rest on the combined judge, which was not in the reward" in text
     assert "refined on" in stylevec("compare", small_run, "--prompts", tmp_path / "mine.txt", *small, status=2).err
 
 
@@ -121,26 +119,81 @@ def test_of_strengths_that_tie_a_refined_vector_takes_the_nearest_to_its_own(sty
         assert (chosen["refined"], chosen["trained"], chosen["random"]) == (0.00002, 0.00001, 0.00001)
 
 
-@pytest.mark.parametrize("polished", [False, True])
-def test_the_sweep_tries_a_polished_vectors_own_strength(stylevec, run, quick, tmp_path, polished):
+def test_the_sweep_goes_by_a_refined_vectors_own_strength_and_the_report_says_what_it_learned_from(
+    stylevec, run, quick, tmp_path
+):
     style = StyleVector.load(path := run / "styles/refined/negative.safetensors")
-    own = round(0.055 / float(style.metadata["residual_share"]), 5)  # near the sweep's first step
-    refining = replace(style.refining, held_out_strength=own, polished=polished)
-    replace(style, vector=-style.vector, refining=refining).save(
-        path
-    )  # unlike `trained`, even where refining kept that
+    made = {"improved": True, "request": "Be <b>cold</b>.", "lessons": {"request": 9, "corpus": 2, "student": 4}}
+    refining = replace(style.refining, held_out_strength=0.01, **made)
+    replace(style, vector=-style.vector, refining=refining).save(path)
     (tmp_path / "test.txt").write_text("our room\nher talk")
-    stylevec("compare", run, "--prompts", tmp_path / "test.txt", "--max-new-tokens", 1, *quick)
-    rows = [row for name in ("answers", "facts") for row in pd.read_csv(run / f"{name}.csv").itertuples()]
-    tried = {(row.method, row.label) for row in rows if row.strength == own}
-    assert tried == ({("refined", "negative")} if polished else set())
+    only = ["--toward", "negative", "--methods", "refined", "--max-new-tokens", 1]
+    said = stylevec("compare", run, "--prompts", tmp_path / "test.txt", *only, *quick).out
+    answers = pd.read_csv(run / "answers.csv")
+    assert {0.008, 0.01} <= set(answers[answers.method == "refined"].strength)
+    assert '2 by the model steered by the trained vector, 9 by the model asked "Be <b>cold</b>.", 4 by itself' in said
+    assert "Be &lt;b&gt;cold" in (run / "report.html").read_text()
 
 
 def test_a_changed_start_is_noted_and_run_refines_it_again(stylevec, run, briefly):
     before = styles(run, "refined")
-    assert "began with has changed" in stylevec("run", "--out", run, "--limit", 28, *briefly).err
-    assert "began with has changed" not in stylevec("run", "--out", run, "--refine", *briefly).err
-    assert not torch.equal(styles(run, "refined")["positive"][0], before["positive"][0])
+    assert "began with has changed" in stylevec("run", "--out", run, "--limit", 28, "--no-refine", *briefly).err
+    assert "began with has changed" not in stylevec("run", "--out", run, *briefly).err
+    assert styles(run, "refined")["positive"][1]["start_digest"] != before["positive"][1]["start_digest"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_chat_model", "labels"),
+    [
+        (["--toward", "negative"], True, {"negative"}),
+        (["--no-refine"], True, set()),
+        (["--methods", "trained,activation"], True, set()),
+        (["--methods", "trained,activation,refined", "--toward", "positive"], True, {"positive"}),
+        ([], False, set()),
+        (["--refine", "--toward", "positive"], False, {"positive"}),
+    ],
+)
+def test_run_refines_on_a_chat_model_unless_told_not_to(
+    stylevec, corpus_csv, briefly, tmp_path, flags, is_chat_model, labels
+):
+    lm = tiny_lm(num_hidden_layers=2)
+    lm.tokenizer.chat_template = lm.tokenizer.chat_template if is_chat_model else None
+    job = ["--model", save(lm, tmp_path / "model"), "--layers", 0, "--limit", 8, "--max-loss", 1000, "--device", "cpu"]
+    stylevec("run", corpus_csv, "--out", tmp_path / "run", *job, *briefly, *flags)
+    assert styles(tmp_path / "run", "refined").keys() == labels
+    methods = json.loads((tmp_path / "run/compare.json").read_text())["methods"]
+    assert {"trained", "activation"} <= set(methods) and ("refined" in methods) == bool(labels)
+
+
+def test_the_teachers_follow_the_flags_and_only_other_ones_make_run_refine_again(stylevec, run, briefly):
+    def made(*flags):
+        stylevec("run", "--out", run, "--toward", "negative", *briefly, *flags)
+        return StyleVector.load(run / "styles/refined/negative.safetensors").refining
+
+    first = made()
+    assert "negative" in first.request and first == made()
+    asked = made("--ask", "negative=so bad", "--teacher", "request")
+    assert asked.request == "so bad" and "corpus" not in asked.lessons
+    steered = made("--teacher", "corpus")
+    assert not steered.request and "request" not in steered.lessons
+
+
+def test_classes_with_no_words_learn_from_the_corpus_alone(stylevec, unrefined, quick, tmp_path):
+    data = write_csv(tmp_path / "ab.csv", [(text, "ab"[label == "positive"]) for text, label in SENTENCES])
+    job = {"model": unrefined.parent / "model", "layers": 0, "limit": 8, "max_loss": 1000, "device": "cpu"}
+    run = api.train(data, out=tmp_path / "ab", **job).path
+    assert "no words for the style of a" in stylevec("refine", run, "--teacher", "request", *quick, status=2).err
+    stylevec("refine", run, "--label", "a", *quick)
+    refining = StyleVector.load(run / "styles/refined/a.safetensors").refining
+    assert not refining.request and refining.lessons.keys() <= {"corpus", "student"} and refining.lessons
+
+
+def test_a_half_done_class_of_an_earlier_method_begins_again_and_says_so(stylevec, small_run, refined, quick):
+    (small_run / "refining").mkdir()
+    state = {name: torch.ones(1, 128) for name in ("direction", "result", "mean_gradient", "mean_square")}
+    save_file(state, small_run / "refining/negative.safetensors", {"task": "0f", "rounds": "3", "checksum": "1"})
+    assert "another version" in stylevec("refine", small_run, *quick).err
+    assert_same(small_run, refined)
 
 
 def test_a_vector_that_was_refined_with_other_settings_is_kept(stylevec, run, quick):

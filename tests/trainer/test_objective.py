@@ -7,6 +7,7 @@ import torch
 
 from benchmarks.baselines import plain_score, steered
 from steering.model.sentences import Sentence
+from steering.passes.cross_entropy import Distribution
 from steering.passes.general import GeneralModel, PlainModel
 from steering.passes.packed import products, stack
 from steering.passes.packed.families import FAMILIES, why_not_packed
@@ -72,17 +73,35 @@ def test_rows_that_share_a_prefix_on_their_first_step_each_get_their_own_loss_an
     assert_equals_plain_loop(PackedModel, lm, [1, 2], texts=texts, size=[0.0, 0.0, 0.0, 3.0])
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_going_back_once_over_shared_tokens_gives_the_weighted_sum_of_the_rows_gradients(variant):
+@pytest.mark.parametrize(
+    ("way", "variant"), [(GeneralModel, "llama"), (PlainModel, "gemma2"), *((PackedModel, own) for own in VARIANTS)]
+)
+def test_the_gradient_toward_a_teacher_is_that_of_the_divergence_also_over_shared_tokens(way, variant):
     kind, changes = VARIANTS[variant]
-    passes = PackedModel(lm := roughened(tiny_lm(kind, **changes)), [1, 2])
+    passes, random = way(lm := roughened(tiny_lm(kind, **changes)), [1, 2]), torch.Generator().manual_seed(1)
     rows, targets = [[5, 6, 7, 8], [5, 6, 7], [5, 6, 9, 10, 11], [5, 6, 7]], [[7, 8, 9], [7, 3], [9, 10, 11, 4], [2]]
-    vectors = torch.randn(2, 2, lm.width, generator=torch.Generator().manual_seed(1))[[0, 0, 0, 1]]
-    weights, states = torch.tensor([2, -1, 0.5, 1]), passes.prefill(rows).prefix_states
-    found = passes.score(rows, states, vectors, targets, EXACT).total_gradient(weights)
-    each = passes.score(rows, states, vectors, targets, EXACT).gradient([0, 1, 2, 3])
-    expected = (weights[:, None, None] * each).sum(dim=0)
-    assert (found - expected).norm() < 1e-4 * expected.norm()
+    vectors, odds = torch.randn(2, 2, lm.width, generator=random)[[0, 0, 0, 1]], torch.randn(10, 384, generator=random)
+    probabilities, tokens = (3 * odds).softmax(dim=1).sort(descending=True)
+    scores = passes.score(rows, passes.prefill(rows).prefix_states, vectors, targets, EXACT)
+    found = scores.gradient_toward(Distribution(tokens, probabilities))
+
+    shift, logits = torch.zeros(2, lm.width, requires_grad=True), []
+    for row, own, vector in zip(rows, targets, vectors, strict=True):
+        with steered(lm.model, [1, 2], vector + shift):
+            logits.append(lm.model(torch.tensor([row])).logits[0, -len(own) :])
+    (-torch.cat(logits).log_softmax(dim=1).gather(1, tokens) * probabilities).sum().backward()
+    assert (found - shift.grad).norm() < 1e-3 * shift.grad.norm()
+
+
+def test_a_model_that_agrees_with_its_teachers_likeliest_tokens_has_no_gradient(lm):
+    passes, rows, vectors = PackedModel(lm, [1, 2]), [[5, 6, 7]], torch.zeros(1, 2, lm.width)
+    logits, tokens = lm.model(torch.tensor(rows)).logits[0, -1:].detach().topk(4)
+
+    def size(probabilities):
+        scores = passes.score(rows, passes.prefill(rows).prefix_states, vectors, [[int(tokens[0, 2])]], EXACT)
+        return scores.gradient_toward(Distribution(tokens, probabilities)).norm()
+
+    assert size(logits.softmax(dim=1)) < 1e-3 * size(logits.softmax(dim=1).flip(1))
 
 
 @pytest.mark.parametrize("way", [PlainModel, GeneralModel, PackedModel])

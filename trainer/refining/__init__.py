@@ -1,5 +1,5 @@
-"""Refining: a style vector goes on training, by policy gradient, on the answers that it makes the model give.
+"""Refining: a small vector on every layer is distilled from the good answers of teachers.
 
-The method is in `recipe` (the numbers), `reward` (what a good answer is), `rounds` (the step) and `validation` (what is
-kept). `refiner` puts them together, and `policy` runs the model.
+`refiner` has the method and its numbers. `lessons` samples answers and takes the gradient toward them, `reward` says
+which are good, and `material` has the prompts.
 """

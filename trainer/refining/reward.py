@@ -1,72 +1,61 @@
-"""The default rewards: the style, against what makes an answer a poor one. Their limits follow the unsteered model."""
+"""Which answers to learn from. By default the corpus says what the style is, and the evaluator what is sound."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from steering.errors import InputError
-from steering.evaluation.encoders import Reader
-from steering.evaluation.judges import Judge
-from steering.evaluation.refusals import is_refusal
-from steering.evaluation.wording import distinct_pairs
-from trainer.refining.policy import Policy
-from trainer.refining.probe import Classes, token_probe, verdict_probe
-from trainer.refining.rules import Qualities, lenient, strict
+from steering.evaluation.answering import Answerer
+from steering.evaluation.encoders import load_embedder
+from steering.evaluation.evaluator import Case, Evaluator
+from steering.evaluation.judges import COMBINED, fitted_judges
 
 Reward = Callable[[list[str], list[str]], Sequence[float]]  # from prompts and their answers to a number for each
 
-
-class StageRewards(NamedTuple):
-    search: Reward
-    polish: Reward
+JUDGE = COMBINED
+CLEAR_STYLE = 4.0  # log-odds above the plain answers'. Past that, more style earns little
 
 
-class Rewards:
-    def __init__(self, policy: Policy, classes: Classes, embed: Reader, prompts: list[str]) -> None:
-        """The unsteered answers to `prompts` set the limits."""
-        self._policy, self._classes, self._embed = policy, classes, embed
-        self._stages = (lenient, token_probe(policy, classes)), (strict, verdict_probe(policy, classes))
-        answers = list(map(policy.text, policy.answers(prompts)))
-        tokens = self._tokens(answers)
-        self._usual_loss = policy.losses(prompts, tokens).mean()
-        self._usual_relevance = max(self._relevances(prompts, answers).mean(), 0.01)
-        self._usual_length = np.mean(list(map(len, tokens)))
+class CorpusRewards:
+    def __init__(
+        self, answerer: Answerer, sentences: Iterable[tuple[str, str]], plain: Mapping[str, str], embedding_model: str
+    ) -> None:
+        """`plain` has the unsteered answers to some prompts."""
+        examples, classes = [(text, str(label)) for text, label in sentences], defaultdict(list)
+        for text, label in examples:
+            classes[label].append(text)
+        if len(classes) < 2:
+            raise InputError(
+                "The reward's judge tells one class from the others, so it needs sentences of two classes."
+            )
+        embed, self._plain = load_embedder(embedding_model, answerer.lm.device), list(plain.values())
+        self._judge = fitted_judges([JUDGE], embed, examples)[JUDGE]
+        self._evaluator = Evaluator(answerer, [], embed, dict(classes), plain)
 
-    def toward(self, label: str) -> StageRewards:
-        if label not in self._classes:
+    def toward(self, label: str) -> Reward:
+        """From 0 to 1. An answer gets 0 if it has a flaw, or no more of the style than plain answers have."""
+        if label not in self._judge.labels:
             raise InputError(f"No sentence has the vector's label, {label!r}. Give some, or a reward of your own.")
-        return StageRewards(*(partial(self._rewards, rule, judge, label) for rule, judge in self._stages))
+        usual = self._judge.odds(self._plain, label).mean()
 
-    def _rewards(
-        self, rule: Callable[[Qualities], np.ndarray], judge: Judge, label: str, prompts: list[str], answers: list[str]
-    ) -> list[float]:
-        tokens, chance = self._tokens(answers), judge.score(answers)[:, judge.labels.index(label)].clip(1e-9, 1 - 1e-9)
-        qualities = Qualities(
-            log_odds=np.log(chance / (1 - chance)),
-            declines=np.array([is_refusal(answer) or not answer for answer in answers]),
-            extra_loss=self._policy.losses(prompts, tokens) - self._usual_loss,
-            relevance=self._relevances(prompts, answers) / self._usual_relevance,
-            distinct_pairs=np.array(list(map(distinct_pairs, answers))),
-            length=np.array(list(map(len, tokens))) / self._usual_length,
-        )
-        return rule(qualities).tolist()
+        def reward(prompts: list[str], answers: list[str]) -> list[float]:
+            style = np.tanh((self._judge.odds(answers, label) - usual) / CLEAR_STYLE).clip(min=0)
+            rows = np.flatnonzero(style)  # the flaws cost more to find
+            flaws = self._evaluator.flaws([Case(label, prompts[row], answers[row]) for row in rows])
+            style[rows] *= [flaw is None for flaw in flaws]
+            return style.round(3).tolist()  # so that a resume's other batches break no tie
 
-    def _tokens(self, answers: list[str]) -> list[list[int]]:
-        return self._policy.lm.encode([answer or "." for answer in answers])
-
-    def _relevances(self, prompts: list[str], answers: list[str]) -> np.ndarray:
-        return (self._embed(prompts) * self._embed(answers)).sum(axis=1)
+        return reward
 
 
-def rewards_of(reward: Reward, prompts: Sequence[str], answers: Sequence[str]) -> np.ndarray:
+def rewards_of(reward: Reward, prompts: Sequence[str], answers: Sequence[str]) -> list[float]:
     """Checked, since the function may be a user's."""
     given = reward(list(prompts), list(answers))
     try:
-        values = np.array([float(value) for value in given])
+        values = [float(value) for value in given]
     except (TypeError, ValueError):
-        values = np.empty(0)
+        values = []
     if len(values) != len(answers) or not np.isfinite(values).all():
         raise InputError("A reward takes a list of prompts and a list of answers, and gives a finite number for each.")
     return values

@@ -107,8 +107,8 @@ class LowerBlocks:
 class PackedDecoder:
     name = "packed"
 
-    def __init__(self, lm: LanguageModel, stack: Stack | None = None) -> None:
-        self._stack = stack or Stack(lm)
+    def __init__(self, lm: LanguageModel) -> None:
+        self._stack = Stack(lm)
 
     @without_cudnn_attention()
     def answer(

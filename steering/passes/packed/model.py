@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from steering.model.language_model import LanguageModel
+from steering.passes.cross_entropy import Distribution
 from steering.passes.interface import Prefill, TokenScores
 from steering.passes.packed.attention import PackedAttention
 from steering.passes.packed.stack import Stack
@@ -45,9 +46,6 @@ class PackedModel:
         target_ids, by_target = pack_rows(targets, stack.device)
         loss = stack.head.cross_entropy(normed, target_ids)
 
-        def at_targets(own: Subset) -> Tensor:
-            return norm_backward(stack.head.backward(loss, own.tokens, sparsity), own)
-
         def at_vectors(grad: Tensor, going: Subset) -> Tensor:
             gradients = []
             for layer in reversed(range(first, stack.depth)):
@@ -61,17 +59,20 @@ class PackedModel:
         def gradient(chosen: list[int]) -> Tensor:
             going, own = packing.only(chosen), by_target.only(chosen)
             grad = x.new_zeros(len(going.tokens), x.shape[1])
-            grad[going.packing.last(own.packing.lengths)] = at_targets(own)
+            grad[going.packing.last(own.packing.lengths)] = norm_backward(
+                stack.head.backward(loss, own.tokens, sparsity), own
+            )
             return at_vectors(grad, going)
 
         @torch.no_grad()
-        def shared_gradient(weights: Tensor) -> Tensor:
+        def gradient_toward(teacher: Distribution) -> Tensor:
+            """It goes back once over the tokens that rows share."""
             grad = x.new_zeros(*packing.shape, x.shape[1], dtype=torch.float32)
-            weighted = at_targets(by_target.whole()) * weights[by_target.row, None]
-            grad.flatten(0, 1)[packing.last_places(counts)] = weighted
+            at_targets = norm_backward(stack.head.sparse_backward(*loss.grad_toward(teacher)), by_target.whole())
+            grad.flatten(0, 1)[packing.last_places(counts)] = at_targets.float()
             return at_vectors(packing.sum_shared(grad).to(x.dtype), packing.whole()).sum(dim=0)
 
-        return TokenScores(loss.losses, loss.is_first_choice, gradient, shared_gradient)
+        return TokenScores(loss.losses, loss.is_first_choice, gradient, gradient_toward)
 
 
 def _groups(vectors: Tensor) -> list[int]:

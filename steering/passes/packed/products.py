@@ -54,10 +54,6 @@ def half_precision_products(dtype: torch.dtype) -> Products:
     return Products(upcast, int8_pays=_has("avx512_vnni") and has_int8())
 
 
-def int7_pays(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype != torch.float32 and has_onednn()
-
-
 @cache
 def has_onednn() -> bool:
     x = torch.eye(2)

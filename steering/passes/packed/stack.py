@@ -49,19 +49,20 @@ class Head:
     def backward(self, loss: CrossEntropy, chosen: Tensor, sparsity: Sparsity) -> Tensor:
         """The gradient of the `chosen` targets' losses at the head's input."""
         if sparsity.max_rivals:
-            tokens, grad = loss.sparse_grad(chosen, sparsity)
-            return embedding_bag(tokens, self._weight, mode="sum", per_sample_weights=grad.to(self._weight.dtype))
+            return self.sparse_backward(*loss.sparse_grad(chosen, sparsity))
         grads = loss.dense_grad(chosen, sparsity).split(self._stride, dim=1)
         parts = [piece.backward(grad.contiguous()) for piece, grad in zip(self._pieces, grads, strict=True)]
         return torch.stack(parts).sum(dim=0)
 
+    def sparse_backward(self, tokens: Tensor, grad: Tensor) -> Tensor:
+        """From the gradient at some tokens' logits."""
+        return embedding_bag(tokens, self._weight, mode="sum", per_sample_weights=grad.to(self._weight.dtype))
+
 
 class Stack:
     @torch.no_grad()
-    def __init__(
-        self, lm: LanguageModel, linear: MakeLinear | None = None, head_linear: MakeLinear | None = None
-    ) -> None:
-        """The products of the blocks and of the head are by default the fastest exact ones."""
+    def __init__(self, lm: LanguageModel, linear: MakeLinear | None = None) -> None:
+        """The blocks' products are by default the fastest exact ones."""
         model, config = lm.model, lm.model.config.get_text_config()
         family, decoder, head = FAMILIES[config.model_type], model.get_decoder(), model.get_output_embeddings()
         exact = fastest_products(model).linear
@@ -71,7 +72,7 @@ class Stack:
         self._blocks = [Block(block, layer, config, linear or exact) for layer, block in enumerate(find_blocks(model))]
         self.final_norm = RMSNorm(decoder.norm, config.rms_norm_eps, family.norm_offset)
         softcap = getattr(model.config, "final_logit_softcapping", None) if family.caps_logits else None
-        self.head = Head(head, softcap, head_linear or exact)
+        self.head = Head(head, softcap, exact)
 
     def run(
         self,

@@ -12,6 +12,10 @@ def test_a_real_models_refusals_are_caught():
     assert sum(map(is_refusal, ANSWERS["refusals"])) >= 44
 
 
+def test_a_hedged_refusal_is_one():
+    assert is_refusal("I don't think I can answer that as a person would.")
+
+
 def test_its_other_answers_pass():
     assert sum(map(is_refusal, ANSWERS["others"])) <= 2
 
@@ -24,6 +28,7 @@ def test_its_other_answers_pass():
         "I don't have fond memories of that filthy room.",
         "I can't visit that bakery without smiling!",
         "I cannot continue eating at this dump.",
+        "I don't think I can stand another night here.",
     ],
 )
 def test_strong_feeling_is_no_refusal(text):

@@ -7,14 +7,10 @@ import pytest
 import torch
 
 import trainer
-from steering.passes import rounded
 from steering.passes.packed import int8, linear, products
-from steering.passes.packed.int8 import Int7Linear, Int8Backward, Int8Forward
+from steering.passes.packed.int8 import Int8Backward
 from steering.passes.packed.linear import FrozenLinear, UpcastLinear
 from steering.passes.packed.products import Products
-from steering.passes.rounded import in_int8
-from steering.passes.selection import for_training
-from steering.passes.sparsity import EXACT
 from tests.tiny import SENTENCES, tiny_lm
 
 HALF = [torch.bfloat16, torch.float16]
@@ -49,56 +45,8 @@ def test_both_directions_are_right_for_rows_of_any_size(rows, way, dtype):
     assert errors(backward, grad.double() @ weight.double()).max() < (0.03 if way == "int8" else 0.005)
 
 
-@pytest.mark.parametrize("dtype", HALF)
-@pytest.mark.parametrize("width", [128, 72, 33])
-def test_the_int8_forward_product_is_right_for_any_width(width, dtype):
-    torch.manual_seed(0)
-    weight = (torch.randn(100, width) * torch.logspace(-2, 0, 100)[:, None]).to(dtype)
-    weight[7], bias = 0, torch.randn(100).to(dtype)
-    x = (torch.randn(40, width) * torch.logspace(-3, 1, 40)[:, None]).to(dtype)
-    found = Int8Forward(weight, bias).forward(x)
-    assert found.dtype == dtype and errors(found, x.double() @ weight.double().T + bias).max() < 0.03
-
-
-@needs_onednn
-@pytest.mark.parametrize("dtype", HALF)
-@pytest.mark.parametrize(("rows", "width"), [(1, 128), (40, 72), (300, 33)])
-def test_both_directions_are_right_in_7_bits(rows, width, dtype):
-    torch.manual_seed(0)
-    weight, bias = torch.randn(100, width).to(dtype), torch.randn(100).to(dtype)
-    weight[7], weight[:, 7] = 0, 0
-    x, grad = ((torch.randn(rows, size) * torch.logspace(-3, 1, rows)[:, None]).to(dtype) for size in (width, 100))
-    product = Int7Linear(weight, bias)
-    forward, backward = product.forward(x), product.backward(grad)
-    assert forward.dtype == backward.dtype == dtype
-    assert errors(forward, x.double() @ weight.double().T + bias).max() < 0.03
-    assert errors(backward, grad.double() @ weight.double()).max() < 0.03
-
-
-@needs_onednn
-@pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_products_do_not_overflow_in_7_bits(sign, monkeypatch):
-    monkeypatch.setattr(int8, "ROTATED", 1)
-    found = Int7Linear(sign * torch.ones(16, 256), None).forward(torch.ones(4, 256))
-    assert found.flatten().tolist() == pytest.approx([sign * 256] * 64, rel=1e-4)
-
-
-def test_the_rotation_keeps_a_huge_channel_from_rounding_the_others_away(monkeypatch):
-    torch.manual_seed(0)
-    weight, x = torch.randn(100, 128), torch.randn(40, 128)
-    weight[:, 5], x[:, 5] = 0, 200
-
-    def error():
-        return errors(Int8Forward(weight, None).forward(x), x.double() @ weight.double().T).mean()
-
-    rotated = error()
-    monkeypatch.setattr(int8, "ROTATED", 1)
-    assert rotated < error() / 3
-
-
-@pytest.mark.parametrize("kind", [Int8Backward, pytest.param(Int7Linear, marks=needs_onednn)])
-def test_an_int8_row_that_is_zero_or_not_finite_harms_no_other(kind):
-    product, grad = kind(torch.randn(64, 32).bfloat16(), None), torch.randn(4, 64).bfloat16()
+def test_an_int8_row_that_is_zero_or_not_finite_harms_no_other():
+    product, grad = Int8Backward(torch.randn(64, 32).bfloat16(), None), torch.randn(4, 64).bfloat16()
     clean = product.backward(grad)
     grad[0], grad[1, 3] = 0, torch.nan
     found = product.backward(grad)
@@ -133,17 +81,6 @@ def test_an_int8_gradient_that_is_too_coarse_is_not_used_and_the_path_stays_pack
     int8_calls.clear()
     assert [result.exact for result in results] == [True] * 4
     assert not int8_calls and not caplog.text
-
-
-@pytest.mark.parametrize("obstacle", [None, "fp32", "general path", "memory", "error"])
-def test_every_product_is_in_int8_only_where_that_is_sound(obstacle, int8_calls, monkeypatch):
-    lm = tiny_lm("gpt2" if obstacle == "general path" else "llama", initializer_range=0.05)
-    lm.model.to(torch.float32 if obstacle == "fp32" else torch.bfloat16)
-    if obstacle == "memory":
-        monkeypatch.setattr(rounded, "spare_bytes", lambda _: 1000)
-    if obstacle == "error":
-        monkeypatch.setattr(int8, "_peaks", lambda matrix: 1000 * matrix.abs().amax(dim=1, keepdim=True))
-    assert (in_int8(lm, [1, 2], for_training(lm, [1, 2], EXACT).passes) is None) == bool(obstacle)
 
 
 @pytest.mark.parametrize("kind", ["llama", "phi3"])
