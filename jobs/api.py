@@ -169,7 +169,7 @@ def aggregate(run: str | os.PathLike[str], **flags: Any) -> RunResult:
 
 @_command(RefineSettings)
 def refine(run: str | os.PathLike[str], *, config: str | Path | None = None, **flags: Any) -> RunResult:
-    """Go on training a run's style vectors on the model's own answers, as `refined`. The same call resumes."""
+    """Distil the model's best answers in each style into a `refined` vector. The same call resumes."""
     from jobs.work.refining import refine_run
 
     return RunResult(refine_run(settings_from(RefineSettings, config, run=run, **flags)), aggregated=False)
@@ -188,7 +188,7 @@ def compare(run: str | os.PathLike[str], *, config: str | Path | None = None, **
 
 @_command(RunSettings)
 def run(data: Any = None, *, config: str | Path | None = None, **flags: Any) -> RunResult | list[RunResult]:
-    """`train`, `activations` and `compare`: from labelled sentences to a report. The same call resumes."""
+    """`train`, `activations`, on a chat model `refine`, and `compare`. The same call resumes."""
     return _one_or_grid(RunSettings, config, data=data, **flags)
 
 

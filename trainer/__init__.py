@@ -1,7 +1,7 @@
 """Sentences in, sentence vectors out.
 
 The method is in `recipes` (the settings), `objective` (the loss) and `update` (the step, and when to stop).
-`engine` only makes it fast. `refining` goes on to train a style vector on the model's own answers.
+`engine` only makes it fast. `refining` distils the model's best answers in a style into a better vector.
 """
 
 from importlib import import_module

@@ -103,12 +103,11 @@ def _write_gguf(given: Given, settings: ModelSettings, named: Path | None) -> No
 
 def _favoured(run: Path, label: str | None, strength: float | None) -> Path:
     from jobs.compare.comparison import read_favoured
-    from jobs.run.manifest import Manifest
+    from jobs.run.folder import Run
     from jobs.run.methods import METHODS
-    from jobs.run.styles import read_styles, style_path
+    from jobs.run.styles import improved_styles, read_styles, style_path
 
-    Manifest.read(run)
-    styles = read_styles(run)
+    improved, styles = improved_styles(Run.open(run)), read_styles(run)
     labels = {name.casefold(): name for by_label in styles.values() for name in by_label}
     if not labels:
         raise InputError(f"{run} has no style vectors yet. Finish the run, or use `stylevec aggregate`.")
@@ -120,7 +119,11 @@ def _favoured(run: Path, label: str | None, strength: float | None) -> Path:
     found = [styles[method][own] for method in dict.fromkeys((*METHODS, *styles)) if own in styles.get(method, {})]
     compared = [style for style in found if style.is_compared]  # any other was left out, or made since
     favoured = read_favoured(run).get(own)
-    if not (style := next((style for style in compared if style.method == favoured), None)):
+    if own in improved and not (style := improved[own]).is_compared:
+        log.warning("The refined vector is taken, though no comparison has measured it. See `stylevec compare`.")
+    elif measured := [style for style in compared if style.method == favoured]:
+        [style] = measured
+    else:
         style = max(compared or found, key=lambda style: (style.usable, style.scores.good if style.scores else 0))
         log.warning(
             "No comparison favours a method for these vectors, so `%s` is taken. See `stylevec compare`.", style.method

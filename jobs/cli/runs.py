@@ -41,7 +41,7 @@ def aggregate(args: Namespace) -> None:
 
 @exiting_on_signal()
 def refine(args: Namespace) -> None:
-    """Go on training a run's style vectors on the model's own steered answers.
+    """Distil the model's best answers in each of a run's styles into a vector on every layer.
 
     It writes RUN/styles/refined/LABEL.safetensors, with the strength to use. The same command resumes.
     """
@@ -63,7 +63,7 @@ def compare(args: Namespace) -> None:
 
 @exiting_on_signal()
 def run(args: Namespace) -> None:
-    """Train, record activations and compare: from labelled sentences to a report.
+    """Train, record activations, refine and compare: from labelled sentences to a report.
 
     The same command resumes. On an existing run, a flag that is left out takes the run's value.
     """

@@ -40,8 +40,8 @@ def print_summary(result: RunResult | list[RunResult]) -> None:
 
 
 def _print_run(result: RunResult) -> None:
-    from jobs.run.methods import METHODS
-    from jobs.run.styles import style_path
+    from jobs.run.methods import METHODS, REFINED
+    from jobs.run.styles import improved_styles, style_path
 
     if not result.aggregated:
         return
@@ -65,9 +65,12 @@ def _print_run(result: RunResult) -> None:
     if result.comparison:
         print(comparison_summary(result.path, result.comparison))
     elif found:
-        method, neutral = next(style.method for style in found.values()), Run.open(result.path).neutral
-        file = [file for file, style in found.items() if style.method == method and style.label != neutral][-1]
-        print(f"\nTry next:\n  {shlex.join(['stylevec', 'generate', EXAMPLE_PROMPT, '--vector', str(file)])}")
+        run = Run.open(result.path)
+        method = REFINED.name if (improved := improved_styles(run)) else next(own.method for own in found.values())
+        label = [label for label in improved or styles[method] if label != run.neutral][-1]
+        generate = ["generate", EXAMPLE_PROMPT, "--vector", str(style_path(result.path, method, label))]
+        commands = [["run", "--out", str(result.path)]] * (not improved) + [generate]
+        print("\nTry next:", *(f"  {shlex.join(['stylevec', *words])}" for words in commands), sep="\n")
 
 
 def _pace(verb: str, stage: StageStatus) -> str:

@@ -188,6 +188,16 @@ def refinings(run: Run) -> dict[str, Refining]:
     return {label: style.refining for label, style in refined_styles(run).items() if style.refining}
 
 
+def improved_styles(run: Run) -> dict[str, StyleVector]:
+    """By label, the refined vectors that are up to date, usable, and better than their start."""
+    stale = stale_refinings(run)
+    return {
+        label: style
+        for label, style in refined_styles(run).items()
+        if label not in stale and style.usable and style.refining and style.refining.improved
+    }
+
+
 def digest_of(style: StyleVector) -> str:
     return hashlib.sha256(style.vector.numpy().tobytes()).hexdigest()[:16]
 

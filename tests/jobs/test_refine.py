@@ -220,6 +220,18 @@ def test_exporting_a_refined_vector_whose_start_has_changed_says_so(stylevec, ru
     assert "out of date" in stylevec(*exporting, tmp_path / "second").err
 
 
+@pytest.mark.parametrize(("improved", "method"), [(True, "refined"), (False, "trained")])
+def test_before_any_comparison_try_next_and_export_lead_to_a_vector_that_refining_improved(
+    stylevec, run, tmp_path, improved, method
+):
+    for path in run.glob("styles/refined/*"):
+        style = StyleVector.load(path)
+        replace(style, usable=True, refining=replace(style.refining, improved=improved)).save(path)
+    assert stylevec("train", "--out", run).out.rstrip().endswith(f"{method}/positive.safetensors")
+    said = stylevec("export", run, "--label", "positive", "--checkpoint", tmp_path / "steered").err
+    assert method in said
+
+
 def test_no_judge_is_fitted_on_what_refining_has_read(run):
     own = Run.open(run)
     judged = {text for texts in judge_rows(own, ["positive", "negative"]).texts.values() for text in texts}

@@ -70,7 +70,7 @@ def test_a_retry_replaces_its_rows_in_the_sums(large):
 def test_a_second_comparison_reads_no_row(large, rows_read, brief):
     first = api.compare(large, **brief)
     rows_read.clear()
-    again = api.run(out=large, **brief).comparison
+    again = api.run(out=large, no_refine=True, **brief).comparison
     assert not rows_read
     assert (again.probe, again.geometry) == (first.probe, first.geometry)
 

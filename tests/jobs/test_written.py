@@ -102,6 +102,9 @@ def test_the_description_is_what_the_comparison_asks_for(stylevec, described, br
     assert json.loads((run / "compare.json").read_text())["protocol"]["ask"]["pirate"] == "Answer like a pirate."
     assert "model-written" in (page := (run / "report.html").read_text()) and "Rows that the model wrote" in page
     comparison = json.loads((run / "compare.json").read_text())
+    assert {label: own[1]["request"] for label, own in runs.styles(run, "refined").items()} == {
+        "pirate": "Answer like a pirate."
+    }
     assert comparison["labels"] == ["pirate"] and {own["label"] for own in comparison["written"]} == {
         "pirate",
         "neutral",

@@ -18,7 +18,7 @@ def test_of_shards_that_end_together_one_aggregates(job, run, reference, start):
 
 def test_of_shards_that_find_the_work_done_one_compares(run, reference, briefly, start):
     shutil.copytree(reference, run)
-    words = ["run", "--out", run, *briefly]
+    words = ["run", "--out", run, "--no-refine", *briefly]
     shards = [start(*words, "--shard", f"{shard}/3") for shard in range(3)]
     assert "".join(shard.ends() for shard in shards).count("Comparing ") == 1
     assert (run / "report.html").exists()

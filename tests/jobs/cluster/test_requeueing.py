@@ -108,10 +108,10 @@ def test_a_round_that_only_compared_is_requeued_and_ends_as_if_unbroken(
     slurm, submit, stylevec, reference, briefly, run, brake
 ):
     unbroken = shutil.copytree(reference, run.with_name("unbroken"))
-    stylevec("run", "--out", unbroken, *briefly)
+    stylevec("run", "--out", unbroken, "--no-refine", *briefly)
     shutil.copytree(reference, run)
     setup = f"export PYTHONPATH={BRAKE} BRAKE={brake} BRAKE_COMPARISON=1"
-    number = submit("--nodes", 2, "--setup", setup, "--", "run", "--out", run, *briefly)
+    number = submit("--nodes", 2, "--setup", setup, "--", "run", "--out", run, "--no-refine", *briefly)
     cache = run / "compare-cache.json"
     wait_for(lambda: cache.exists() and "token_ids" in cache.read_text(), lambda: logs(run))
     slurm.call("scancel", "--batch", "--signal=USR1", number)
