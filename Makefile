@@ -8,14 +8,15 @@ PROMPT := Write a short review of the cafe on the corner.
 
 demo: .venv/installed
 	$(BIN)/stylevec train --out $(DEMO)
+	$(BIN)/stylevec refine $(DEMO)
 	@printf '\n%s\n' "$(PROMPT)"
-	@for answer in "unsteered positive 0" "positive positive 1.4" "negative negative 1.4"; do \
+	@for answer in "unsteered positive --strength=0" "positive positive" "negative negative"; do \
 		set -- $$answer; printf '\n[%s]\n' $$1; \
-		$(BIN)/stylevec generate "$(PROMPT)" --vector $(DEMO)/styles/trained/$$2.safetensors --strength $$3 \
+		$(BIN)/stylevec generate "$(PROMPT)" --vector $(DEMO)/styles/refined/$$2.safetensors $$3 \
 			--max-new-tokens 48 || exit; \
 	done
-	@printf '\nNow the comparison with activation vectors, which takes some minutes.\n\n'
-	$(BIN)/stylevec run --out $(DEMO)
+	@printf '\nNow the comparison with activation vectors and with asking, which takes some minutes.\n\n'
+	$(BIN)/stylevec run --out $(DEMO) --methods trained,activation,refined,prompted
 
 # Three processes suit two cores, since the SLURM tests mostly wait.
 test: lint

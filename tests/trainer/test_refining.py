@@ -139,6 +139,18 @@ def test_the_teachers_answer_first_and_then_the_student_and_the_best_answer_to_a
         assert lesson.reward == max(reward for prompt, reward in seen if prompt == lesson.prompt)
 
 
+def test_the_corpus_teacher_answers_only_where_asking_failed(lm, monkeypatch):
+    def reward(prompts, _):
+        return [float(prompt in PROMPTS[4:14]) for prompt in prompts]
+
+    own, asked, answer = refiner_for(lm), [], refiner.sample
+    monkeypatch.setattr(refiner, "sample", lambda *args: asked.extend(args[1]) or answer(*args))
+    monkeypatch.setattr(refiner, "STEPS", (1, 1))
+    list(own.rounds(Task(style_for(lm), reward, "so good", rounds=1), own.first_state()))
+    assert {question.prompt for question in asked if question.request == "so good"} == {*PROMPTS[4:]}
+    assert {question.prompt for question in asked if question.vector.any()} == {*PROMPTS[14:]}
+
+
 def facts_known_to(lm, prompts):
     answers = sample(Answerer(lm, (1, 2), None, None, 3), unsteered(lm, *prompts))
     return [Fact(own.prompt, (own.text,)) for own in answers]

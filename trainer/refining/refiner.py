@@ -1,7 +1,7 @@
 """The method. In each round teachers answer, the best answers are kept, and the vector is fitted to them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import cycle, islice
@@ -9,11 +9,13 @@ from random import Random
 from statistics import fmean, median
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from steering.errors import InputError
 from steering.evaluation.answering import Answerer, Question
+from steering.evaluation.evaluator import PLAIN
 from steering.evaluation.facts import Fact
 from steering.evaluation.scores import BUDGET
 from steering.model.language_model import LanguageModel
@@ -30,7 +32,8 @@ REFINED = "refined"
 CORPUS, REQUEST, STUDENT = "corpus", "request", "student"  # the teachers
 
 ROUNDS, ANSWER_TOKENS = 2, 24
-PROMPTS, STEPS = (32, 20), (16, 10)  # in the first round, and in each later one. A prompt gets two answers
+PROMPTS, STEPS = (40, 20), (16, 10)  # in the first round, and in each later one
+SAMPLES = 2  # of a steered teacher, for each prompt
 KEPT = 24  # lessons
 BATCH, FACTS_IN_A_BATCH = 4, 3
 
@@ -93,7 +96,7 @@ class Refiner:
 
     def rounds(self, task: Task, state: State) -> Iterator[State]:
         """The state after each round that is left. A round depends on nothing but the state before it."""
-        usual = _mean_reward(task, self.plain)
+        usual = fmean(_rewards(task, self.plain))
         while state.rounds < task.rounds:
             seed, best = f"{self._seed} {task.start.label} {state.rounds}", dict[str, Lesson]()
             good = [lesson for lesson in self._answers(task, state, seed) if lesson.reward > usual]
@@ -104,25 +107,23 @@ class Refiner:
             yield state
 
     def _answers(self, task: Task, state: State, seed: str) -> list[Lesson]:
-        """The corpus and the request teach first. After that the student answers, which is how it can pass them."""
-        teachers = [STUDENT] if state.lessons else [CORPUS] * task.steers + [REQUEST] * bool(task.request)
-        prompts = islice(cycle(self._material.prompts), *(_sum(PROMPTS, state.rounds + more) for more in (0, 1)))
-        asked = [(prompt, teacher) for prompt in prompts for teacher in (teachers * 2)[:2]]
-        start, shares = self._unit(task.start), cycle(SHARES)
+        """The request and the corpus teach first. After that the student answers, which is how it can pass them."""
 
-        def question(prompt: str, teacher: str) -> Question:
-            if teacher == CORPUS:
-                return Question(prompt, next(shares) * start, AS_A_PERSON)
-            if teacher == REQUEST:
-                return Question(prompt, self._unsteered, task.request)
-            return Question(prompt, self._on_all_layers(state.vector))
+        def scored(teacher: str, questions: list[Question]) -> list[Lesson]:
+            lessons = self._sample(questions, f"{seed} {teacher}")
+            rewards = _rewards(task, lessons)
+            return [own._replace(teacher=teacher, reward=x) for own, x in zip(lessons, rewards, strict=True)]
 
-        lessons = self._sample([question(*own) for own in asked], seed)
-        rewards = rewards_of(task.reward, [own.prompt for own in lessons], [own.text for own in lessons])
-        return [
-            lesson._replace(teacher=teacher, reward=reward)
-            for lesson, (_, teacher), reward in zip(lessons, asked, rewards, strict=True)
-        ]
+        places = (_sum(PROMPTS, state.rounds), _sum(PROMPTS, state.rounds + 1))
+        prompts = list(islice(cycle(self._material.prompts), *places))
+        if state.lessons:
+            return scored(STUDENT, [Question(own, self._on_all_layers(state.vector)) for own in SAMPLES * prompts])
+        asked = scored(REQUEST, [Question(own, self._unsteered, task.request) for own in prompts if task.request])
+        # Steering overdoes a style and garbles words, and a judge likes that. So it answers only where asking failed.
+        bar, start = np.quantile(_rewards(task, self.plain), PLAIN), self._unit(task.start)
+        done = {lesson.prompt for lesson in asked if lesson.reward > bar}
+        left = [prompt for prompt in prompts for _ in range(SAMPLES) if task.steers and prompt not in done]
+        return asked + scored(CORPUS, [Question(own, x * start, AS_A_PERSON) for own, x in zip(left, cycle(SHARES))])
 
     def _fitted(self, state: State, rounds: int, random: Random) -> State:
         """Each step has some lessons, and some questions of fact as the unsteered model answers them."""
@@ -144,7 +145,7 @@ class Refiner:
         """The refined vector if held-out prompts favour it over the start and over no vector, or else the start."""
         start, tried = task.start, median(SHARES) * self._unit(task.start)
         before, after = (self._worth(task, vector) for vector in (tried, self._on_all_layers(state.vector)))
-        if is_better := after[:2] > before[:2] and after.reward > _mean_reward(task, self.plain):
+        if is_better := after[:2] > before[:2] and after.reward > fmean(_rewards(task, self.plain)):
             style = replace(start, layers=tuple(self._layers), vector=self._rms[self._layers] * state.vector)
             worth = after
         else:
@@ -183,10 +184,10 @@ class Refiner:
         facts = self._facts[1]
         sound = next(filter(keeps_facts, STRENGTHS), None)
         strength = sound or STRENGTHS[-1]
-        return Worth(bool(sound), _mean_reward(task, self._held_out_answers(strength * vector)), strength)
+        return Worth(bool(sound), fmean(_rewards(task, self._held_out_answers(strength * vector))), strength)
 
     @cached_property
-    def plain(self) -> dict[str, str]:
+    def plain(self) -> list[Lesson]:
         """The unsteered answers to the held-out prompts."""
         return self._held_out_answers(self._unsteered)
 
@@ -199,8 +200,8 @@ class Refiner:
         held = int(HELD_OUT_FACTS * len(known))
         return list(known.values())[held:], list(known)[:held]
 
-    def _held_out_answers(self, vector: Tensor) -> dict[str, str]:
-        return {own.prompt: own.text for own in self._sample([Question(x, vector) for x in self._material.held_out])}
+    def _held_out_answers(self, vector: Tensor) -> list[Lesson]:
+        return self._sample([Question(prompt, vector) for prompt in self._material.held_out])
 
     def _sample(self, questions: Sequence[Question], seed: str | None = None) -> list[Lesson]:
         lessons = sample(self.answerer, questions, seed)
@@ -230,5 +231,5 @@ def _sum(counts: tuple[int, int], rounds: int) -> int:
     return counts[0] * min(rounds, 1) + counts[1] * max(rounds - 1, 0)
 
 
-def _mean_reward(task: Task, answers: Mapping[str, str]) -> float:
-    return fmean(rewards_of(task.reward, list(answers), list(answers.values())))
+def _rewards(task: Task, answers: Sequence[Lesson]) -> list[float]:
+    return rewards_of(task.reward, [own.prompt for own in answers], [own.text for own in answers]) if answers else []

@@ -1,7 +1,7 @@
 """Which answers to learn from. By default the corpus says what the style is, and the evaluator what is sound."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from steering.evaluation.answering import Answerer
 from steering.evaluation.encoders import load_embedder
 from steering.evaluation.evaluator import Case, Evaluator
 from steering.evaluation.judges import COMBINED, fitted_judges
+from trainer.refining.lessons import Lesson
 
 Reward = Callable[[list[str], list[str]], Sequence[float]]  # from prompts and their answers to a number for each
 
@@ -19,7 +20,7 @@ CLEAR_STYLE = 4.0  # log-odds above the plain answers'. Past that, more style ea
 
 class CorpusRewards:
     def __init__(
-        self, answerer: Answerer, sentences: Iterable[tuple[str, str]], plain: Mapping[str, str], embedding_model: str
+        self, answerer: Answerer, sentences: Iterable[tuple[str, str]], plain: Sequence[Lesson], embedding_model: str
     ) -> None:
         """`plain` has the unsteered answers to some prompts."""
         examples, classes = [(text, str(label)) for text, label in sentences], defaultdict(list)
@@ -29,9 +30,9 @@ class CorpusRewards:
             raise InputError(
                 "The reward's judge tells one class from the others, so it needs sentences of two classes."
             )
-        embed, self._plain = load_embedder(embedding_model, answerer.lm.device), list(plain.values())
+        embed, self._plain = load_embedder(embedding_model, answerer.lm.device), [own.text for own in plain]
         self._judge = fitted_judges([JUDGE], embed, examples)[JUDGE]
-        self._evaluator = Evaluator(answerer, [], embed, dict(classes), plain)
+        self._evaluator = Evaluator(answerer, [], embed, dict(classes), {own.prompt: own.text for own in plain})
 
     def toward(self, label: str) -> Reward:
         """From 0 to 1. An answer gets 0 if it has a flaw, or no more of the style than plain answers have."""
