@@ -110,10 +110,14 @@ class Run:
 
     @cached_property
     def refining_rows(self) -> pa.Table:
-        """Those that refining may read: every second one of each class, from the end. The judges have the others."""
+        """Those that refining may read: every second one of each class, from the end.
+
+        The judges have the others, and so a class's only row.
+        """
         classes = (self.corpus.filter(pc.field("label") == label) for label in known_classes(self).values())
         return pa.concat_tables(
-            own.take(pa.array(range(len(own) - 1, -1, -2)[:REFINING_ROWS], pa.int64())) for own in classes
+            own.take(pa.array(range(len(own) - 1, -1, -2)[: REFINING_ROWS * (len(own) > 1)], pa.int64()))
+            for own in classes
         )
 
     @cached_property

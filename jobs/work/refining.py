@@ -110,8 +110,9 @@ def refine_for(job: RunSettings, run: Run, loaded: Callable[[], LanguageModel]) 
     if job.no_refine or not (is_wanted or (not job.methods and loaded().chat.source)):
         return
     protocol, method = checked_protocol(run, job), job.stages[0].value
-    if not (labels := [label for label in protocol.toward if label in read_styles(run.path, method).get(method, {})]):
-        return  # the comparison says why there is none
+    starts, known = read_styles(run.path, method).get(method, {}), {label for _, label in _examples(run)}
+    if not (labels := [label for label in protocol.toward if label in starts and label in known and len(known) > 1]):
+        return  # there are too few sentences, and the comparison says so
     compared = [prompt for own in protocol.prompts for prompt in own.sweep + own.test]
     compared += [fact.question for fact in protocol.facts.sweep + protocol.facts.test]
     shared = {name: getattr(job, name) for name in TeacherSettings.flags()}
@@ -130,9 +131,9 @@ def _requests(run: Run, settings: RefineSettings, labels: Sequence[str]) -> dict
 
 def _corpus_prompts(run: Run) -> list[str]:
     """The short ones of the run's own rows, which no comparison holds out."""
-    prompts = run.selection["prompt"].unique().to_pylist() if run.has("prompt") else []
-    is_bundled = bool(run.manifest.descriptions)
-    return [own for own in prompts if not is_bundled and 0 < len(own) < LONGEST_PROMPT and messages_of(own) == own]
+    has_own = run.has("prompt") and not run.manifest.descriptions
+    prompts = run.selection["prompt"].unique().to_pylist() if has_own else []
+    return [own for own in prompts if 0 < len(own) < LONGEST_PROMPT and messages_of(own) == own]
 
 
 def _up_to_date(run: Run) -> dict[str, str]:

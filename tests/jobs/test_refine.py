@@ -188,6 +188,14 @@ def test_classes_with_no_words_learn_from_the_corpus_alone(stylevec, unrefined, 
     assert not refining.request and refining.lessons.keys() <= {"corpus", "student"} and refining.lessons
 
 
+@pytest.mark.parametrize(("rows", "labels"), [(SENTENCES[:8], {"positive"}), (SENTENCES[:8:2], set())])
+def test_a_class_of_one_row_is_left_to_the_judges(stylevec, unrefined, briefly, tmp_path, rows, labels):
+    data = write_csv(tmp_path / "data.csv", [*rows, ("the band was loud", "stray")])
+    job = ["--model", unrefined.parent / "model", "--layers", 0, "--max-loss", 1000, "--max-steps", 2]
+    stylevec("run", data, "--out", tmp_path / "run", *job, "--toward", "positive", "stray", *briefly)
+    assert styles(tmp_path / "run", "refined").keys() == labels
+
+
 def test_a_half_done_class_of_an_earlier_method_begins_again_and_says_so(stylevec, small_run, refined, quick):
     (small_run / "refining").mkdir()
     state = {name: torch.ones(1, 128) for name in ("direction", "result", "mean_gradient", "mean_square")}
