@@ -7,6 +7,7 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
+from jobs import api
 from jobs.cli import main
 from jobs.compare.judges import judge_rows
 from jobs.corpus import Row
@@ -102,9 +103,8 @@ def test_the_description_is_what_the_comparison_asks_for(stylevec, described, br
     assert json.loads((run / "compare.json").read_text())["protocol"]["ask"]["pirate"] == "Answer like a pirate."
     assert "model-written" in (page := (run / "report.html").read_text()) and "Rows that the model wrote" in page
     comparison = json.loads((run / "compare.json").read_text())
-    assert {label: own[1]["request"] for label, own in runs.styles(run, "refined").items()} == {
-        "pirate": "Answer like a pirate."
-    }
+    refined = api.aggregate(run).styles["refined"]
+    assert {label: own.refining.request for label, own in refined.items()} == {"pirate": "Answer like a pirate."}
     assert comparison["labels"] == ["pirate"] and {own["label"] for own in comparison["written"]} == {
         "pirate",
         "neutral",

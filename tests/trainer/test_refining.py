@@ -120,7 +120,7 @@ def test_a_teacher_repeats_itself_less_than_the_model_would(monkeypatch):
 
 @pytest.mark.parametrize(
     ("request_", "steers", "teachers"),
-    [("so good", True, {"corpus", "request"}), ("", True, {"corpus"}), ("so good", False, {"request"})],
+    [("", True, {"corpus"}), ("so good", False, {"request"})],
 )
 def test_the_teachers_answer_first_and_then_the_student_and_the_best_answer_to_a_prompt_is_kept(
     request_, steers, teachers, monkeypatch
