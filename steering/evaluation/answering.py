@@ -139,6 +139,13 @@ class Answerer:
     def asked(self, question: Question) -> list[int]:
         return self.ids(with_request(question.prompt, question.request), self.thinking)
 
+    def has_stated(self, question: Question, tokens: Sequence[int]) -> bool:
+        """Whether an unfinished answer has already given its question's fact."""
+        if not question.fact:
+            return False
+        text = answer_text(self.lm, self.asked(question), tokens, is_whole=False)
+        return question.fact.is_stated_in(text, is_whole=False)
+
     def _room(self, question: Question) -> int:
         return question.tokens or self.max_new_tokens
 
@@ -160,11 +167,7 @@ class Answerer:
 
             def is_enough(row: int, tokens: list[int]) -> bool:
                 bar.update()
-                if len(tokens) >= self._room(batch[row]):
-                    return True
-                if not (fact := batch[row].fact):
-                    return False
-                return fact.is_stated_in(answer_text(self.lm, prompts[row], tokens, is_whole=False), is_whole=False)
+                return len(tokens) >= self._room(batch[row]) or self.has_stated(batch[row], tokens)
 
             is_judged = [not (own.fact or own.request or self.thinking) for own in batch]
             most = max(map(self._room, batch))

@@ -47,23 +47,18 @@ def sample(answerer: Answerer, questions: Sequence[Question], seed: str | None =
         def choose(rows: Sequence[int], lengths: Sequence[int], logits: Tensor) -> Tensor:
             likeliest = (own.cpu() for own in logits.topk(TOP_K))
             for row, length, values, tokens in zip(rows, lengths, *likeliest, strict=True):
-                values = values.float().nan_to_num() - bool(seed) * _penalties(answers.tokens[row], tokens)
+                values = values.float().nan_to_num() - (_penalties(answers.tokens[row], tokens) if seed else 0)
                 order = (values + noise[places[row], length]).argsort(descending=True, stable=True)
                 steps[row].append((tokens[order], values[order].softmax(dim=0)))
             return torch.stack([steps[row][-1][0][0] for row in rows])
 
-        def text(row: int, *, is_whole: bool) -> str:
-            return answer_text(answerer.lm, prompts[row], answers.tokens[row], is_whole=is_whole)
-
-        def is_enough(row: int, _: list[int]) -> bool:
-            return (fact := batch[row].fact) is not None and fact.is_stated_in(
-                text(row, is_whole=False), is_whole=False
-            )
+        def is_enough(row: int, tokens: list[int]) -> bool:
+            return answerer.has_stated(batch[row], tokens)
 
         answers = Answers(len(batch), end_tokens(answerer.lm), most, is_enough, choose=choose)
         answerer.decoder.fill(prompts, answerer.layers, torch.stack([own.vector for own in batch]), answers)
         tokens, odds = ([torch.stack([step[part] for step in own]) for own in steps] for part in (0, 1))
-        texts = [text(row, is_whole=True).strip() for row in range(len(batch))]
+        texts = [answer_text(answerer.lm, *own).strip() for own in zip(prompts, answers.tokens, strict=True)]
         return list(map(Lesson, (str(own.prompt) for own in batch), texts, tokens, odds))
 
     batcher = decoding_batcher(answerer.lm, range(len(questions)), lambda at: answerer.tokens(questions[at]))
