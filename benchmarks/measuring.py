@@ -3,10 +3,18 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import psutil
 import torch
+from torch.nn.functional import linear
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from steering.passes.linear import PrepackedLinear
+from steering.passes.products import has_onednn
 
 T = TypeVar("T")
 
@@ -38,19 +46,37 @@ def measure(work: Callable[[], T], device: torch.device) -> Measured[T]:
     return Measured(result, seconds, torch.cuda.max_memory_allocated(device) if device.type == "cuda" else max(sizes))
 
 
+class TensorBytes(TorchDispatchMode):
+    """The peak of the tensors that are made inside the block. Unlike a process's size, it owes nothing to the past."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.peak = 0
+        self._weights, self._live = {own.untyped_storage() for own in model.parameters()}, WeakSet[Any]()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        made = (own for own in tree_leaves(result) if isinstance(own, torch.Tensor) and not own.is_mkldnn)
+        self._live.update({own.untyped_storage() for own in made} - self._weights)
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._live))
+        return result
+
+
 def product_rates(device: torch.device) -> dict[str, float]:
-    """Operations a second of torch's `linear`, by dtype: at 512 x 2048 x 8192, and on CUDA with 16 times the rows."""
+    """Operations a second of each product at 512 x 2048 x 8192, and on CUDA with 16 times the rows."""
+    x, weight = (torch.randn(rows, 2048, device=device) for rows in (8192 if device.type == "cuda" else 512, 8192))
+    products = {"fp32": partial(linear, x, weight), "bf16": partial(linear, x.bfloat16(), weight.bfloat16())}
+    if device.type == "cpu" and has_onednn():
+        products["fp32, oneDNN"] = partial(PrepackedLinear(weight, None).forward, x)
     rates = {}
-    for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
-        tokens = 8192 if device.type == "cuda" else 512
-        x, weight = (torch.randn(rows, 2048, device=device, dtype=dtype) for rows in (tokens, 8192))
-        torch.nn.functional.linear(x, weight)
+    for name, product in products.items():
+        product()
         began, count = _now(device), 0
         while (seconds := _now(device) - began) < RATE_SECONDS:
             for _ in range(4):
-                torch.nn.functional.linear(x, weight)
+                product()
             count += 4
-        rates[name] = 2 * tokens * weight.numel() * count / seconds
+        rates[name] = 2 * len(x) * weight.numel() * count / seconds
     return rates
 
 

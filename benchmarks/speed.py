@@ -83,7 +83,7 @@ def compare_training(lm: steering.LanguageModel, plan: Plan, sentences: Sentence
     before = product_rates(lm.device)
     ways["stylevec"] = measure(lambda: engine(sentences), lm.device)
     rates = {name: (rate + before[name]) / 2 for name, rate in product_rates(lm.device).items()}  # the machine drifts
-    print("`linear`, GFLOP/s:", ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in rates.items()))
+    print("Products, GFLOP/s:", "; ".join(f"{name} {rate / 1e9:.0f}" for name, rate in rates.items()))
     if args.tenth:
         ways["stylevec, a tenth"] = measure(lambda: engine(sentences[: len(sentences) // 10]), lm.device)
 
@@ -94,15 +94,13 @@ def compare_training(lm: steering.LanguageModel, plan: Plan, sentences: Sentence
     print(
         f"The paper's procedure was timed for {PAPER_STEPS_TIMED} steps of one sentence: its {PAPER.max_steps} would "
         f"take {paper.seconds / PAPER_STEPS_TIMED * PAPER.max_steps:.0f} s. `kept` is exact and under the loss limit. "
-        "`useful` is the needed arithmetic, with no padding, as a share of the faster rate above."
+        "`useful` is the needed arithmetic, with no padding, as a share of the best rate above."
     )
     ours, plain = (_speeds(ways[name], plan) for name in ("stylevec", "plain loop"))
     kept = f"{ours[0] / plain[0]:.1f} times its kept vectors and " if plain[0] else ""
     print(f"Against the plain loop: {kept}{ours[1] / plain[1]:.1f} times its sentence-steps a second.")
     if ours[0]:
-        print(
-            f"A kept vector costs {max(rates.values()) / ours[0] / 1e9:.1f} GFLOP: its seconds times the faster rate."
-        )
+        print(f"A kept vector costs {max(rates.values()) / ours[0] / 1e9:.1f} GFLOP: its seconds times the best rate.")
 
 
 def compare_recording(lm: steering.LanguageModel, plan: Plan, sentences: Sentences) -> None:

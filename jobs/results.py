@@ -51,6 +51,7 @@ STORED_SETTINGS = (
     "seed",
     "limit",
     "max_chars",
+    "whole_texts",
     "max_steps",
     "pooling",
     "activation_limit",

@@ -69,7 +69,8 @@ def record_batches(
 
     A process that only keeps step with others yields empty lists.
     """
-    passes = (path or for_recording(lm, layers)).passes
+    path = path or for_recording(lm, layers)
+    passes = path.passes
 
     def activations(batch: list[Sentence]) -> list[Activation]:
         rows = [[*sentence.start_ids, *sentence.token_ids] for sentence in batch] or [list(start_ids)]
@@ -77,7 +78,10 @@ def record_batches(
 
     windows = ([own for own in window if own.id not in done] for window in sorted_windows(sentences, lm.device))
     budget = batch_tokens or default_batch_tokens(lm)
-    return Batcher(windows, positions, budget, is_packed=passes.is_packed, lockstep=lockstep).map(activations)
+    batcher = Batcher(
+        windows, positions, budget, is_packed=passes.is_packed, lockstep=lockstep, mostly_repeats=path.sharing
+    )
+    return batcher.map(activations)
 
 
 def pooled(
@@ -89,6 +93,6 @@ def pooled(
     own = [row[-len(sentence.token_ids) :] for sentence, row in zip(sentences, residuals, strict=True)]
     vectors = torch.stack([tokens[-1] if pooling == "last" else tokens.mean(dim=0) for tokens in own]).cpu()
     return [
-        Activation(method="activation", model=lm.name, layers=tuple(layers), **sentence._asdict(), vector=vector)
+        Activation(method="activation", model=lm.name, layers=tuple(layers), **sentence.as_stored(), vector=vector)
         for sentence, vector in zip(sentences, vectors, strict=True)
     ]

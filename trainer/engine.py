@@ -6,6 +6,7 @@ import reprlib
 import time
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -52,6 +53,10 @@ class Batch(NamedTuple):
     state: State
 
 
+def _inputs(sentence: Sentence) -> int:
+    return positions(sentence) - 1
+
+
 class Engine:
     """Iterating takes one step at a time and yields the sentences that ended in it.
 
@@ -77,10 +82,9 @@ class Engine:
         self._lm, self._plan, self._done, self._lockstep, self._recorder = lm, plan, done, lockstep, recorder
         self.path = for_training(lm, plan.layers, plan.recipe.sparsity, allow_int8=plan.recipe.int8_backward)
         budget, passes = batch_tokens or default_batch_tokens(lm, plan.layers), self.path.passes
-        self._unread, self._waiting = (
-            Batcher(windows, lambda own: positions(own) - 1, budget, is_packed=passes.is_packed, lockstep=lockstep)
-            for windows in (sorted_windows(sentences, lm.device), ())
-        )
+        batcher = partial(Batcher, tokens=_inputs, budget=budget, is_packed=passes.is_packed, lockstep=lockstep)
+        self._unread = batcher(sorted_windows(sentences, lm.device), mostly_repeats=self.path.sharing)
+        self._waiting = batcher(())
         self._saved = dict(saved or {})
         self._batch: Batch | None = None
         self._dummy = Sentence("", "", "", [lm.first_token()], plan.start_ids)
@@ -173,7 +177,7 @@ class Engine:
                 log.warning("%s turned non-finite at step %d and is not kept.", reprlib.repr(sentence.text), steps)
             results.append(
                 SentenceVector(
-                    **sentence._asdict(),
+                    **sentence.as_stored(),
                     method="trained",
                     model=self._lm.name,
                     layers=self._plan.layers,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from jobs.api import RunResult, Status
 from jobs.cli.console import table
 from jobs.run.folder import Run
-from jobs.run.status import StageStatus
+from jobs.run.status import StageStatus, on_long_texts
 from jobs.wording import EXAMPLE_PROMPT, duration, printable
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ def counts_text(status: Status) -> str:
         lines += [counts, "", f"A sentence is kept if its loss is under {status.max_loss:g}.", _pace("Trained", status)]
     if status.activations:
         lines.append(_pace("Recorded", status.activations))
+    if status.long_texts:
+        lines.append(on_long_texts(status.long_texts))
     return "\n".join([*lines, *(f"The model ran on {path}." for path in status.paths)])
 
 

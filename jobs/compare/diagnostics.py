@@ -27,6 +27,7 @@ from jobs.compare.comparison import (
 )
 from jobs.run.corpus_file import sentences_of
 from jobs.run.folder import Run
+from jobs.run.long_texts import text_id
 from jobs.run.methods import ACTIVATION, Method
 from jobs.run.status import tally
 from jobs.run.vector_table import half_of
@@ -67,7 +68,7 @@ def _stored(candidate: Candidate, labels: Sequence[str]) -> Probing:
     vectors = candidate.stored.table.vectors(rows["id"].to_pylist())
     present = [row for row in rows.sort_by("id").to_pylist() if row["id"] in vectors]
     stacked = torch.tensor(np.array([vectors[row["id"]] for row in present]))
-    probe = Probe([row["text"] for row in present], [row["label"] for row in present], stacked)
+    probe = Probe([_twin(row["id"], row["text"]) for row in present], [row["label"] for row in present], stacked)
     layers = candidate.run.manifest.layers
     return _findings(candidate.name, probe, rows, layers, layers[len(layers) // 2])
 
@@ -78,11 +79,17 @@ def _every_layer(run: Run, labels: Sequence[str], lm: LanguageModel, cache: Comp
     key = _digest((pooling, rows["id"].to_pylist()))
     if key not in cache.probes:
         log.info("Probing %d layers on %d sentences", lm.depth, len(rows))
-        probe = every_layer(lm, sentences_of(rows, lm, manifest.start_ids), manifest.start_ids, pooling)
+        sentences = (own._replace(text=_twin(own.id, own.text)) for own in sentences_of(rows, lm, manifest.start_ids))
+        probe = every_layer(lm, sentences, manifest.start_ids, pooling)
         middle = manifest.layers[len(manifest.layers) // 2]
         cache.probes[key] = _findings(ACTIVATION.name, probe, rows, range(lm.depth), middle)
         cache.save()
     return cache.probes[key]
+
+
+def _twin(key: str, text: str) -> str:
+    """A probe keeps equal texts in one fold, and the sentences of one long text belong in one too."""
+    return text if text_id(key) == key else text_id(key)
 
 
 def _first(rows: pa.Table, labels: Sequence[str], count: int) -> pa.Table:

@@ -39,8 +39,8 @@ def judge_rows(run: Run, labels: Sequence[str]) -> JudgeRows:
     rows = run.available if run.manifest.neutral_rows else run.corpus
     is_allowed = ~_is_among(run.refining_rows) if refinings(run) else pc.scalar(True)
     outside, inside = (
-        rows.filter(is_allowed & ~_is_among(run.recording_selection)),
-        run.recording_selection.filter(is_allowed),
+        rows.filter(is_allowed & ~_is_among(run.used_rows)),
+        run.used_rows.filter(is_allowed),
     )
     texts, borrowed, wanted = {}, 0, max(ROWS // len(labels), FEWEST_OF_A_CLASS)
     for label in labels:

@@ -6,7 +6,7 @@ from jobs.compare.candidates import Candidate
 from jobs.compare.comparison import DRAWN_CLASSES, JudgeAccuracy, Protocol
 from jobs.run.folder import Run
 from jobs.run.methods import REFINED
-from jobs.run.status import tally
+from jobs.run.status import on_long_texts, tally
 from jobs.run.styles import stale_refinings
 from jobs.settings import Stage
 from jobs.wording import listed, printable
@@ -38,6 +38,8 @@ def notes_on(
 def _on_run(run: Run) -> Iterator[str]:
     if written := run.written["label"].unique().to_pylist():
         yield f"The rows of {listed(sorted(written))} are model-written. The report has samples of them."
+    if run.long_texts:
+        yield on_long_texts(run.long_texts)
     if not run.manifest.pooling:
         yield "The run has no activation vectors to compare with. `stylevec activations` adds them."
     for stage in run.stages:

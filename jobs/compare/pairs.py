@@ -30,7 +30,7 @@ FACTORS = (0.5, 1, 2)  # of the chosen strength
 
 def held_out_pairs(run: Run, labels: Sequence[str], file: Path | None) -> list[Pair]:
     """The pairs of which no row went into a style vector."""
-    used = run.recording_selection["id"].combine_chunks()
+    used = run.used_rows["id"].combine_chunks()
     if file:
         rows = [row._asdict() for row in sorted(_rows_in(file, labels))]
         seen = {*used.to_pylist()}
@@ -43,7 +43,7 @@ def held_out_pairs(run: Run, labels: Sequence[str], file: Path | None) -> list[P
         return pairs
     if not run.has("pair"):
         return []
-    unused = run.corpus.filter(~pc.field("pair").isin(run.recording_selection["pair"].combine_chunks()))
+    unused = run.corpus.filter(~pc.field("pair").isin(run.used_rows["pair"].combine_chunks()))
     unused = unused.sort_by([("pair", "ascending"), ("id", "ascending")]).slice(0, 100 * MOST_PAIRS)
     return _pairs(unused.to_pylist(), labels)[:MOST_PAIRS]
 

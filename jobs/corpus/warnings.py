@@ -11,7 +11,6 @@ from jobs.corpus.source import Source
 from jobs.wording import counted, listed, quoted
 
 _MANY_CLASSES = 100
-_LONG_CHARS = 200
 _APPLIES_TO = {
     "text_column": "a table with a text a row (--separator makes one of a text file)",
     "label_column": "a table that is named without LABEL=",
@@ -30,7 +29,7 @@ _UNSEEN = {
 
 def warnings_about(rows: Sequence[Row], sources: Sequence[Source], options: Options) -> list[str]:
     about_sources = [*_about_flags(sources, options), *_about_keys(sources)]
-    return [*about_sources, *_about_classes(class_sizes(rows)), *_about_texts(rows, options)]
+    return [*about_sources, *_about_classes(class_sizes(rows)), *_about_texts(rows)]
 
 
 def _about_flags(sources: Sequence[Source], options: Options) -> Iterator[str]:
@@ -71,7 +70,7 @@ def _about_classes(sizes: dict[str, int]) -> Iterator[str]:
             yield f"The labels {' and '.join(labels)} look alike but are separate classes. Spell them alike to merge."
 
 
-def _about_texts(rows: Sequence[Row], options: Options) -> Iterator[str]:
+def _about_texts(rows: Sequence[Row]) -> Iterator[str]:
     texts = [row.text for row in rows]
     if shared := [text for (text, _), count in Counter((row.text, row.prompt) for row in rows).items() if count > 1]:
         yield f"Kept {counted(len(shared), 'text')} under more than one label, such as {quoted(shared[0])}."
@@ -82,9 +81,3 @@ def _about_texts(rows: Sequence[Row], options: Options) -> Iterator[str]:
     for what, pattern in _UNSEEN.items():
         if found := list(filter(pattern.search, unusual)):
             yield f"Kept {counted(len(found), 'text')} with {what}, such as {quoted(found[0])}."
-    long = sum(len(text) > _LONG_CHARS for text in texts)
-    if long > len(texts) / 4 and not options.split_sentences:
-        yield (
-            f"{long / len(texts):.0%} of the texts have over {_LONG_CHARS} characters, and long texts train slowly. "
-            "--split-sentences makes a row of each sentence."
-        )

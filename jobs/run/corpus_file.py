@@ -1,6 +1,7 @@
 """`corpus.parquet`: every row that was read, in sample order, with its length in tokens."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from jobs.corpus import Row, select
 from jobs.corpus.chats import messages_of
 from jobs.run import upgrade
 from jobs.run.files import arrow_reader, arrow_writer, is_gone
+from jobs.run.long_texts import cuts_of
 from jobs.run.manifest import Manifest
 from jobs.wording import printable
 from steering.errors import InputError
@@ -26,7 +28,8 @@ OPTIONAL = pa.schema(
         "pair": pa.string(),
         "model_written": pa.bool_(),
         "prompt_tokens": pa.int64(),
-        "refusal": pa.string(),  # where the row is in DATA, and why the chat template cannot carry its prompt
+        "refusal": pa.string(),  # where the row is in DATA, and why its prompt cannot be read
+        "cuts": pa.string(),  # of a long text, into sentences
     }
 )
 _EMPTY = pa.scalar("", pa.large_string())
@@ -60,8 +63,10 @@ def _measured(
             sizes[prompt] = len(start_of(lm, messages_of(prompt), manifest.start_ids))
         except RefusedChat as fault:
             faults[prompt] = fault
+    lengths = [len(ids) for at in range(0, len(texts), 1024) for ids in lm.encode(texts[at : at + 1024])]
     return {
-        "tokens": [len(ids) for at in range(0, len(texts), 1024) for ids in lm.encode(texts[at : at + 1024])],
+        "tokens": lengths,
+        "cuts": [] if manifest.whole_texts else cuts_of(lm, texts, lengths),
         "prompt_tokens": [sizes.get(row.prompt, 0) for row in rows],
         "refusal": [
             f"{places.get(row.id, 'A model-written row')}. {faults[row.prompt]}" if row.prompt in faults else ""
@@ -128,8 +133,9 @@ def _checksum(content: pa.Table, manifest: Manifest) -> str:
 
 
 def sentences_of(rows: pa.Table, lm: "LanguageModel", start_ids: Sequence[int]) -> Iterator["Sentence"]:
-    """Rows of the corpus, tokenised a few at a time."""
+    """A run's sentences, tokenised a few at a time. It has left out its long prompts, so no limit applies again."""
     from steering.model.sentences import tokenised
 
     found = (row for chunk in rows.to_batches(1024) for row in chunk.to_pylist())
-    return tokenised(lm, ((r["id"], r["text"], r["label"], messages_of(r.get("prompt", ""))) for r in found), start_ids)
+    fields = ((r["id"], r["text"], r["label"], messages_of(r.get("prompt", "")), r.get("before")) for r in found)
+    return tokenised(lm, fields, start_ids, math.inf)

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from jobs.corpus.corpus import ID_CHARS, in_whole_pairs
 from jobs.run import corpus_file, upgrade
 from jobs.run.files import Identity, unless_gone
+from jobs.run.long_texts import in_sentences, text_id
 from jobs.run.manifest import Manifest
 from jobs.run.vector_table import Group, VectorTable, half_of
 from jobs.settings import Stage
@@ -29,7 +30,7 @@ COMPARING = ".comparing"  # there from a comparison's start to its end
 
 
 class Run:
-    """Reads without torch. Its tables have the columns of `corpus.parquet`, and are in sample order."""
+    """Reads without torch. Its tables have rows of `corpus.parquet` or their sentences, in sample order."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path, self.manifest = path, manifest
@@ -84,19 +85,21 @@ class Run:
 
     @cached_property
     def selection(self) -> pa.Table:
-        """The run's sentences."""
-        return _first(self.available, self.manifest.limit).filter(self._fits())
+        """The run's sentences. `--limit` counts a long text once."""
+        return in_sentences(_first(self.available, self.manifest.limit)).filter(self._fits())
 
     @cached_property
     def skipped(self) -> pa.Table:
         """The rows that would be in the `selection`, but have no tokens or too many, or a refused prompt."""
-        return _first(self.available, self.manifest.limit).filter(~self._fits())
+        return in_sentences(_first(self.available, self.manifest.limit)).filter(~self._fits())
 
     @cached_property
     def activation_selection(self) -> pa.Table:
         """The sentences that the `activation` method averages."""
-        limit = self.manifest.activation_limit
-        return _first(self.corpus.filter(self._fits()), limit) if limit else self.selection
+        if not (limit := self.manifest.activation_limit):
+            return self.selection
+        may_fit = self._fits() | (pc.field("cuts") != "") if self.has("cuts") else self._fits()
+        return in_sentences(_first(self.corpus.filter(may_fit), limit)).filter(self._fits())
 
     @cached_property
     def recorded_only(self) -> pa.Table:
@@ -107,6 +110,17 @@ class Run:
     def recording_selection(self) -> pa.Table:
         """All the rows that are recorded. `activation-matched` needs those of the `selection` too."""
         return pa.concat_tables([self.selection, self.recorded_only])
+
+    @cached_property
+    def used_rows(self) -> pa.Table:
+        """The rows of the corpus that the `recording_selection` has sentences of, in its order."""
+        ids = pc.utf8_slice_codeunits(self.recording_selection["id"], 0, ID_CHARS).unique()
+        return self.corpus.take(pc.index_in(ids, self.corpus["id"].combine_chunks()))
+
+    @cached_property
+    def long_texts(self) -> int:
+        """How many of the run's texts are cut into sentences."""
+        return len(self.used_rows.filter(pc.field("cuts") != "")) if self.has("cuts") else 0
 
     @cached_property
     def refining_rows(self) -> pa.Table:
@@ -195,7 +209,7 @@ class ActivationGroups:
     def __call__(self, rows: pa.Table) -> list[Group]:
         ids, outcomes = rows["id"].to_pylist(), self._sentences.outcomes
         sorted_ids, sorted_labels = self._labels_by_id
-        labels = sorted_labels.take(sorted_ids.searchsorted(np.array(ids, bytes))).to_pylist()
+        labels = sorted_labels.take(sorted_ids.searchsorted(np.array(list(map(text_id, ids)), bytes))).to_pylist()
         losses = [outcomes[key].loss if key in outcomes else math.inf for key in ids]
         return _groups(ids, labels, losses, self._max_loss)
 

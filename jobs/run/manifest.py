@@ -22,7 +22,7 @@ Count = Annotated[int, msgspec.Meta(gt=0)]
 Index = Annotated[int, msgspec.Meta(ge=0)]
 Loss = Annotated[float, msgspec.Meta(gt=0)]
 
-FIXED = ("model", "layers", "recipe", "dtype", "seed", "max_chars")
+FIXED = ("model", "layers", "recipe", "dtype", "seed", "max_chars", "whole_texts")
 FIXED_ONCE_SET = ("max_loss", "pooling")
 GROWING = ("limit", "max_steps", "activation_limit")
 NAMES = (*FIXED, *FIXED_ONCE_SET, *GROWING, "revision")
@@ -50,6 +50,7 @@ class Manifest:
     limit: Count | None
     even_sample: bool = True  # whether the classes take turns after `max_chars`
     whole_pairs: bool = True  # whether `max_chars` takes a pair's other rows out too
+    whole_texts: bool = False  # or else the long ones are cut into sentences
     date: datetime.date = field(default_factory=datetime.date.today)  # which some chat templates write into prompts
     chat_template: str | None = None  # its digest, if the run's rows go through it
 
@@ -131,13 +132,14 @@ def merged(stored: Manifest, own: Manifest) -> Manifest:
 
 def _refusal(name: str, own: Any, given: Any) -> str:
     flag = "--" + name.replace("_", "-")
-    has = f"no {flag}" if own is None else f"{flag} {_typed(own)}"
+    has = f"no {flag}" if own is None or own is False else flag + _typed(own)
     rule = "can only grow" if name in GROWING else "cannot change"
     cure = "Leave the flag out to resume, or give another --out."
     if name == "max_loss":
         cure += " To change the filter alone, use `stylevec aggregate RUN --max-loss X`."
-    return f"The run has {has}, which {rule}, but {flag} {_typed(given)} was given. {cure}"
+    return f"The run has {has}, which {rule}, but {flag}{_typed(given)} was given. {cure}"
 
 
 def _typed(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    """What follows a flag."""
+    return "" if value is True else f" {','.join(map(str, value)) if isinstance(value, list) else value}"

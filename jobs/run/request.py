@@ -170,6 +170,7 @@ class Request:
             neutral_rows=neutral_rows(rows, self.settings.limit, self.settings.max_chars),
             max_chars=self.settings.max_chars,
             limit=self.settings.limit,
+            whole_texts=bool(self.settings.whole_texts),
             width=architecture.width(config),
             start_ids=[],
             residual_rms=[],

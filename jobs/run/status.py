@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from jobs.run.checkpoints import saved_rounds, unfinished_steps
 from jobs.run.folder import COMPARISON_CACHE, Run
+from jobs.run.long_texts import LONG_TEXT
 from jobs.run.vector_table import Spans, VectorTable
 from jobs.settings import Stage
 from jobs.wording import counted, printable
@@ -124,6 +125,7 @@ class Status(StageStatus):
     non_finite: int
     saved_steps: int
     skipped: int
+    long_texts: int  # that are cut into sentences
     classes: dict[str, Counts]
     activations: StageStatus | None
     model: str
@@ -141,6 +143,7 @@ def status_of(run: Run) -> Status:
         non_finite=training.non_finite,
         saved_steps=saved_steps(run),
         skipped=len(run.skipped),
+        long_texts=run.long_texts,
         classes=training.classes,
         activations=StageStatus(**_progress(tally(run, Stage.RECORDING))) if Stage.RECORDING in run.stages else None,
         model=manifest.model,
@@ -155,21 +158,25 @@ def _progress(counts: Tally) -> dict[str, Any]:
     return {field.name: getattr(counts, field.name) for field in fields(StageStatus)}
 
 
+def on_long_texts(count: int) -> str:
+    return f"Cut into sentences, each after the words before it: {counted(count, 'text')} of over {LONG_TEXT} tokens."
+
+
 def warn_of_skipped(run: Run) -> None:
     skipped = run.skipped
     if run.has("refusal") and (refusals := sorted(filter(None, skipped["refusal"].to_pylist()))):
         places = "".join(f"\n  {printable(own)}" for own in refusals[:10])
-        log.warning("Skipped %s that the chat template cannot carry:%s", counted(len(refusals), "row"), places)
+        log.warning("Skipped %s whose prompt cannot be read:%s", counted(len(refusals), "row"), places)
         skipped = skipped.filter(pc.field("refusal") == "")
     if skipped:
         examples = skipped.slice(0, 3).to_pylist()
         context = run.manifest.context_tokens if run.has("prompt_tokens") else None
         log.warning(
-            "Skipped %d sentences that are empty to the tokenizer or longer than %d tokens%s. "
-            "--split-sentences breaks long texts up.%s",
+            "Skipped %d sentences that are empty to the tokenizer or longer than %d tokens%s.%s%s",
             len(skipped),
             run.manifest.max_sentence_tokens,
             f", or that with their prompt pass the {context} that the model reads" if context else "",
+            " A new run without --whole-texts cuts long texts into sentences." * run.manifest.whole_texts,
             "".join(f"\n  {row['tokens']} tokens: {printable(row['text'][:60])}..." for row in examples),
         )
 

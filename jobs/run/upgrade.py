@@ -2,12 +2,13 @@
 
 Opening rewrites nothing, so a read-only run opens too. Runs that b8c3723 began have no id and no fingerprint of their
 model, their tables have no checksum or index, and they keep that release's sample and recipe. Those of 1ecc69a too have
-no date and no digest of their chat template. tests/test_releases.py opens and finishes runs of both.
+no date and no digest of their chat template, and keep their texts whole. tests/test_releases.py finishes runs of both.
 """
 
 import datetime
 import json
 import logging
+import math
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -41,7 +42,7 @@ def manifest(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     if "date" not in values:  # the rows were written on the run's first day
         dated = next(filter(Path.exists, (folder / "corpus.parquet", folder / "run.json")))
         values = {**values, "date": datetime.date.fromtimestamp(dated.stat().st_mtime)}
-    return {"even_sample": False, "whole_pairs": False, **values}
+    return {"even_sample": False, "whole_pairs": False, "whole_texts": True, **values}
 
 
 def _last_filter(folder: Path) -> float | None:
@@ -140,5 +141,6 @@ def warn_of_other_prompts(run: "Manifest", corpus: pa.Table, lm: "LanguageModel"
     if run.chat_template or "prompt" not in corpus.column_names:
         return
     rows = (row for row in corpus.slice(0, 256).to_pylist() if row["prompt"])
-    if any(len(start_of(lm, messages_of(row["prompt"]), run.start_ids)) != row["prompt_tokens"] for row in rows):
+    starts = ((start_of(lm, messages_of(row["prompt"]), run.start_ids, math.inf), row) for row in rows)
+    if any(len(start) != row["prompt_tokens"] for start, row in starts):
         log.warning("The run's earlier rows had their prompts laid out otherwise. For one layout, give another --out.")

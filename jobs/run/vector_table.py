@@ -26,6 +26,7 @@ import safetensors.numpy
 
 from jobs.run import upgrade
 from jobs.run.files import Gone, Identity, arrow_reader, arrow_writer, is_gone, set_aside, unless_gone
+from jobs.run.long_texts import text_id
 from steering.errors import InputError
 
 if TYPE_CHECKING:
@@ -68,7 +69,8 @@ Grouping = Callable[[pa.Table], list[Group]]  # gives each row's
 
 
 def half_of(key: str) -> int:
-    return zlib.crc32(key.encode()) & 1
+    """The sentences of one text are in one half, so that the halves are independent."""
+    return zlib.crc32(text_id(key).encode()) & 1
 
 
 class GroupSums:

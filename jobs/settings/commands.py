@@ -61,6 +61,7 @@ class JobSettings(WorkerSettings, ModelSettings, SampleSettings):
         values.layers, "N,N", "the blocks to steer, from 0 (default: three, at 60% of the depth)", separator=","
     )
     recipe: str | None = setting(values.one_of(*RECIPES), "{fast,paper}", "how to optimise (default: fast)")
+    whole_texts: bool | None = setting(None, None, "do not cut long texts into sentences, which is far slower")
     batch_tokens: int | None = setting(values.positive_int, "N", "tokens in a batch (default: by device)")
     zero3: bool = setting(None, None, "shard the model among the workers, with DeepSpeed", False)
 

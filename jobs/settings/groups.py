@@ -73,8 +73,8 @@ class DataSettings(Settings):
 class SampleSettings(DataSettings):
     """selection"""
 
-    limit: int | None = setting(values.positive_int, "N", "take N sentences, from each class in turn (default: all)")
-    max_chars: int | None = setting(values.positive_int, "N", "take only sentences shorter than N characters")
+    limit: int | None = setting(values.positive_int, "N", "take N rows, from each class in turn (default: all)")
+    max_chars: int | None = setting(values.positive_int, "N", "take only texts shorter than N characters")
     seed: int | None = setting(values.whole_number, "N", "decides which sentences are taken (default: 0)")
 
     def sample(self, corpus: Corpus) -> list[Row]:

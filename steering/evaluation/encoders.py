@@ -13,8 +13,8 @@ from steering.model.architecture import context_length
 from steering.model.devices import without_cudnn_attention
 from steering.model.loading import explained, load_tokenizer
 from steering.passes.batching import Batcher
-from steering.passes.packed.linear import OneDnnLinear
-from steering.passes.packed.products import has_onednn
+from steering.passes.linear import OneDnnLinear
+from steering.passes.products import has_onednn
 
 BATCH_ROWS = 64
 MOST_TOKENS = 256

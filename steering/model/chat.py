@@ -42,7 +42,7 @@ FIXED_CLOCK = (
 
 
 class RefusedChat(InputError):
-    """The template cannot carry this chat."""
+    """The template cannot carry this chat, or it is too long."""
 
 
 class Marks(NamedTuple):

@@ -1,15 +1,16 @@
 """Reading and changing the residual stream, through hooks that always come off."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from steering.errors import InputError
 from steering.model.architecture import find_blocks, hidden_of, input_device, streams_of
-from steering.model.scope import Scope
+from steering.model.scope import Scope, replacing
 from steering.model.steered import Steering
 
 
@@ -32,6 +33,22 @@ def adding(
     mask of the positions to steer, [row, position].
     """
     return Steering(model, layers, vectors, answer_only, where, signature).entered()
+
+
+def overriding(forwards: Mapping[nn.Module, Callable[..., Any]]) -> AbstractContextManager[None]:
+    """Run these functions in place of the modules' own. The modules stay, since model code reads their attributes."""
+
+    def dispatch(new: Callable[..., Any], own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return (new if scope.is_current() else own)(*args, **kwargs)
+
+    @contextmanager
+    def replaced() -> Iterator[None]:
+        with ExitStack() as changes:
+            for module, forward in forwards.items():
+                changes.enter_context(replacing(module, "forward", partial(dispatch, forward, module.forward)))
+            yield
+
+    return (scope := Scope(replaced)).entered()
 
 
 @torch.no_grad()

@@ -25,6 +25,8 @@ SORT_WINDOW = 4096  # sentences
 SHARE_OF_GPU_MEMORY = 0.7
 HOST_CACHE_BYTES = 2 << 30  # the most for a batch's keys and values, in memory that other programs share
 PACKED_PADDING = 2  # the packed path pads only for attention, and may pad to this multiple of its budget
+SHARED_PADDING = 16  # likewise for a first pass in which rows share most of their tokens
+LONG_PROMPT = 64  # tokens; a shorter one is not worth a larger batch
 MOST_DECODED_ROWS = 512
 
 
@@ -51,6 +53,8 @@ class Batcher(Generic[T]):
 
     Rounding varies with a batch's shape. So a batch depends only on the budget and on the items that are left, and work
     that resumes between two batches gets the same numbers as unbroken work.
+
+    An item that `mostly_repeats` the one before it costs little beside that one, and so may pass the budget.
     """
 
     def __init__(
@@ -62,10 +66,11 @@ class Batcher(Generic[T]):
         is_packed: bool = False,
         most_rows: int | None = None,
         lockstep: Lockstep = ALONE,
+        mostly_repeats: Callable[[T, T], bool] = lambda *_: False,
     ) -> None:
         self._groups, self._tokens, self._budget = filter(None, groups), tokens, budget
         self._padding, self._most_rows, self._lockstep = PACKED_PADDING if is_packed else 1, most_rows, lockstep
-        self._waiting: deque[T] = deque()
+        self._mostly_repeats, self._waiting = mostly_repeats, deque[T]()
 
     def map(self, work: Callable[[list[T]], R]) -> Iterator[R]:
         """The result of `work` for each batch. A process that only keeps step with others gives it empty batches."""
@@ -82,11 +87,13 @@ class Batcher(Generic[T]):
         if not self._waiting:
             self.add(next(self._groups, ()))
         lengths = list(map(self._tokens, beside))
-        rows, total, longest, taken = len(lengths), sum(lengths), max(lengths, default=0), []
+        rows, total, longest, taken = len(lengths), sum(lengths), max(lengths, default=0), list[T]()
         while self._waiting and rows != self._most_rows:
             length = self._tokens(self._waiting[0])
             rows, total, longest = rows + 1, total + length, max(longest, length)
-            if rows > 1 and (total > self._budget or rows * longest > self._padding * self._budget):
+            is_repeat = bool(taken) and self._mostly_repeats(self._waiting[0], taken[-1])
+            is_full = total > self._budget or rows * longest > self._padding * self._budget
+            if rows > 1 and (rows * longest > SHARED_PADDING * self._budget if is_repeat else is_full):
                 break
             taken.append(self._waiting.popleft())
         return taken
@@ -109,7 +116,7 @@ class Batcher(Generic[T]):
                 f"Out of memory on a single text of {total} tokens. Free some memory, or use a smaller model or dtype, "
                 "or spread the model with --device-map auto or --zero3."
             ) from error
-        self._budget = total // 2
+        self._budget = max(1, min(total, self._budget) // 2)
         self._waiting.extendleft(reversed(batch))
         log.warning("Out of memory. Going on with batches of %d tokens.", self._budget)
 
@@ -125,11 +132,27 @@ def window_size(device: torch.device) -> int:
 def sorted_windows(sentences: Iterable[Sentence], device: torch.device) -> Iterator[list[Sentence]]:
     """Some thousands at a time, shortest first, so that batches need little padding and memory stays flat.
 
-    Sentences that begin alike go together, because the packed path reads a shared beginning once.
+    The rows of a long prompt go together, and so do sentences that begin alike, since what they share is read once.
     """
+
+    def rank(own: Sentence) -> tuple[object, ...]:
+        prompt = _long_prompt(own)
+        return len(prompt), prompt, positions(own), own.start_ids, own.token_ids
+
     stream = iter(sentences)
     while window := list(islice(stream, window_size(device))):
-        yield sorted(window, key=lambda sentence: (positions(sentence), sentence.start_ids, sentence.token_ids))
+        yield sorted(window, key=rank)
+
+
+def has_prompt_of(sentence: Sentence, other: Sentence) -> bool:
+    """Whether they share a long prompt."""
+    return _long_prompt(sentence) == _long_prompt(other) != ()
+
+
+def _long_prompt(sentence: Sentence) -> tuple[int, ...]:
+    """Its prompt, if that is long and most of the row."""
+    is_long = sentence.prompt_tokens > max(LONG_PROMPT, positions(sentence) / 2)
+    return sentence.start_ids[: sentence.prompt_tokens * is_long]
 
 
 def default_batch_tokens(lm: LanguageModel, steered_layers: Sequence[int] = ()) -> int:

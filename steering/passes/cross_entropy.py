@@ -22,9 +22,14 @@ class Distribution(NamedTuple):
 class CrossEntropy:
     """The losses are exact whatever the sparsity."""
 
-    def __init__(self, logits: Tensor, targets: Tensor, softcap: float | None = None) -> None:
-        """Overwrites `logits`, [target, vocabulary]. With `softcap`, the gradient is that from before the cap."""
-        self._targets, self._softcap = targets[:, None], softcap
+    def __init__(
+        self, logits: Tensor, targets: Tensor, softcap: float | None = None, slopes: Tensor | None = None
+    ) -> None:
+        """Overwrites `logits`, [target, vocabulary].
+
+        Some models cap or scale their head's output. Given that cap, or each logit's slope, the gradient is the head's.
+        """
+        self._targets, self._softcap, self._slopes = targets[:, None], softcap, slopes
         own = (torch.arange(len(targets), device=targets.device), targets)  # a CPU's `scatter_` would copy all to fp32
         self._own = logits[own][:, None].float()
         self._rivals = logits.index_put_(own, logits.new_tensor(-torch.inf))
@@ -44,7 +49,8 @@ class CrossEntropy:
         missing = self._lead[chosen].sigmoid()  # the rivals' probability
         grad = torch.cat([weights * (missing / weights.sum(dim=1, keepdim=True)), -missing], dim=1)
         logits = torch.cat([logits[:, :-1], self._own[chosen]], dim=1)
-        return torch.cat([tokens[:, :-1], self._targets[chosen]], dim=1), self._uncapped(grad, logits)
+        tokens = torch.cat([tokens[:, :-1], self._targets[chosen]], dim=1)
+        return tokens, self._at_head(grad, logits, chosen[:, None], tokens)
 
     def dense_grad(self, chosen: Tensor, sparsity: Sparsity) -> Tensor:
         """The same as [chosen, vocabulary], in the logits' dtype."""
@@ -55,7 +61,7 @@ class CrossEntropy:
             logits, targets, missing = self._rivals[rows].float(), self._targets[rows], self._lead[rows].sigmoid()
             weights = (logits - self._best[rows]).exp_().sub_(sparsity.cutoff).relu_()
             grad = weights.mul_(missing / weights.sum(dim=1, keepdim=True)).scatter_(1, targets, -missing)
-            part.copy_(self._uncapped(grad, logits.scatter_(1, targets, self._own[rows])))
+            part.copy_(self._at_head(grad, logits.scatter_(1, targets, self._own[rows]), rows))
         return dense
 
     def grad_toward(self, teacher: Distribution) -> tuple[Tensor, Tensor]:
@@ -64,11 +70,12 @@ class CrossEntropy:
         The model's distribution is cut to as many tokens as the teacher's, so the gradient vanishes where they agree.
         """
         taught, probabilities = (values.to(self._own.device) for values in teacher)
-        logits, tokens = self._likeliest(torch.arange(len(taught), device=taught.device), taught.shape[1] - 1)
-        logits = torch.cat([logits, self._own], dim=1)
+        rows = torch.arange(len(taught), device=taught.device)
+        logits, tokens = self._likeliest(rows, taught.shape[1] - 1)
+        logits, tokens = torch.cat([logits, self._own], dim=1), torch.cat([tokens, self._targets, taught], dim=1)
         at_taught = torch.where(taught == self._targets, self._own, self._rivals.gather(1, taught).float())
-        grad = torch.cat([self._uncapped(logits.softmax(dim=1), logits), self._uncapped(-probabilities, at_taught)], 1)
-        return torch.cat([tokens, self._targets, taught], dim=1), grad
+        grad = torch.cat([logits.softmax(dim=1), -probabilities], dim=1)
+        return tokens, self._at_head(grad, torch.cat([logits, at_taught], dim=1), rows[:, None], tokens)
 
     def scattered(self, tokens: Tensor, grad: Tensor) -> Tensor:
         """A sparse gradient as [target, vocabulary], in the logits' dtype."""
@@ -85,7 +92,9 @@ class CrossEntropy:
         in_group = best.gather(1, (order // GROUP).clamp(max=best.shape[1] - 1)) + groups * (order % GROUP)
         return logits, torch.where(order < grouped.shape[1], in_group, order - grouped.shape[1] + groups * GROUP)
 
-    def _uncapped(self, grad: Tensor, logits: Tensor) -> Tensor:
+    def _at_head(self, grad: Tensor, logits: Tensor, *places: Tensor) -> Tensor:
+        if self._slopes is not None:
+            return grad * self._slopes[places]
         return grad * (1 - (logits / self._softcap).square().clamp(max=1)) if self._softcap else grad
 
 

@@ -1,26 +1,29 @@
 """The general path: passes through any architecture, by way of the model's own forward method."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from steering.model.architecture import find_blocks, hidden_of, with_hidden
 from steering.model.devices import without_cudnn_attention
-from steering.model.hooks import adding, block_outputs, stack_residuals
+from steering.model.hooks import adding, block_outputs, overriding, stack_residuals
 from steering.model.language_model import LanguageModel
 from steering.passes.cross_entropy import CrossEntropy, Distribution
+from steering.passes.head import Head
 from steering.passes.interface import Prefill, TokenScores
+from steering.passes.linear import FrozenLinear, MakeLinear
+from steering.passes.packed_linears import PackedLinears, is_plain
 from steering.passes.packing import Packing, Rows, pack_rows
+from steering.passes.products import fastest_products
 from steering.passes.sparsity import Sparsity
 
 
 class PlainModel:
     """The whole model with hooks on it, for every step. The faster paths are checked against it."""
 
-    name, is_packed = "plain", False
+    name, is_packed, shares_prefixes = "plain", False, False
 
     def __init__(self, lm: LanguageModel, layers: Sequence[int]) -> None:
         self._model, self._device, self._layers = lm.model, lm.device, layers
@@ -64,13 +67,67 @@ class PlainModel:
 
 
 class GeneralModel(PlainModel):
-    """The same with two savings: the lower blocks return their cached output, and the head sees only targets.
+    """The same with the packed path's savings, as far as they need no knowledge of the architecture.
 
-    Masks, positions and logit scaling are still the model's own, so it needs no knowledge of them.
+    The lower blocks return their cached output, the linear layers take packed rows, and the head sees only targets.
+    Masks, positions, norms and logit scaling are still the model's own.
     """
 
     name = "general"
     _block_output: Any = None  # shows how this model wraps a block's result
+
+    def __init__(self, lm: LanguageModel, layers: Sequence[int], linear: MakeLinear | None = None) -> None:
+        """The blocks' products are by default the fastest exact ones."""
+        super().__init__(lm, layers)
+        head = lm.model.get_output_embeddings()
+        exact = fastest_products(lm.model).linear if is_plain(head) else FrozenLinear
+        self._head = Head(head, None, exact) if is_plain(head) else None
+        self._linears = PackedLinears(lm.model, linear or exact) if self._head else None
+        self.shares_prefixes = bool(self._linears)
+
+    def prefill(self, rows: Rows, *, record: bool = False) -> Prefill:
+        if not self._linears:
+            return super().prefill(rows, record=record)
+        with self._linears.on(Packing.sharing(rows, [None] * len(rows), self._device)):
+            found = super().prefill(rows, record=record)
+        # 0 * NaN is NaN, so an overflow late in one row may have reached the prefix that others share.
+        is_finite = torch.cat([*(found.residuals or found.prefix_states)]).isfinite().all()
+        return found if is_finite else super().prefill(rows, record=record)
+
+    @torch.enable_grad()
+    @without_cudnn_attention()
+    def score(
+        self, rows: Rows, prefix_states: Sequence[Tensor], vectors: Tensor, targets: Rows, sparsity: Sparsity
+    ) -> TokenScores:
+        if not (self._head and self._linears):
+            return super().score(rows, prefix_states, vectors, targets, sparsity)
+        head, linears, at_head = self._head, self._linears, list[Tensor]()
+        (ids, packing), (target_ids, by_target) = pack_rows(rows, self._device), pack_rows(targets, self._device)
+        vectors = vectors.detach().requires_grad_()
+
+        def head_without_autograd(x: Tensor) -> Tensor:
+            at_head[:] = x[0], head.logits(x[0].detach()).detach().requires_grad_()
+            return at_head[1][None]
+
+        own_head = overriding({self._model.get_output_embeddings(): head_without_autograd})
+        with adding(self._model, self._layers, vectors), linears.on(packing), own_head:
+            logits = self._logits(packing.pad(ids), packing, prefix_states, packing.last_places(by_target.lengths))
+        normed, unscaled = at_head
+        [slopes] = torch.autograd.grad(logits, unscaled, logits.new_ones(()).expand_as(logits))
+        loss = CrossEntropy(logits.detach(), target_ids, slopes=slopes)
+
+        @torch.no_grad()
+        def gradient(chosen: list[int]) -> Tensor:
+            own = by_target.only(chosen).tokens
+            grad = torch.zeros_like(normed).index_copy_(0, own, head.backward(loss, own, sparsity))
+            linears.go_back_for(chosen)
+            return torch.autograd.grad(normed, vectors, grad)[0][chosen]
+
+        @torch.no_grad()
+        def gradient_toward(teacher: Distribution) -> Tensor:
+            return torch.autograd.grad(normed, vectors, head.sparse_backward(*loss.grad_toward(teacher)))[0].sum(dim=0)
+
+        return TokenScores(loss.losses, loss.is_first_choice, gradient, gradient_toward)
 
     def _prefix_states(self, output: Any, packing: Packing) -> Sequence[Tensor]:
         self._block_output = with_hidden(output, torch.empty(0))
@@ -79,26 +136,11 @@ class GeneralModel(PlainModel):
     def _logits(self, ids: Tensor, packing: Packing, prefix_states: Sequence[Tensor], wanted: Tensor) -> Tensor:
         cached = with_hidden(self._block_output, packing.pad(packing.join(prefix_states)))
         head = self._model.get_output_embeddings()
-        with ExitStack() as changes:
-            for block in find_blocks(self._model)[: self._layers[0] + 1]:
-                changes.enter_context(_returning(block, cached))
-            changes.enter_context(head.register_forward_pre_hook(lambda _, args: (_pick(args[0], wanted)[None],)))
+        lower, at_head = find_blocks(self._model)[: self._layers[0] + 1], head.forward
+        returning_cached = dict.fromkeys(lower, lambda *_, **__: cached)
+        with overriding({**returning_cached, head: lambda x: at_head(_pick(x, wanted)[None])}):
             return self._model(input_ids=ids, use_cache=False).logits.squeeze(0)
 
 
 def _pick(values: Tensor, wanted: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, wanted.to(values.device))
-
-
-@contextmanager
-def _returning(block: nn.Module, output: Any) -> Iterator[None]:
-    """Make a block skip its work. The module stays where it is, since model code reads its attributes."""
-    own = vars(block).get("forward")  # accelerate sets one on a model spread over devices
-    vars(block)["forward"] = lambda *_, **__: output
-    try:
-        yield
-    finally:
-        if own is None:
-            del vars(block)["forward"]
-        else:
-            vars(block)["forward"] = own

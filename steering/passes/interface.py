@@ -32,6 +32,7 @@ class Passes(Protocol):
 
     name: str
     is_packed: bool  # or else padding costs as much as real tokens
+    shares_prefixes: bool  # in `prefill`
 
     def prefill(self, rows: Rows, *, record: bool = False) -> Prefill:
         """Run the blocks up to the first steered layer, or with `record` up to the last."""

@@ -124,6 +124,10 @@ class Packing:
         """The same tokens, as indices into the flattened padded form."""
         return self._on_device(np.flatnonzero(self._is_last(counts)))
 
+    def places_of(self, rows: list[int]) -> Tensor:
+        """All tokens of these rows, as indices into the flattened padded form."""
+        return self._on_device(np.flatnonzero(self._is_real & np.isin(np.arange(self.shape[0]), rows)[:, None]))
+
     @property
     def _is_real(self) -> np.ndarray:
         return self._across < self._sizes

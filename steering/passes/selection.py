@@ -1,6 +1,7 @@
 """Chooses the fastest path that gives the model's own numbers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -8,13 +9,15 @@ import torch
 
 from steering.errors import InputError
 from steering.model.language_model import LanguageModel, require_generating
+from steering.model.sentences import Sentence
+from steering.passes.batching import has_prompt_of
 from steering.passes.general import GeneralModel, PlainModel
+from steering.passes.int8 import Int8Backward
 from steering.passes.interface import Passes
 from steering.passes.packed.families import why_not_packed
-from steering.passes.packed.int8 import Int8Backward
 from steering.passes.packed.model import PackedModel
-from steering.passes.packed.products import fastest_products
-from steering.passes.packed.stack import Stack
+from steering.passes.packed_linears import is_plain
+from steering.passes.products import fastest_products
 from steering.passes.self_check import Sample, first_that_passes
 from steering.passes.sparsity import Sparsity
 
@@ -24,15 +27,17 @@ class Choice(NamedTuple):
     why_slow: str | None
     is_int8: bool = False
 
+    def sharing(self, sentence: Sentence, other: Sentence) -> bool:
+        """Whether a first pass over both reads most of their tokens once."""
+        return self.passes.shares_prefixes and has_prompt_of(sentence, other)
+
     def __str__(self) -> str:
-        if self.why_slow:
-            return f"the slower {self.passes.name} path, because {self.why_slow}"
-        return "the packed path, with its backward pass in int8" if self.is_int8 else "the packed path"
+        path = f"the {self.passes.name} path" + ", with its backward pass in int8" * self.is_int8
+        return f"{path}, because {self.why_slow}" if self.why_slow else path
 
 
 def for_recording(lm: LanguageModel, layers: Sequence[int]) -> Choice:
-    """Recording runs no upper blocks, so the general path would save nothing over the plain one."""
-    return _fastest(lm, layers, [], Sample(lm, PlainModel(lm, layers)).residuals_agree)
+    return _fastest(lm, layers, Sample(lm, PlainModel(lm, layers)).residuals_agree)
 
 
 @torch.inference_mode(False)
@@ -47,20 +52,28 @@ def for_training(lm: LanguageModel, layers: Sequence[int], sparsity: Sparsity, *
             "Use the unquantised model, or one quantised with bitsandbytes."
         )
     sample = Sample(lm, PlainModel(lm, layers))
-    if allow_int8 and not why_not_packed(lm.model) and (products := fastest_products(lm.model)).int8_pays:
-        rounded = PackedModel(lm, layers, Stack(lm, partial(Int8Backward, forward=products.linear)))
-        if sample.scores_agree(rounded, sparsity, rounded_like=torch.bfloat16):  # both have 8 bits
-            return Choice(rounded, None, is_int8=True)
-    choice = _fastest(lm, layers, [GeneralModel], lambda passes: sample.scores_agree(passes, sparsity))
+    choice = (allow_int8 and _in_int8(lm, layers, sample, sparsity)) or _fastest(
+        lm, layers, lambda passes: sample.scores_agree(passes, sparsity)
+    )
     if choice.why_slow:  # the packed path's gradient owes nothing to autograd, and has just agreed with it
         sample.require_true_gradient(choice.passes)
     return choice
 
 
-def _fastest(
-    lm: LanguageModel, layers: Sequence[int], general: list[type[PlainModel]], check: Callable[[Passes], bool]
-) -> Choice:
+def _in_int8(lm: LanguageModel, layers: Sequence[int], sample: Sample, sparsity: Sparsity) -> Choice | None:
+    """The fastest path with its backward pass in int8, if that pays and passes its check."""
+    if not is_plain(lm.model.get_output_embeddings()) or not (products := fastest_products(lm.model)).int8_pays:
+        return None
     why_slow = why_not_packed(lm.model)
-    kinds = general if why_slow else [PackedModel, *general]
+    passes = (GeneralModel if why_slow else PackedModel)(lm, layers, partial(Int8Backward, forward=products.linear))
+    with suppress(Exception):  # the check of the exact products meets the same fault, and reports it
+        if sample.scores_agree(passes, sparsity, rounded_like=torch.bfloat16):  # both have 8 bits
+            return Choice(passes, why_slow, is_int8=True)
+    return None
+
+
+def _fastest(lm: LanguageModel, layers: Sequence[int], check: Callable[[Passes], bool]) -> Choice:
+    why_slow = why_not_packed(lm.model)
+    kinds = [GeneralModel] if why_slow else [PackedModel, GeneralModel]
     passes, fault = first_that_passes(kinds, lambda kind: kind(lm, layers), check)
     return Choice(passes or PlainModel(lm, layers), fault or why_slow)

@@ -68,7 +68,7 @@ def test_the_output_names_the_model_shows_progress_and_ends_with_counts_and_a_co
 def test_the_summary_says_why_a_run_took_the_slow_path(stylevec, corpus_csv, tmp_path):
     model = save(tiny_lm("gpt2"), tmp_path / "model")
     done = stylevec("train", corpus_csv, "--model", model, "--limit", 2, "--max-steps", 1, "--out", tmp_path / "run")
-    assert "the slower general path, because the packed path does not serve gpt2 models." in done.out
+    assert "the general path, because the packed path does not serve gpt2 models." in done.out
 
 
 def test_with_no_data_a_new_run_takes_the_bundled_sample(stylevec, model_dir, tmp_path):

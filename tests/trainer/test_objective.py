@@ -7,9 +7,9 @@ import torch
 
 from benchmarks.baselines import plain_score, steered
 from steering.model.sentences import Sentence
+from steering.passes import head, products
 from steering.passes.cross_entropy import Distribution
 from steering.passes.general import GeneralModel, PlainModel
-from steering.passes.packed import products, stack
 from steering.passes.packed.families import FAMILIES, why_not_packed
 from steering.passes.packed.model import PackedModel
 from steering.passes.sparsity import EXACT, Sparsity
@@ -44,7 +44,7 @@ def assert_equals_plain_loop(way, lm, layers, **options):
 
 @pytest.fixture(autouse=True)
 def uneven_pieces(monkeypatch):
-    monkeypatch.setattr(stack, "PIECE", 100)
+    monkeypatch.setattr(head, "PIECE", 100)
 
 
 @pytest.mark.parametrize("way", [PlainModel, GeneralModel, PackedModel])
@@ -61,7 +61,7 @@ def test_every_family_has_a_tiny_model():
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_packed_path_is_right_for_every_family(variant, has_onednn, monkeypatch):
     monkeypatch.setattr(products, "has_onednn", lambda: has_onednn)
-    monkeypatch.setattr("steering.passes.packed.linear.PREPACK_ROWS", 0)
+    monkeypatch.setattr("steering.passes.linear.PREPACK_ROWS", 0)
     kind, changes = VARIANTS[variant]
     lm = roughened(tiny_lm(kind, **changes))
     assert why_not_packed(lm.model) is None

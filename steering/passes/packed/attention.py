@@ -1,6 +1,7 @@
 """Causal attention within each packed row, with RoPE and grouped queries, and its gradient.
 
-Sentences are short, so the scores are written out in fp32. That costs little, and needs no kernel for each new shape.
+The scores of short rows are written out in fp32, which costs little and needs no kernel for each new shape. Those of
+long rows are never held whole, so that memory grows in proportion to length.
 """
 
 from collections.abc import Callable
@@ -9,8 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
+from steering.model.devices import without_cudnn_attention
 from steering.passes.packing import Packing, Subset
+
+SHORT = 64  # positions
+STRETCH = 256  # the queries that are taken at a time, where no fused kernel serves a whole row
 
 Heads = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [token, head, size]
 AttentionBackward = Callable[[Tensor, Subset], Heads]
@@ -77,18 +83,25 @@ class PackedAttention:
 
     def __call__(self, heads: Heads, spec: AttentionSpec) -> tuple[Tensor, AttentionBackward | None]:
         """Returns [token, head, size]."""
-        packing = self._packing
-        query, key, value = (packing.pad_heads(part).float() for part in heads)
+        packing, is_short = self._packing, self._packing.shape[1] <= SHORT
+        query, key, value = (
+            packing.pad_heads(part).to(torch.float32 if is_short else heads[2].dtype) for part in heads
+        )
         if packing.is_shared:  # 0 * NaN is NaN, so an overflow late in one row would reach the prefix that others share
-            value.nan_to_num_()
+            key, value = key.nan_to_num_(), value.nan_to_num_()
         if self._keep:
             self._keep(spec.layer, key, value)
+        mixed, backward = (self._short if is_short else self._long)(query, key, value, spec)
+        return packing.pack_heads(mixed), backward
+
+    def _short(
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
+    ) -> tuple[Tensor, AttentionBackward | None]:
         # The queries of a group are stacked, so that one product serves its key and value.
         shape, query = query.shape, query.view(*key.shape[:2], -1, key.shape[3])
         mask = self._mask(spec.window, shape[1] // key.shape[1])
         if not self._needs_backward and not spec.softcap:
-            mixed = scaled_dot_product_attention(query, key.nan_to_num_(), value, ~mask, scale=spec.scale)
-            return packing.pack_heads(mixed.reshape(shape)), None
+            return scaled_dot_product_attention(query, key, value, ~mask, scale=spec.scale).reshape(shape), None
         weights, cap_slope = attention_weights(query, key, mask, spec)
 
         def backward(grad: Tensor, going: Subset) -> Heads:
@@ -101,10 +114,55 @@ class PackedAttention:
             pack = going.packing.sum_heads
             return pack((d_scores @ k).view(-1, *shape[1:])), pack(d_scores.mT @ q), pack(w.mT @ d_mixed)
 
-        return packing.pack_heads((weights @ value).view(shape)), backward
+        return (weights @ value).view(shape), backward
+
+    def _long(
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
+    ) -> tuple[Tensor, AttentionBackward | None]:
+        leaves = [part.requires_grad_(self._needs_backward) for part in (query, key, value)]
+        with torch.set_grad_enabled(self._needs_backward):
+            mixed = _causal(query, key, value, spec)
+
+        def backward(grad: Tensor, going: Subset) -> Heads:
+            d_mixed = torch.zeros_like(mixed).index_copy_(0, going.rows, going.packing.pad_heads_with_zeros(grad))
+            grads = torch.autograd.grad(mixed, leaves, d_mixed)
+            d_q, d_k, d_v = (going.packing.sum_heads(own.index_select(0, going.rows)).float() for own in grads)
+            return d_q, d_k, d_v
+
+        return mixed.detach(), backward
 
     def _mask(self, window: int | None, stacked: int) -> Tensor:
         if window not in self._masks:
             positions = torch.arange(self._packing.shape[1], device=self._packing.device)
             self._masks[window] = is_hidden(positions.repeat(stacked), len(positions), window)
         return self._masks[window]
+
+
+@without_cudnn_attention()
+def _causal(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+    """Attention for autograd, on [row, head, position, size]."""
+    length, window, group = query.shape[2], spec.window or query.shape[2], query.shape[1] // key.shape[1]
+    if group > 1 and not query.is_cpu:  # in fp32, no fused kernel of a GPU takes grouped queries
+        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+    if window >= length and not spec.softcap and not query.is_mps:  # MPS has no fused backward pass
+        is_grouped = key.shape != query.shape
+        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=spec.scale, enable_gqa=is_grouped)
+    stretches = []
+    for start in range(0, length, STRETCH):
+        own, seen = slice(start, start + STRETCH), slice(max(0, start + 1 - window), start + STRETCH)
+        parts = (query[:, :, own], key[:, :, seen], value[:, :, seen], spec)
+        stretches.append(checkpoint(_last_queries, *parts, use_reentrant=False, preserve_rng_state=False))
+    return torch.cat(stretches, dim=2)
+
+
+@without_cudnn_attention()
+def _last_queries(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+    """For queries at the keys' last positions. The backward pass computes it again, and so holds no scores or mask."""
+    shape, keys = query.shape, key.shape[2]
+    positions = torch.arange(keys - shape[2], keys, device=query.device).repeat(shape[1] // key.shape[1])
+    query, mask = query.reshape(*key.shape[:2], -1, shape[3]), is_hidden(positions, keys, spec.window)
+    if not spec.softcap:
+        return scaled_dot_product_attention(query, key, value, ~mask, scale=spec.scale).reshape(shape)
+    scores = (query @ key.mT).mul_(spec.scale / spec.softcap).tanh_() * spec.softcap
+    weights = scores.masked_fill_(mask, -torch.inf).softmax(dim=-1, dtype=torch.float32)
+    return (weights.to(value.dtype) @ value).view(shape)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steering.passes.linear import FrozenLinear, MakeLinear
 from steering.passes.packed.attention import Attend, AttentionSpec, Rope
 from steering.passes.packed.families import ACTIVATIONS, FAMILIES, activation_name
-from steering.passes.packed.linear import FrozenLinear, MakeLinear
 from steering.passes.packing import Subset
 
 # From the gradient at a result to that at its input, for the tokens of some rows.

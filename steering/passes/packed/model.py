@@ -8,6 +8,7 @@ from torch import Tensor
 from steering.model.language_model import LanguageModel
 from steering.passes.cross_entropy import Distribution
 from steering.passes.interface import Prefill, TokenScores
+from steering.passes.linear import MakeLinear
 from steering.passes.packed.attention import PackedAttention
 from steering.passes.packed.stack import Stack
 from steering.passes.packing import Packing, Rows, Subset, pack_rows
@@ -15,16 +16,16 @@ from steering.passes.sparsity import Sparsity
 
 
 class PackedModel:
-    name, is_packed = "packed", True
+    name, is_packed, shares_prefixes = "packed", True, True
 
-    def __init__(self, lm: LanguageModel, layers: Sequence[int], stack: Stack | None = None) -> None:
-        self._stack, self._layers = stack or Stack(lm), layers
+    def __init__(self, lm: LanguageModel, layers: Sequence[int], linear: MakeLinear | None = None) -> None:
+        self._stack, self._layers = Stack(lm, linear), layers
 
     @torch.no_grad()
     def prefill(self, rows: Rows, *, record: bool = False) -> Prefill:
         stack, layers = self._stack, self._layers if record else self._layers[:1]
         packing = Packing.sharing(rows, [None] * len(rows), stack.device)
-        x, attend = stack.embed(packing.ids(rows)), PackedAttention(packing)
+        x, attend = stack.embed(packing.ids(rows)), PackedAttention(packing, needs_backward=False)
         steps = stack.run(x, packing.position, attend, range(layers[-1] + 1), {}, packing.row)
         outputs = [output for layer, (output, _) in enumerate(steps) if layer in layers]
         return Prefill(packing.split(outputs[0]), packing.split(torch.stack(outputs, dim=1).float()) if record else [])

@@ -18,8 +18,7 @@ from jobs.work import saving, stages
 from jobs.work.job import Job
 from jobs.work.running import complete
 from jobs.work.signals import Stopped
-from steering.passes import batching
-from steering.passes.packed import products
+from steering.passes import batching, products
 from tests.jobs.cluster.runs import assert_same, assert_same_activations, ids, states, style
 from tests.jobs.processes import die_at, save_every_step, signal_after, wait_for
 from tests.jobs.runs import rows

@@ -67,7 +67,6 @@ def test_paragraphs_are_split_into_sentences_that_keep_their_label():
     ("rows", "notice"),
     [
         ([(f"text {n}", n // 2) for n in range(600)], "300 different labels, which most likely means the wrong column"),
-        ([("A sentence. " * 30, "a"), ("Short.", "b")], "--split-sentences"),
         ([("a", "joy"), ("b", "joy")], "only one class"),
         ([("a", "joy"), ("b", "Joy.")], '"Joy." and "joy" look alike'),
         ([("a", "1"), ("b", "1.0")], '"1" and "1.0" look alike'),

@@ -1,18 +1,16 @@
 """What a GPU runs, on the pretend one of `tests.pretend_gpu`."""
 
-import weakref
-
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import steering
 import trainer
+from benchmarks.measuring import TensorBytes
 from steering.evaluation.answering import Answerer, Question
 from steering.model.sentences import numbered, tokenised
+from steering.passes import products
 from steering.passes.batching import bytes_per_token, default_batch_tokens
-from steering.passes.packed import products
-from tests.pretend_gpu import GPU, PretendGpu, WrongDevice, is_on_gpu, marked, tensors_in
+from tests.pretend_gpu import GPU, PretendGpu, WrongDevice, is_on_gpu, marked
 from tests.tiny import SENTENCES, VARIANTS, tiny_lm
 from trainer.engine import Engine, Recorder
 from trainer.plan import make_plan
@@ -84,19 +82,6 @@ def test_a_gpu_holds_no_copy_of_the_weights_and_its_batch_follows_its_memory_wha
         assert default_batch_tokens(lm, [1]) == 16384
 
 
-class PeakBytes(TorchDispatchMode):
-    def __init__(self, model):
-        super().__init__()
-        self.peak = 0
-        self._weights, self._live = {w.untyped_storage() for w in model.parameters()}, weakref.WeakSet()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        self._live.update({tensor.untyped_storage() for tensor in tensors_in(result)} - self._weights)
-        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._live))
-        return result
-
-
 @pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("gemma3_text", {}), ("llama", {"hidden_act": "gelu"})])
 def test_the_estimate_of_a_tokens_memory_covers_a_real_step(kind, changes, monkeypatch):
     monkeypatch.setattr(products, "half_precision_products", lambda _: products.Products())
@@ -105,6 +90,6 @@ def test_the_estimate_of_a_tokens_memory_covers_a_real_step(kind, changes, monke
     lm.model.bfloat16()
     sentences = [(f"{text}, {other}", "a") for (text, _), (other, _) in zip(SENTENCES, SENTENCES[::-1], strict=True)]
     results = trainer.train(lm, sentences, layers=[2, 3, 4], max_steps=2, batch_tokens=900)
-    with PeakBytes(lm.model) as memory:
+    with TensorBytes(lm.model) as memory:
         next(results)
     assert 0.4 < memory.peak / (900 * bytes_per_token(lm, [2, 3, 4])) < 1.2

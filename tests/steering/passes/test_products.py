@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import trainer
-from steering.passes.packed import int8, linear, products
-from steering.passes.packed.int8 import Int8Backward
-from steering.passes.packed.linear import FrozenLinear, UpcastLinear
-from steering.passes.packed.products import Products
+from steering.passes import int8, linear, products
+from steering.passes.int8 import Int8Backward
+from steering.passes.linear import FrozenLinear, UpcastLinear
+from steering.passes.products import Products
 from tests.tiny import SENTENCES, tiny_lm
 
 HALF = [torch.bfloat16, torch.float16]

@@ -58,7 +58,7 @@ def test_any_other_model_takes_the_general_path_and_says_why(kind, changes, alte
     lm = tiny_lm(kind, **changes)
     if alter:
         alter(lm.model)
-    assert str(choice_for(lm)).startswith("the slower general path, because")
+    assert str(choice_for(lm)).startswith("the general path, because")
     assert reason in choice_for(lm).why_slow == for_recording(lm, [2]).why_slow
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from steering.passes.packed.linear import FrozenLinear, MakeLinear
+from steering.passes.linear import FrozenLinear, MakeLinear
 
 PIECE = 1 << 19  # the values that are rounded at a time, so that they stay in the cache
 

@@ -12,7 +12,7 @@ import torch
 from torch.nn.functional import linear
 
 from steering.model.memory import free_bytes
-from steering.passes.packed.linear import (
+from steering.passes.linear import (
     FrozenLinear,
     MakeLinear,
     OneDnnLinear,

@@ -1,0 +1,140 @@
+"""A run cuts long texts into sentences."""
+
+import json
+import re
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.baselines import plain_score
+from jobs import api
+from jobs.compare.judges import judge_rows
+from jobs.run.folder import Run
+from jobs.run.long_texts import BEFORE, LONG_TEXT, MOST, _spans, text_id
+from jobs.run.vector_table import half_of
+from steering.model.sentences import LONGEST_PROMPT, start_of
+from tests.jobs.runs import manifest, rows
+from tests.tiny import SENTENCES, write_csv
+
+
+def review(label, first, count):
+    texts = [text for text, own in SENTENCES * 3 if own == label][first : first + count]
+    return " ".join(f"{text}." for text in texts), label
+
+
+SHORT = SENTENCES[:2]
+LONG = [review("positive", 0, 12), review("negative", 5, 14)]
+
+
+def cut(text, token_chars=4):
+    return [(text[before:start], text[start:end]) for before, start, end in _spans(text, token_chars)]
+
+
+def test_a_text_is_cut_after_sentences_and_a_long_sentence_after_a_clause():
+    text = (
+        'Yes. We waited an hour and he said "no."  The soup was cold, the bread was stale, and when we asked for the '
+        "bill it had three things on it that we never ate.\n\n1. Do not go there on a Sunday."
+    )
+    assert cut(text) == [
+        ("", 'Yes. We waited an hour and he said "no."'),
+        ('an hour and he said "no."', "  The soup was cold, the bread was stale,"),
+        (
+            "was cold, the bread was stale,",
+            " and when we asked for the bill it had three things on it that we never ate.\n\n",
+        ),
+        ("on it that we never ate.\n\n", "1. Do not go there on a Sunday."),
+    ]
+
+
+def test_a_script_without_spaces_is_cut_at_its_own_marks():
+    assert [own for _, own in cut("今天的天气非常好。我们一起去公园散步。然后回家吃晚饭吧。", 1)] == [
+        "今天的天气非常好。",
+        "我们一起去公园散步。",
+        "然后回家吃晚饭吧。",
+    ]
+
+
+@settings(derandomize=True, max_examples=200)
+@given(st.text("ab .,\n。", min_size=1, max_size=300), st.floats(0.3, 6))
+def test_the_sentences_make_up_the_text_and_none_is_long(text, token_chars):
+    spans = list(_spans(text, token_chars))
+    assert "".join(text[start:end] for _, start, end in spans) == text
+    assert all(0 < end - start <= MOST * token_chars + 1 for _, start, end in spans)
+    assert all(0 <= start - before <= BEFORE * token_chars + 1 for before, start, _ in spans)
+
+
+@pytest.mark.parametrize("prompt", ["", "how was it"])
+def test_each_sentence_follows_its_prompt_and_the_words_before_it_and_its_loss_replays(prompt, lm, model_dir, tmp_path):
+    data = [{"text": text, "label": label, "prompt": prompt} for text, label in [*LONG, *SHORT]]
+    run = api.train(data, out=tmp_path, model=model_dir, device="cpu", max_steps=3)
+    table, stored, own = run.sentences(), {row["id"]: row for row in rows(tmp_path)}, manifest(tmp_path)
+
+    texts = table.groupby(table["id"].map(text_id))["text"].agg("".join)
+    assert sorted(texts) == sorted(text for text, _ in [*LONG, *SHORT])
+    assert (run.status.long_texts, run.status.done, table["tokens"].max() <= LONG_TEXT) == (2, len(table), True)
+    assert sum(table["before"] != "") == len(table) - 4
+    for earlier, row in pairwise(table.itertuples()):
+        assert (earlier.before + earlier.text).endswith(row.before)
+        start = [*start_of(lm, prompt, own["start_ids"]), *lm.encode([row.before])[0]]
+        token_ids, vector = stored[row.id]["token_ids"], torch.tensor(stored[row.id]["vector"])
+        assert (lm.tokenizer.decode(token_ids), len(token_ids)) == (row.text, row.tokens)
+        assert row.loss == pytest.approx(
+            plain_score(lm.model, own["layers"], start, token_ids, vector)[0].item(), rel=1e-3
+        )
+
+
+def test_no_text_is_too_long_and_the_limit_counts_texts(stylevec, model_dir, tmp_path):
+    data = write_csv(
+        tmp_path / "data.csv",
+        [review(label, first, 130) for label, first in zip(("positive", "negative") * 2, range(4), strict=True)],
+    )
+    done = stylevec(
+        "activations", data, "--model", model_dir, "--device", "cpu", "--limit", 2, "--out", tmp_path / "run"
+    )
+    run = Run.open(tmp_path / "run")
+
+    assert min(run.corpus["tokens"].to_pylist()) > 512 and not len(run.skipped)
+    assert "Cut into sentences" in done.out and "2 texts of over 40 tokens" in done.out
+    assert (
+        len({half_of(key) for key in run.selection["id"].to_pylist() if key.startswith(run.used_rows["id"][0].as_py())})
+        == 1
+    )
+    unused = set(run.corpus["text"].to_pylist()) - set(run.used_rows["text"].to_pylist())
+    assert (
+        len(unused) == 2
+        and {own for texts in judge_rows(run, ["negative", "positive"]).texts.values() for own in texts} == unused
+    )
+    assert sum(style.count for style in api.RunResult(run, True).styles["activation"].values()) == len(run.selection)
+
+
+def test_whole_texts_stay_whole_and_a_run_does_not_change_its_mind(stylevec, model_dir, tmp_path):
+    job = [write_csv(tmp_path / "data.csv", LONG), "--model", model_dir, "--device", "cpu", "--max-steps", 1]
+    stylevec("train", *job, "--out", tmp_path / "whole", "--whole-texts")
+    stylevec("train", *job, "--out", tmp_path / "whole", "--max-steps", 2)
+    assert sorted(row["text"] for row in rows(tmp_path / "whole")) == sorted(text for text, _ in LONG)
+
+    stylevec("train", *job, "--out", tmp_path / "cut")
+    said = stylevec("train", *job, "--out", tmp_path / "cut", "--whole-texts", status=2).err
+    assert "has no --whole-texts, which cannot change, but --whole-texts was given" in said
+
+
+def test_a_run_of_an_earlier_release_keeps_its_whole_texts_when_its_corpus_is_mended(stylevec, model_dir, tmp_path):
+    job = [write_csv(tmp_path / "data.csv", LONG), "--model", model_dir, "--max-steps", 1, "--out", tmp_path / "run"]
+    stylevec("train", *job, "--whole-texts")
+    values = manifest(tmp_path / "run")
+    del values["whole_texts"]
+    (tmp_path / "run/run.json").write_text(json.dumps(values))
+    (tmp_path / "run/corpus.parquet").unlink()
+    stylevec("train", *job)
+    assert (api.status(tmp_path / "run").total, len(rows(tmp_path / "run"))) == (2, 2)
+
+
+def test_a_run_whose_prompts_are_all_too_long_does_not_begin(stylevec, model_dir, tmp_path):
+    lines = [json.dumps({"text": text, "label": label, "prompt": "so " * LONGEST_PROMPT}) for text, label in SHORT]
+    (tmp_path / "data.jsonl").write_text("\n".join(lines))
+    said = stylevec("train", tmp_path / "data.jsonl", "--model", model_dir, "--out", tmp_path / "run", status=2).err
+    assert re.search(r"The prompt has [\d,]+ tokens, and the limit is 16,384", said)
+    assert not (tmp_path / "run/run.json").exists()
