@@ -1,6 +1,7 @@
 """The general path: passes through any architecture, by way of the model's own forward method."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from steering.passes.linear import FrozenLinear, MakeLinear
 from steering.passes.packed_linears import PackedLinears, is_plain
 from steering.passes.packing import Packing, Rows, pack_rows
 from steering.passes.products import fastest_products
+from steering.passes.short_rows import SHORT, ShortRows
 from steering.passes.sparsity import Sparsity
 
 
@@ -28,22 +30,21 @@ class PlainModel:
     def __init__(self, lm: LanguageModel, layers: Sequence[int]) -> None:
         self._model, self._device, self._layers = lm.model, lm.device, layers
 
-    @without_cudnn_attention()
     def prefill(self, rows: Rows, *, record: bool = False) -> Prefill:
         ids, packing = pack_rows(rows, self._device)
-        outputs = block_outputs(self._model, packing.pad(ids), self._layers if record else self._layers[:1])
+        with self._kernels(packing):
+            outputs = block_outputs(self._model, packing.pad(ids), self._layers if record else self._layers[:1])
         residuals = packing.split(packing.pack(stack_residuals(self._model, outputs))) if record else []
         return Prefill(self._prefix_states(outputs[0], packing), residuals)
 
     @torch.enable_grad()
-    @without_cudnn_attention()
     def score(
         self, rows: Rows, prefix_states: Sequence[Tensor], vectors: Tensor, targets: Rows, sparsity: Sparsity
     ) -> TokenScores:
         ids, packing = pack_rows(rows, self._device)
         wanted = packing.last_places([len(row) for row in targets])
         vectors = vectors.detach().requires_grad_()
-        with adding(self._model, self._layers, vectors):
+        with adding(self._model, self._layers, vectors), self._kernels(packing):
             logits = self._logits(packing.pad(ids), packing, prefix_states, wanted)
         loss = CrossEntropy(logits.detach().clone(), pack_rows(targets, logits.device)[0])
 
@@ -57,6 +58,9 @@ class PlainModel:
 
         losses, is_first_choice = loss.losses.to(self._device), loss.is_first_choice.to(self._device)
         return TokenScores(losses, is_first_choice, gradient, gradient_toward)
+
+    def _kernels(self, packing: Packing) -> AbstractContextManager[None]:
+        return without_cudnn_attention()
 
     def _prefix_states(self, output: Any, packing: Packing) -> Sequence[Tensor]:
         return [torch.empty(0)] * len(packing.lengths)
@@ -83,6 +87,7 @@ class GeneralModel(PlainModel):
         exact = fastest_products(lm.model).linear if is_plain(head) else FrozenLinear
         self._head = Head(head, None, exact) if is_plain(head) else None
         self._linears = PackedLinears(lm.model, linear or exact) if self._head else None
+        self._short_rows = ShortRows(lm.model)
         self.shares_prefixes = bool(self._linears)
 
     def prefill(self, rows: Rows, *, record: bool = False) -> Prefill:
@@ -95,7 +100,6 @@ class GeneralModel(PlainModel):
         return found if is_finite else super().prefill(rows, record=record)
 
     @torch.enable_grad()
-    @without_cudnn_attention()
     def score(
         self, rows: Rows, prefix_states: Sequence[Tensor], vectors: Tensor, targets: Rows, sparsity: Sparsity
     ) -> TokenScores:
@@ -110,7 +114,7 @@ class GeneralModel(PlainModel):
             return at_head[1][None]
 
         own_head = overriding({self._model.get_output_embeddings(): head_without_autograd})
-        with adding(self._model, self._layers, vectors), linears.on(packing), own_head:
+        with adding(self._model, self._layers, vectors), self._kernels(packing), linears.on(packing), own_head:
             logits = self._logits(packing.pad(ids), packing, prefix_states, packing.last_places(by_target.lengths))
         normed, unscaled = at_head
         [slopes] = torch.autograd.grad(logits, unscaled, logits.new_ones(()).expand_as(logits))
@@ -128,6 +132,10 @@ class GeneralModel(PlainModel):
             return torch.autograd.grad(normed, vectors, head.sparse_backward(*loss.grad_toward(teacher)))[0].sum(dim=0)
 
         return TokenScores(loss.losses, loss.is_first_choice, gradient, gradient_toward)
+
+    def _kernels(self, packing: Packing) -> AbstractContextManager[None]:
+        is_short = self._device.type == "cpu" and packing.shape[1] <= SHORT
+        return self._short_rows.of(packing.shape[1]) if is_short else super()._kernels(packing)
 
     def _prefix_states(self, output: Any, packing: Packing) -> Sequence[Tensor]:
         self._block_output = with_hidden(output, torch.empty(0))

@@ -16,6 +16,8 @@ from tests.tiny import SHAPE, save, tiny_lm, tiny_model, tiny_tokenizer
 SENTENCES = [("the soup", "a"), ("the old road was very sad and so bad", "b"), ("my coat was fine", "a")]
 GEMMA = {"head_dim": 32, "sliding_window": 4, "final_logit_softcapping": 20.0}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+HYBRID = {"head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 MODELS = {
     "llama": {},
     "mistral": {"sliding_window": 4},
@@ -35,6 +37,9 @@ MODELS = {
     "gptj": {"rotary_dim": 16},
     "opt": {"ffn_dim": 128, "word_embed_proj_dim": 128, "pad_token_id": 1, "init_std": 0.25},
     "mamba": {"state_size": 4},
+    "mamba2": {"state_size": 4, "num_heads": 8, "head_dim": 32, "n_groups": 1},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3_5_text": HYBRID,
 }
 VISION = {
     "num_hidden_layers": SHAPE["num_hidden_layers"],  # as deep as the decoder, to tempt the search for blocks

@@ -13,6 +13,7 @@ from steering.passes.general import GeneralModel, PlainModel
 from steering.passes.packed.families import FAMILIES, why_not_packed
 from steering.passes.packed.model import PackedModel
 from steering.passes.sparsity import EXACT, Sparsity
+from tests.steering.test_architectures import MODELS
 from tests.tiny import VARIANTS, roughened, tiny_lm
 from trainer.objective import score, teacher_forced
 from trainer.plan import make_plan
@@ -53,6 +54,11 @@ def test_loss_and_unapproximated_gradient_equal_the_plain_loops(way, layers):
     assert_equals_plain_loop(way, roughened(tiny_lm()), layers)
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "cohere", "granite", "gemma2", "opt", "qwen3_moe"])
+def test_the_general_path_is_right_whatever_a_model_does_to_its_logits_and_its_rows(kind):
+    assert_equals_plain_loop(GeneralModel, roughened(tiny_lm(kind, **MODELS[kind])), [1, 2])
+
+
 def test_every_family_has_a_tiny_model():
     assert {kind for kind, _ in VARIANTS.values()} == FAMILIES.keys()
 
@@ -74,7 +80,13 @@ def test_rows_that_share_a_prefix_on_their_first_step_each_get_their_own_loss_an
 
 
 @pytest.mark.parametrize(
-    ("way", "variant"), [(GeneralModel, "llama"), (PlainModel, "gemma2"), *((PackedModel, own) for own in VARIANTS)]
+    ("way", "variant"),
+    [
+        (GeneralModel, "llama"),
+        (GeneralModel, "gemma2"),
+        (PlainModel, "gemma2"),
+        *((PackedModel, own) for own in VARIANTS),
+    ],
 )
 def test_the_gradient_toward_a_teacher_is_that_of_the_divergence_also_over_shared_tokens(way, variant):
     kind, changes = VARIANTS[variant]

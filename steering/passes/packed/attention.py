@@ -14,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 from steering.model.devices import without_cudnn_attention
 from steering.passes.packing import Packing, Subset
+from steering.passes.short_rows import SHORT
 
-SHORT = 64  # positions
+FP32_UP_TO = 512  # positions, below which a CPU's fused backward pass is slower in half precision
 STRETCH = 256  # the queries that are taken at a time, where no fused kernel serves a whole row
 
 Heads = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [token, head, size]
@@ -83,15 +84,14 @@ class PackedAttention:
 
     def __call__(self, heads: Heads, spec: AttentionSpec) -> tuple[Tensor, AttentionBackward | None]:
         """Returns [token, head, size]."""
-        packing, is_short = self._packing, self._packing.shape[1] <= SHORT
-        query, key, value = (
-            packing.pad_heads(part).to(torch.float32 if is_short else heads[2].dtype) for part in heads
-        )
+        packing, length = self._packing, self._packing.shape[1]
+        is_fp32 = length <= SHORT or (length <= FP32_UP_TO and heads[2].is_cpu)
+        query, key, value = (packing.pad_heads(part).to(torch.float32 if is_fp32 else heads[2].dtype) for part in heads)
         if packing.is_shared:  # 0 * NaN is NaN, so an overflow late in one row would reach the prefix that others share
             key, value = key.nan_to_num_(), value.nan_to_num_()
         if self._keep:
             self._keep(spec.layer, key, value)
-        mixed, backward = (self._short if is_short else self._long)(query, key, value, spec)
+        mixed, backward = (self._short if length <= SHORT else self._long)(query, key, value, spec)
         return packing.pack_heads(mixed), backward
 
     def _short(
@@ -124,8 +124,8 @@ class PackedAttention:
             mixed = _causal(query, key, value, spec)
 
         def backward(grad: Tensor, going: Subset) -> Heads:
-            d_mixed = torch.zeros_like(mixed).index_copy_(0, going.rows, going.packing.pad_heads_with_zeros(grad))
-            grads = torch.autograd.grad(mixed, leaves, d_mixed)
+            d_mixed = going.packing.pad_heads_with_zeros(grad.to(mixed.dtype))
+            grads = torch.autograd.grad(mixed, leaves, torch.zeros_like(mixed).index_copy_(0, going.rows, d_mixed))
             d_q, d_k, d_v = (going.packing.sum_heads(own.index_select(0, going.rows)).float() for own in grads)
             return d_q, d_k, d_v
 
