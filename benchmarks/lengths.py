@@ -22,7 +22,8 @@ from jobs.cli.console import table
 from jobs.cli.flags import add_flags
 from jobs.corpus import Row
 from jobs.run.model import load_model
-from jobs.settings import DEFAULT_MODEL, DataSettings, ModelSettings
+from jobs.settings import DEFAULT_MODEL, ModelSettings
+from jobs.settings.groups import DataSettings
 from jobs.settings.values import positive_int
 from steering import LanguageModel
 from steering.model.devices import choose_device, choose_dtype

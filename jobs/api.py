@@ -6,13 +6,16 @@ They log to the `jobs` logger, show progress on standard error, and raise `Input
 import inspect
 import os
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import pyarrow as pa
 
+from jobs.run import history
 from jobs.run.folder import Run
+from jobs.run.history import Command
 from jobs.run.status import Status, status_of, warn_of_skipped
 from jobs.run.vector_table import SENTENCE_COLUMNS, Outcome
 from jobs.settings import (
@@ -28,7 +31,7 @@ from jobs.settings import (
 )
 from jobs.settings.config import settings_from
 from jobs.settings.grid import grid_from
-from jobs.work.grid import run_grid
+from jobs.work.grid import noting_failure, run_grid
 from jobs.work.signals import Stopped, calling_own_handler
 from steering.errors import InputError
 from steering.files import explaining_file_errors
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from jobs.compare.comparison import Comparison
+    from jobs.study.study import Study
     from steering import StyleVector
 
 __all__ = [
@@ -88,20 +92,28 @@ class RunResult:
 
         return read_styles(self._folder)
 
+    @property
+    def history(self) -> list[Command]:
+        """Each command that changed the run, with its versions, device and SLURM job."""
+        return history.read(Run.open(self._folder))
+
     def sentences(self, *, vectors: bool = False) -> "pd.DataFrame":
         """A row for each of the run's sentences, in sample order, with `id`, `text`, `label` and `tokens`.
 
-        If any row has them, there are also `prompt`, `pair`, `model_written` and `prompt_tokens`.
+        If any row has them, there are also `prompt`, `pair`, `model_written`, `prompt_tokens`, and for a sentence of
+        a long text the words `before` it. `influence` is a sentence's share of its class's style vector.
         A run that trains adds `loss`, `steps`, `exact` and `kept`. The first three are missing for a sentence not done.
 
         Args:
             vectors: Add each sentence vector as `vector`, an fp32 array of [layer, hidden]. All are held in memory.
         """
+        from jobs.run.influence import influences
+
         run = Run.open(self._folder)
-        table, outcomes = run.selection, run.sentences.refresh()
+        ids, outcomes, shares = run.selection["id"].to_pylist(), run.sentences.refresh(), influences(run)
+        table = run.selection.append_column("influence", pa.array(list(map(shares.get, ids)), pa.float64()))
         if not (limit := run.manifest.loss_filter):
             return table.to_pandas()
-        ids = table["id"].to_pylist()
         for name in Outcome._fields:
             values = [getattr(outcomes[key], name) if key in outcomes else None for key in ids]
             table = table.append_column(name, pa.array(values, SENTENCE_COLUMNS.field(name).type))
@@ -162,9 +174,12 @@ def aggregate(run: str | os.PathLike[str], **flags: Any) -> RunResult:
 
     settings = AggregateSettings.of({"run": run, **flags})
     folder = Run.open(settings.run)
+    before = styles.versions(folder)
     if settings.max_loss:
         styles.set_filter(folder, settings.max_loss)
-    return RunResult(styles.aggregate(folder), aggregated=True)
+    if styles.versions(folder := styles.aggregate(folder)) != before:
+        history.note(folder, settings)
+    return RunResult(folder, aggregated=True)
 
 
 @_command(RefineSettings)
@@ -180,10 +195,14 @@ def compare(run: str | os.PathLike[str], *, config: str | Path | None = None, **
     """Compare a run's style vectors, recommend a strength for each, and write the report. The same call resumes."""
     from jobs.compare.comparing import compare_run
     from jobs.run.model import located
+    from jobs.work.tracking import Tracker
 
     settings = settings_from(CompareSettings, config, run=run, **flags)
     folder = Run.open(settings.run)
-    return compare_run(Run(folder.path, located(folder.manifest, settings.model)), settings)
+    folder = Run(folder.path, located(folder.manifest, settings.model))
+    with closing(Tracker(settings.track, folder)) as tracker:
+        tracker.result(folder, comparison := compare_run(folder, settings, settings))
+    return comparison
 
 
 @_command(RunSettings)
@@ -200,16 +219,26 @@ def status(run: str | os.PathLike[str]) -> Status:
     return status_of(folder)
 
 
-def results(folder: str | os.PathLike[str]) -> "pd.DataFrame":
+@overload
+def results(folder: str | os.PathLike[str], *, out: None = None) -> "pd.DataFrame": ...
+@overload
+def results(folder: str | os.PathLike[str], *, out: str | os.PathLike[str]) -> "Study": ...
+def results(folder: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None) -> "pd.DataFrame | Study":
     """A row for each run, method and class, with a column for each setting that differs among the runs.
 
     Args:
         folder: A grid's `out`, or any folder with runs in it.
+        out: Write a study there, with means over seeds, figures and a verdict, and return that.
     """
-    from jobs.results import results_table
+    from jobs.study.results import Runs
 
     with explaining_file_errors():
-        return results_table(StatusSettings.of({"run": folder}).run)
+        runs = Runs(StatusSettings.of({"run": folder}).run)
+        if out is None:
+            return runs.table()
+        from jobs.study.study import write_study
+
+        return write_study(runs, StatusSettings.of({"run": out}).run)
 
 
 def _one_or_grid(kind: type[JobSettings], config: str | Path | None, /, **flags: Any) -> RunResult | list[RunResult]:
@@ -221,5 +250,6 @@ def _one_or_grid(kind: type[JobSettings], config: str | Path | None, /, **flags:
 def _one(settings: JobSettings) -> RunResult:
     from jobs.work.running import run_job
 
-    job = run_job(settings)
+    with noting_failure(settings.out):
+        job = run_job(settings)
     return RunResult(job.run, job.has_aggregated, job.comparison)

@@ -66,11 +66,11 @@ def duration(seconds: float) -> str:
 def as_csv(rows: Iterable[Iterable[Any]], line_end: str = "\r\n") -> str:
     """Text is always quoted, so that a spreadsheet which splits at semicolons or tabs finds no cell inside it."""
     text = io.StringIO()
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator=line_end).writerows(map(_cell, row) for row in rows)
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator=line_end).writerows(map(as_cell, row) for row in rows)
     return text.getvalue()
 
 
-def _cell(value: Any) -> Any:
+def as_cell(value: Any) -> Any:
     """An apostrophe keeps text that begins like a formula from being run as one."""
     if not isinstance(value, str):
         return value

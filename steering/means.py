@@ -18,7 +18,7 @@ class ClassSums:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.non_finite = 0
-        self._sums: dict[str, Tensor] = {}
+        self.totals: dict[str, Tensor] = {}
 
     def add(self, labels: Sequence[str], vectors: Tensor) -> None:
         """Add `vectors`, [row, layer, hidden]. A row that is not finite is counted and enters no sum."""
@@ -31,7 +31,7 @@ class ClassSums:
                 self.add_sum(label, own.sum(dim=0), len(own))
 
     def add_sum(self, label: str, total: Tensor, count: int) -> None:
-        self._sums[label] = total.double() + self._sums.get(label, 0.0)
+        self.totals[label] = total.double() + self.totals.get(label, 0.0)
         self.counts[label] += count
 
     def styles(self, *, method: str, model: str, layers: Sequence[int]) -> dict[str, StyleVector]:
@@ -40,10 +40,10 @@ class ClassSums:
             log.warning("%d %s vectors are not finite and enter no mean.", self.non_finite, method)
         if len(self.counts) < 2:
             return {}
-        total = torch.stack(list(self._sums.values())).sum(dim=0)
+        total = torch.stack(list(self.totals.values())).sum(dim=0)
         styles = {}
         for label, count in sorted(self.counts.items(), key=lambda item: (str(type(item[0])), item[0])):
-            own, others = self._sums[label], self.counts.total() - count
+            own, others = self.totals[label], self.counts.total() - count
             styles[label] = StyleVector(
                 label=label,
                 method=method,

@@ -12,7 +12,7 @@ from jobs.cli.summaries import comparison_summary, counts_text, print_summary, r
 from jobs.settings import (
     StatusSettings,
 )
-from jobs.wording import as_csv
+from jobs.wording import printable
 from jobs.work.signals import exiting_on_signal
 
 
@@ -91,15 +91,22 @@ def status(args: Namespace) -> None:
 
 def add_results_flags(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="FOLDER", help="a grid's --out, or any folder with runs in it")
+    parser.add_argument("--out", metavar="DIR", help="write a study there: means over seeds, a LaTeX table and figures")
 
 
 def results(args: Namespace) -> None:
-    """Write CSV for a folder of runs: a row for each run, method and class.
+    """Write CSV for a folder of runs, or with --out a study for a paper.
 
-    Each setting that differs among the runs gets a column.
+    The CSV has a row for each run, method and class, and a column for each setting that differs among the runs.
     """
+    from jobs.study.results import as_text
+
+    if args.out is not None:
+        study = api.results(args.folder, out=args.out)
+        left_out = (f"Left out {name}: {reason}" for name, reason in study.left_out.items())
+        print(*map(printable, [*study.verdicts, *left_out, f"Study: {study.path / 'study.html'}"]), sep="\n")
+        return
     table = api.results(args.folder)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # in every locale
-    cells = table.astype(object).where(table.notna(), None).to_numpy().tolist()
-    sys.stdout.write(as_csv([table.columns, *cells], line_end="\n"))
+    sys.stdout.write(as_text(table, line_end="\n"))

@@ -20,6 +20,7 @@ def add_submit_flags(parser: ArgumentParser) -> None:
     parser.set_defaults(passed_on=[])
     add = parser.add_argument
     add("--setup", action="append", default=[], metavar="LINE", help="a shell line to run first, such as `module load`")
+    add("--apptainer", metavar="IMAGE", help="run each worker in this image, which has stylevec on its PATH")
     add("--max-requeues", type=int, default=100, metavar="N", help="give up after so many restarts (default: 100)")
     add("--dry-run", action="store_true", help="check the command and print the script; write and submit nothing")
     add = parser.add_argument_group("sbatch's own").add_argument

@@ -38,7 +38,8 @@ def print_summary(result: RunResult | list[RunResult]) -> None:
     elif done := [own for own in result if own.aggregated]:
         rows = [(own.path.name, *attrgetter("kept", "done", "total")(own.status)) for own in done]
         print(table([("run", "kept", "done", "total"), *rows]))
-        print(f"\nTry next:\n  {shlex.join(['stylevec', 'results', str(done[0].path.parent)])}")
+        folder = done[0].path.parent
+        print(f"\nTry next:\n  {shlex.join(['stylevec', 'results', str(folder), '--out', str(folder / 'study')])}")
 
 
 def _print_run(result: RunResult) -> None:

@@ -14,18 +14,19 @@ from jobs.compare.candidates import (
     stored_candidates,
 )
 from jobs.compare.comparison import Comparison, Protocol, write_answers, write_facts, write_json
-from jobs.compare.diagnostics import costs, geometry, losses, probe_run, written_samples
+from jobs.compare.diagnostics import costs, geometry, losses, probe_run, strongest_influences, written_samples
 from jobs.compare.judges import judge_rows, load_judges
 from jobs.compare.notes import NO_PAIRS, notes_on
 from jobs.compare.pairs import held_out_pairs, pair_shifts
 from jobs.compare.protocol import by_label, check_files, checked_protocol
 from jobs.compare.report import write_report
+from jobs.run import history
 from jobs.run.folder import COMPARING, Run
 from jobs.run.methods import REFINED
 from jobs.run.model import load_run_model
 from jobs.run.status import tally
 from jobs.run.styles import make_room, read_styles, remember_model, style_path
-from jobs.settings import ComparisonSettings, Stage
+from jobs.settings import ComparisonSettings, JobSettings, Stage, StatusSettings
 from steering.errors import InputError
 from steering.evaluation.answering import Answerer
 from steering.evaluation.baselines import CONTRAST, PROMPTED, RANDOM, UNSTEERED
@@ -43,9 +44,12 @@ log = logging.getLogger(__name__)
 
 
 def compare_run(
-    run: Run, settings: ComparisonSettings, loaded: Callable[[], LanguageModel] | None = None
+    run: Run,
+    settings: ComparisonSettings,
+    command: JobSettings | StatusSettings,
+    loaded: Callable[[], LanguageModel] | None = None,
 ) -> Comparison:
-    """`loaded` gives the run's model, where the caller may hold it already."""
+    """`command` is what the user gave. `loaded` gives the run's model, where the caller may hold it already."""
     check_files(settings)
     manifest, protocol = run.manifest, checked_protocol(run, settings)
     candidates = stored_candidates(run, other_runs(run, settings.against, protocol.labels), protocol.toward)
@@ -69,6 +73,7 @@ def compare_run(
             f"{run.path} has no style vector to compare. Check --methods, or train with a higher --max-loss."
         )
 
+    history.note(run, command, lm.device)
     (run.path / COMPARING).touch()
     names = [candidate.name for candidate in candidates]
     log.info("Comparing %s on %s (%s)", ", ".join(names), lm.device, manifest.dtype)
@@ -92,6 +97,7 @@ def compare_run(
             UNSTEERED,
         ],
         written=written_samples(run),
+        influences=strongest_influences(run, protocol.toward),
         protocol=protocol,
         judges=accuracies,
         learned_from={
@@ -117,7 +123,7 @@ def compare_run(
     write_answers(run.path, comparison.answers)
     write_facts(run.path, comparison.fact_answers)
     write_json(run.path, comparison)
-    write_report(run.path, comparison)
+    write_report(run, comparison)
     remember_model(run)
     (run.path / COMPARING).unlink(missing_ok=True)
     for note in comparison.notes:

@@ -3,20 +3,24 @@
 Each field of `Comparison` is the key of `compare.json` with the same name. docs/report.md explains them.
 """
 
+import csv
 import json
 import math
 import shlex
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import msgspec
 
 from jobs.run import upgrade
-from jobs.wording import EXAMPLE_PROMPT, as_csv
+from jobs.wording import EXAMPLE_PROMPT, as_cell, as_csv
 from steering.errors import InputError
+from steering.evaluation.bench import TEST
 from steering.evaluation.evaluate import Evaluation
 from steering.evaluation.facts import FactSet
 from steering.evaluation.intervals import Estimate
@@ -29,6 +33,8 @@ from steering.files import atomic_write
 FORMAT = 1
 DRAWN_CLASSES = 12
 WEAK_JUDGE = 0.3  # of the way from chance to no mistakes
+
+Outcomes = dict[tuple[str, str], list[bool]]  # by method and label, whether the answer to each test prompt is good
 
 
 @dataclass(frozen=True)
@@ -140,6 +146,14 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class Influence:
+    method: str
+    label: str
+    text: str
+    influence: float
+
+
+@dataclass(frozen=True)
 class Sample:
     label: str
     text: str
@@ -163,6 +177,7 @@ class Comparison(Evaluation):
     roc: list[RocCurve]
     notes: list[str]
     written: list[Sample]
+    influences: list[Influence] = field(repr=False)
     geometry: Geometry
     losses: LossHistogram | None
     cost: list[Cost]
@@ -235,6 +250,23 @@ def write_answers(run: Path, answers: Sequence[Answer]) -> None:
         for answer in answers
     ]
     _write_csv(run / "answers.csv", [rows[0], *(row.values() for row in rows)])
+
+
+def read_outcomes(run: Path) -> Outcomes:
+    """From `answers.csv`, which has the test prompts in their order. It must agree with `compare.json`."""
+    with reading_json(run) as values:
+        assert values
+        kind, count = (prompts := values["protocol"]["prompts"][0])["kind"], len(prompts["test"])
+        shares = {(row["method"], row["label"]): row["good"] for row in values["results"] if row["kind"] == kind}
+        equals = {(row["method"], row["label"]): row["same_as"] for row in values["best"] if row["same_as"]}
+    path, cells = run / "answers.csv", defaultdict(list)
+    with suppress(OSError, ValueError, KeyError, csv.Error), path.open(encoding="utf-8-sig", newline="") as file:
+        for row in (row for row in csv.DictReader(file) if (row["stage"], row["kind"]) == (TEST, as_cell(kind))):
+            cells[row["method"], row["label"]].append(row["good"] == "1")
+    found = {(method, label): cells[as_cell(method), as_cell(label)] for method, label in shares}
+    if any(len(found[key]) != count or abs(fmean(found[key]) - share) > 1e-3 for key, share in shares.items()):
+        raise InputError(f"{path} is missing or changed. `stylevec compare` writes it again.")
+    return found | {(method, label): found[same, label] for (method, label), same in equals.items()}
 
 
 def write_facts(run: Path, answers: Sequence[FactAnswer]) -> None:

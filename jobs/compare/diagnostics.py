@@ -18,6 +18,7 @@ from jobs.compare.comparison import (
     ClassCosine,
     Cost,
     Geometry,
+    Influence,
     LayerProbe,
     LossHistogram,
     MethodCosine,
@@ -26,9 +27,10 @@ from jobs.compare.comparison import (
     VectorSize,
 )
 from jobs.run.corpus_file import sentences_of
-from jobs.run.folder import Run
+from jobs.run.folder import Run, among
+from jobs.run.influence import influences
 from jobs.run.long_texts import text_id
-from jobs.run.methods import ACTIVATION, Method
+from jobs.run.methods import ACTIVATION, Method, methods_of
 from jobs.run.status import tally
 from jobs.run.vector_table import half_of
 from jobs.settings import Stage
@@ -140,12 +142,13 @@ def geometry(candidates: Sequence[Candidate], cache: ComparisonCache) -> Geometr
 def _split_half_cosines(candidate: Candidate, method: Method) -> Cosines:
     """By label, the cosine between the style vectors of two halves.
 
-    A large run is split as its files' sums are. In a small one each class's rows alternate, for even halves.
+    A large run is split as its files' sums are. In a small one each class's texts alternate, for even halves.
     """
     stored, labels = candidate.stored, candidate.stored.rows["label"].to_numpy()
     is_odd = np.array([half_of(key) for key in stored.rows["id"].to_numpy()], bool)
     for label in set(labels) if len(labels) <= SMALL_RUN_ROWS else ():
-        is_odd[labels == label] = np.arange(np.sum(labels == label)) % 2
+        texts = pa.array(map(text_id, stored.rows["id"].to_numpy()[labels == label]))
+        is_odd[labels == label] = texts.dictionary_encode().indices.to_numpy() % 2
     halves = (
         replace(stored, rows=stored.rows.filter(pa.array(side.tolist(), pa.bool_()))) for side in (is_odd, ~is_odd)
     )
@@ -182,6 +185,22 @@ def written_samples(run: Run) -> list[Sample]:
     rows = run.written
     firsts = (_first(rows, [label], SAMPLES) for label in sorted(rows["label"].unique().to_pylist()))
     return [Sample(row["label"], row["text"]) for own in firsts for row in own.to_pylist()]
+
+
+def strongest_influences(run: Run, labels: Sequence[str]) -> list[Influence]:
+    """For each class, the sentences that push most toward it, and those that push least or against it."""
+    if not (shares := influences(run)):
+        return []
+    method, rows = (
+        methods_of(run)[0],
+        among(run.recording_selection, shares).select(["id", "label", "text"]).to_pylist(),
+    )
+    found = []
+    for label in labels:
+        own = [Influence(method.name, label, row["text"], shares[row["id"]]) for row in rows if row["label"] == label]
+        own.sort(key=lambda row: -row.influence)
+        found += own[:SAMPLES] + own[SAMPLES:][-SAMPLES:]
+    return found
 
 
 def losses(run: Run) -> LossHistogram | None:

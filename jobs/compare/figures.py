@@ -50,6 +50,7 @@ LEGEND_LINE_INCHES = 0.22
 MOST_INCHES = 10.5  # across, or else the page would shrink the text
 LOOK: dict = {
     "svg.fonttype": "none",  # text stays text, in any script
+    "pdf.fonttype": 42,  # which journals ask for
     "svg.hashsalt": "stylevec",
     "text.parse_math": False,  # a $ in a label is a dollar
     "text.usetex": False,
@@ -205,7 +206,7 @@ def caption(text: str, width: int = 28) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-def svgs(panels: Sequence[Panel], layouts: Sequence[int]) -> list[bytes]:
+def drawn(panels: Sequence[Panel], layouts: Sequence[int], form: str = "svg") -> list[bytes]:
     """The panels under one legend, once for each number of columns in `layouts`."""
     with matplotlib.rc_context(LOOK), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the reader's browser draws the letters
@@ -213,10 +214,10 @@ def svgs(panels: Sequence[Panel], layouts: Sequence[int]) -> list[bytes]:
         for panel in panels:
             panel(axes := figure.add_axes((0, 0, 1, 1)))
             legend |= {name: handle for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)}
-        return [_laid_out(figure, legend, columns) for columns in layouts]
+        return [_laid_out(figure, legend, columns, form) for columns in layouts]
 
 
-def _laid_out(figure: Figure, legend: dict[str, Artist], columns: int) -> bytes:
+def _laid_out(figure: Figure, legend: dict[str, Artist], columns: int, form: str) -> bytes:
     """The margins are fixed, since matplotlib would take longer to fit them than to draw the figure."""
     names_in_a_line = max(1, 46 * columns // (max(map(len, legend), default=0) + 5))
     rows, lines = math.ceil(len(figure.axes) / columns), math.ceil(len(legend) / names_in_a_line)
@@ -230,5 +231,9 @@ def _laid_out(figure: Figure, legend: dict[str, Artist], columns: int) -> bytes:
     figure.legends.clear()
     if legend:
         figure.legend(legend.values(), legend, loc="upper center", ncols=math.ceil(len(legend) / lines))
-    figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(
+        buffer := io.BytesIO(),
+        format=form,
+        metadata={"Date" if form == "svg" else "CreationDate": None, "Creator": None},
+    )
     return buffer.getvalue()

@@ -2,6 +2,9 @@
 
 import base64
 import math
+import re
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +13,9 @@ from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import escape
 
 from jobs.compare.comparison import Comparison, generate_command
-from jobs.compare.figures import Figures, colours_for, svgs
+from jobs.compare.figures import Figures, Panel, colours_for, drawn
+from jobs.run import history
+from jobs.run.folder import Run
 from jobs.wording import duration
 from steering.evaluation.baselines import PROMPTED, UNSTEERED
 from steering.evaluation.bench import REJECTED, TEST
@@ -27,33 +32,55 @@ EXAMPLES = 3
 NARROW_PANELS = 18  # a figure with more is not drawn again for phones
 
 
-def write_report(run: Path, comparison: Comparison) -> None:
+def templates(package: str = "jobs.compare") -> jinja2.Environment:
+    """The package's own pages, and the report's parts."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("jobs.compare", "page"),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(own, "page") for own in (package, "jobs.compare")]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": _number, "duration": duration}
-    page = environment.get_template("report.html").render(
-        **vars(comparison),
-        name=run.resolve().name,
-        kinds=comparison.protocol.kinds,
-        colours=colours_for(comparison.methods),
-        commands=[generate_command(run, verdict, comparison.protocol) for verdict in comparison.verdicts],
-        figures=_write_figures(run / "figures", comparison),
-        drawn_labels=comparison.drawn_labels,
-        on_refining=comparison.on_refining,
-        recommended=comparison.recommended,
-        chosen_pairs=comparison.chosen_pairs,
-        examples={verdict.label: _examples(comparison, verdict) for verdict in comparison.verdicts},
-        explorer=_explorer(comparison),
-        failures=FAILURES,
-        settled_cosine=SETTLED_COSINE,
+    environment.filters |= {"number": _number, "duration": duration, "shared": shared_text, "command": _command}
+    return environment
+
+
+def write_report(own: Run, comparison: Comparison) -> None:
+    run = own.path
+    page = (
+        templates()
+        .get_template("report.html")
+        .render(
+            **vars(comparison),
+            name=run.resolve().name,
+            kinds=comparison.protocol.kinds,
+            colours=colours_for(comparison.methods),
+            commands=[generate_command(run, verdict, comparison.protocol) for verdict in comparison.verdicts],
+            figures=_write_figures(run / "figures", comparison),
+            drawn_labels=comparison.drawn_labels,
+            on_refining=comparison.on_refining,
+            recommended=comparison.recommended,
+            chosen_pairs=comparison.chosen_pairs,
+            examples={verdict.label: _examples(comparison, verdict) for verdict in comparison.verdicts},
+            explorer=_explorer(comparison),
+            failures=FAILURES,
+            history=history.read(own),
+            repeat=history.to_repeat(own),
+            settled_cosine=SETTLED_COSINE,
+        )
     )
     with atomic_write(run / "report.html") as file:
         file.write(_without_paths(page, run, comparison).encode(errors="replace"))
+
+
+def shared_text(text: str) -> str:
+    """A message or a setting, with only the last name of each absolute path in it."""
+    return re.sub(r"(?<![^\s=:,(])~?/(?!/)(?:[^/\n]*?[^/\s,:]/)*", "./", text)
+
+
+def _command(words: list[str]) -> str:
+    """Likewise for a command, any of whose words may be a path, LABEL=PATH or CORPUS:PATH."""
+    return shlex.join(re.sub(r"^([^/]*[=:])?~?/(?!/)(.*/(?=.))?", r"\1./", word, flags=re.DOTALL) for word in words)
 
 
 def _without_paths(page: str, run: Path, comparison: Comparison) -> str:
@@ -68,19 +95,24 @@ def _without_paths(page: str, run: Path, comparison: Comparison) -> str:
 
 
 def _write_figures(folder: Path, comparison: Comparison) -> dict[str, dict[str, str]]:
-    """For the page, each as a data address, and one of several panels also in a single column for phones."""
+    """Returns their addresses for the page."""
     addresses = {}
     for name, panels in Figures(comparison).panels().items():
         if not panels:
             (folder / f"{name}.svg").unlink(missing_ok=True)  # an earlier comparison's
             continue
         columns = 2 if len(comparison.labels) in (2, 4) and name != "good" else 3
-        layouts = {"wide": min(len(panels), columns)} | ({"narrow": 1} if 1 < len(panels) <= NARROW_PANELS else {})
-        drawn = dict(zip(layouts, svgs(panels, list(layouts.values())), strict=True))
+        wide, addresses[name] = as_addresses(panels, min(len(panels), columns))
         with atomic_write(folder / f"{name}.svg") as file:
-            file.write(drawn["wide"])
-        addresses[name] = {key: f"data:image/svg+xml;base64,{base64.b64encode(x).decode()}" for key, x in drawn.items()}
+            file.write(wide)
     return addresses
+
+
+def as_addresses(panels: Sequence[Panel], columns: int) -> tuple[bytes, dict[str, str]]:
+    """A figure as SVG, and for a page as a data address. One of several panels also has a single column for phones."""
+    layouts = {"wide": columns} | ({"narrow": 1} if 1 < len(panels) <= NARROW_PANELS else {})
+    svgs = dict(zip(layouts, drawn(panels, list(layouts.values())), strict=True))
+    return svgs["wide"], {key: f"data:image/svg+xml;base64,{base64.b64encode(x).decode()}" for key, x in svgs.items()}
 
 
 def _examples(comparison: Comparison, verdict: Verdict) -> list[list[Answer]]:

@@ -26,6 +26,7 @@ from steering.files import DRAFT_PATTERN
 ABANDONED_SECONDS = 3600
 REFINING_ROWS = 500  # of a class
 COMPARISON_CACHE = "compare-cache.json"
+GRID = "grid.json"  # beside the runs of a grid
 COMPARING = ".comparing"  # there from a comparison's start to its end
 
 

@@ -24,8 +24,8 @@ class Stored:
     table: VectorTable
     rows: pa.Table
 
-    def batches(self) -> Iterator[tuple[list[str], Tensor]]:
-        """Labels and vectors, [row, layer, hidden], a megabyte at a time."""
+    def batches(self) -> Iterator[tuple[list[str], list[str], Tensor]]:
+        """Ids, labels and vectors, [row, layer, hidden], a megabyte at a time."""
         return self._batches(self._labels())
 
     def class_sums(self) -> ClassSums:
@@ -35,8 +35,8 @@ class Stored:
             sums.add_sum(labels[ids[0]], torch.tensor(total), len(ids))
             for key in ids:
                 del labels[key]
-        for batch in self._batches(labels):
-            sums.add(*batch)
+        for _, own, vectors in self._batches(labels):
+            sums.add(own, vectors)
         return sums
 
     def digest(self) -> str:
@@ -54,9 +54,10 @@ class Stored:
         )
         return {key: sys.intern(label) for chunk in chunks for key, label in chunk if key in self.table.outcomes}
 
-    def _batches(self, labels: dict[str, str]) -> Iterator[tuple[list[str], Tensor]]:
+    def _batches(self, labels: dict[str, str]) -> Iterator[tuple[list[str], list[str], Tensor]]:
         for rows in self.table.rows(labels):
-            yield [labels[key] for key in rows["id"].to_pylist()], torch.tensor(vector_array(rows))
+            keys = rows["id"].to_pylist()
+            yield keys, [labels[key] for key in keys], torch.tensor(vector_array(rows))
 
 
 def mean_difference(stored: Stored, method: str, run: Run) -> dict[str, StyleVector]:

@@ -265,11 +265,16 @@ def fingerprint(settings: SampleSettings) -> str | None:
     return whole.hexdigest()[:32]
 
 
-def _files(word: str) -> list[Path]:
-    """All that FILE, LABEL=FILE or CORPUS:DIR can mean, if that is a few plain files."""
+def paths_in(word: str) -> list[Path]:
+    """All existing files and folders that FILE, LABEL=FILE or CORPUS:DIR can mean."""
     names = [word, *(word[at + 1 :] for at, character in enumerate(word[:-1]) if character in "=:")]
+    return [Path(own) for name in names if os.path.exists(own := os.path.expanduser(name))]  # noqa: PTH110, PTH111, which never raise
+
+
+def _files(word: str) -> list[Path]:
+    """Those of `paths_in`, if they are a few plain files."""
     try:
-        places = [Path(name) for name in names if Path(name).exists()]
+        places = paths_in(word)
         files = [path for place in places for path in (sorted(place.iterdir()) if place.is_dir() else [place])]
         is_plain = len(files) <= MOST_FILES and all(path.is_file() and os.access(path, os.R_OK) for path in files)
         return files if is_plain and sum(path.stat().st_size for path in files) <= MOST_BYTES else []

@@ -86,6 +86,11 @@ def aggregate(run: Run) -> Run:
     return run
 
 
+def versions(run: Run) -> object:
+    """Changes when the run's filter or any of its style vectors does."""
+    return run.manifest.loss_filter, {path: path.read_bytes() for path in run.path.glob("styles/*/*.safetensors")}
+
+
 def remember_model(run: Run) -> None:
     """Store the name under which a moved model was found, in the run and in its vectors."""
     if (stored := Manifest.read(run.path)).model != run.manifest.model:

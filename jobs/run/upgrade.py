@@ -42,7 +42,7 @@ def manifest(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     if "date" not in values:  # the rows were written on the run's first day
         dated = next(filter(Path.exists, (folder / "corpus.parquet", folder / "run.json")))
         values = {**values, "date": datetime.date.fromtimestamp(dated.stat().st_mtime)}
-    return {"even_sample": False, "whole_pairs": False, "whole_texts": True, **values}
+    return {"even_sample": False, "whole_pairs": False, "whole_texts": True, "has_history": False, **values}
 
 
 def _last_filter(folder: Path) -> float | None:

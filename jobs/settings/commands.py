@@ -15,6 +15,7 @@ from jobs.settings.groups import (
     DeviceSettings,
     ModelSettings,
     SampleSettings,
+    TrackingSettings,
 )
 from steering.errors import InputError
 from trainer.recipes import RECIPES
@@ -45,7 +46,7 @@ class WorkerSettings(DeviceSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobSettings(WorkerSettings, ModelSettings, SampleSettings):
+class JobSettings(TrackingSettings, WorkerSettings, ModelSettings, SampleSettings):
     """run"""
 
     out: Path = setting(values.path, "RUN", "the run's folder: new, empty, or a run to resume")
@@ -180,7 +181,7 @@ class StatusSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareSettings(ComparisonSettings, StatusSettings):
+class CompareSettings(TrackingSettings, ComparisonSettings, StatusSettings):
     """model and classes"""
 
     command = "compare"

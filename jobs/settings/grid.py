@@ -16,7 +16,7 @@ from steering.errors import InputError
 S = TypeVar("S", bound=JobSettings)
 
 MOST_RUNS = 256
-NOT_VARIED = ("out", "shard")
+NOT_VARIED = ("out", "shard", "track")
 LONGEST_NAME = 120
 
 

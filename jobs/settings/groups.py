@@ -102,6 +102,17 @@ class ModelSettings(DeviceSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrackingSettings(Settings):
+    """tracking"""
+
+    track: str | None = setting(
+        values.one_of("tensorboard", "wandb", "mlflow"),
+        "{tensorboard,wandb,mlflow}",
+        "log settings, progress and scores there",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class PromptSettings(Settings):
     """prompt"""
 

@@ -52,6 +52,7 @@ class SlurmSettings:
     passed_on: Sequence[str] = ()
     setup: Sequence[str] = ()
     max_requeues: int = 100
+    apptainer: str | None = None
 
     def __post_init__(self) -> None:
         limit, lead = limit_seconds(self.time or ""), self.signal.lead_seconds

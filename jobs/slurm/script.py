@@ -12,8 +12,9 @@ import jinja2
 from huggingface_hub import constants
 
 from jobs.settings import Settings
+from jobs.slurm import container
 from jobs.slurm.options import SlurmSettings, Submittable
-from jobs.slurm.resources import resources
+from jobs.slurm.resources import Gpus, resources
 from steering.errors import InputError
 from steering.files import atomic_write
 
@@ -30,6 +31,9 @@ def render(slurm: SlurmSettings, runs: Sequence[Submittable], logs: Path, *, is_
         directory=Path.cwd(),
         python=sys.executable,
         caches=_caches(),
+        image=slurm.apptainer and container.checked_image(slurm.apptainer),
+        mounts=slurm.apptainer and container.mounts(runs, [Path.cwd(), logs.parent, *_caches().values()]),
+        has_gpus=bool(Gpus.asked_by(slurm)),
         max_requeues=slurm.max_requeues,
         tasks=slurm.array and slurm.array.shards,
         is_grid=is_grid,

@@ -51,7 +51,7 @@ def dry_run(slurm: SlurmSettings, job: Submittable | Grid) -> str:
     folder, runs = _runs(slurm, job)
     text = _script(slurm, folder, runs, is_grid=isinstance(job, list))
     _checked(runs)
-    if fault := _why_no_cuda(runs):
+    if fault := _why_no_cuda(slurm, runs):
         log.warning("%s", fault)
     return text
 
@@ -60,7 +60,7 @@ def submit(slurm: SlurmSettings, job: Submittable | Grid) -> str:
     """Returns the job's id."""
     folder, runs = _runs(slurm, job)
     text = _script(slurm, folder, runs, is_grid=isinstance(job, list))
-    if fault := _why_no_cuda(runs):
+    if fault := _why_no_cuda(slurm, runs):
         raise InputError(fault)
     slurm_client.call("sbatch", "--test-only", stdin=text)
     models = _checked(runs)
@@ -105,9 +105,13 @@ def _script(slurm: SlurmSettings, folder: Path, runs: list[Submittable], *, is_g
     return script.render(slurm, runs, folder.absolute() / "slurm", is_grid=is_grid)
 
 
-def _why_no_cuda(runs: list[Submittable]) -> str | None:
-    """A login node has no GPU, but its torch is the job's."""
-    if torch.backends.cuda.is_built() or not any((own.device or "").startswith("cuda") for own in runs):
+def _why_no_cuda(slurm: SlurmSettings, runs: list[Submittable]) -> str | None:
+    """A login node has no GPU, but its torch is the job's, unless the job has an image."""
+    if (
+        slurm.apptainer
+        or torch.backends.cuda.is_built()
+        or not any((own.device or "").startswith("cuda") for own in runs)
+    ):
         return None
     return f"The job is for GPUs, but torch {torch.__version__} here was built without CUDA. Install a CUDA build."
 
@@ -118,7 +122,7 @@ def _require_fit(slurm: SlurmSettings, settings: Submittable) -> None:
             raise InputError("compare runs in one process. Leave out --array, --nodes and --ntasks.")
     elif slurm.array and settings.shard:
         raise InputError("--array gives each of its tasks a shard. Leave out --shard.")
-    elif isinstance(settings, JobSettings) and settings.zero3:
+    elif isinstance(settings, JobSettings) and settings.zero3 and not slurm.apptainer:
         require_deepspeed()
 
 

@@ -3,34 +3,34 @@
 import gc
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from jobs.run import manifest
+from jobs.run.folder import GRID
 from jobs.settings.grid import Cell
-from jobs.wording import listed
+from jobs.wording import cause, listed
 from jobs.work.signals import Stopped
 from steering.errors import InputError
 from steering.files import atomic_write, explaining_file_errors
 
 log = logging.getLogger(__name__)
 
-NAME = "grid.json"
-
 T = TypeVar("T")
 
 
 def read_grid(folder: Path) -> dict[str, dict[str, str]]:
     try:
-        return msgspec.json.decode((folder / NAME).read_bytes(), type=dict[str, dict[str, str]])
+        return msgspec.json.decode((folder / GRID).read_bytes(), type=dict[str, dict[str, str]])
     except FileNotFoundError:
         return {}
     except ValueError as error:
         raise InputError(
-            f"{folder / NAME} is damaged, or not stylevec's. Move it away, and run the grid again."
+            f"{folder / GRID} is damaged, or not stylevec's. Move it away, and run the grid again."
         ) from error
 
 
@@ -47,8 +47,31 @@ def write_grid(cells: Sequence[Cell[Any]]) -> None:
     stored = read_grid(folder)
     runs = {name: values for name, values in stored.items() if (folder / name).exists()}
     if (runs := runs | {cell.settings.out.name: cell.values for cell in cells}) != stored:
-        with atomic_write(folder / NAME) as file:
+        with atomic_write(folder / GRID) as file:
             file.write(json.dumps(runs, indent=2).encode() + b"\n")
+
+
+def failure_file(run: Path) -> Path:
+    """It is beside the run, whose own folder may not exist."""
+    return run.with_name(f".{run.name}.failed")
+
+
+@contextmanager
+def noting_failure(run: Path) -> Iterator[None]:
+    """For a run of a grid, so that its study can say why it is missing."""
+    if not (run.parent / GRID).exists() or not run.name:
+        yield
+        return
+    failure_file(run).unlink(missing_ok=True)
+    try:
+        with explaining_file_errors():
+            yield
+    except Stopped:
+        raise
+    except Exception as error:
+        with suppress(OSError), atomic_write(failure_file(run)) as file:
+            file.write(cause(error).encode())
+        raise
 
 
 def run_grid(cells: Sequence[Cell[Any]], work: Callable[[Any], T]) -> list[T]:
@@ -58,8 +81,7 @@ def run_grid(cells: Sequence[Cell[Any]], work: Callable[[Any], T]) -> list[T]:
     for number, cell in enumerate(cells, 1):
         log.info("Run %d of %d: %s", number, len(cells), cell.settings.out)
         try:
-            with explaining_file_errors():
-                results.append(work(cell.settings))
+            results.append(work(cell.settings))
         except Stopped:
             raise
         except Exception as error:

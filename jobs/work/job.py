@@ -11,13 +11,15 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from jobs.run import corpus_file, upgrade
+from jobs.run import corpus_file, history, upgrade
 from jobs.run.corpus_file import sentences_of
 from jobs.run.folder import Run
 from jobs.run.model import load_model, load_run_model, pin_template
 from jobs.run.request import Request
+from jobs.settings import JobSettings
 from jobs.work import zero3
 from jobs.work.claim import claiming
+from jobs.work.tracking import Tracker
 from jobs.work.workers import Worker
 from jobs.work.writing import written_rows
 from steering.errors import InputError
@@ -33,8 +35,9 @@ log = logging.getLogger(__name__)
 
 
 class Job:
-    def __init__(self, request: Request) -> None:
-        self.settings, self._request = request.settings, request
+    def __init__(self, request: Request, command: JobSettings | None = None) -> None:
+        """`command` is what the user gave, where the request's settings are others."""
+        self.settings, self._request, self.command = request.settings, request, command or request.settings
         self.worker = Worker.from_environment()
         self.device = self.worker.device(self.settings.device)
         if self.device.type == "cuda":
@@ -46,6 +49,12 @@ class Job:
         self.comparison: Comparison | None = None
         self._takes_all = False
         self.run = self._open()
+        self.tracker = Tracker(self.settings.track, self.run)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one worker, of all shards, that tidies up and tracks the progress."""
+        return self.is_first and (self.settings.shard or (0, 1))[0] == 0
 
     @cached_property
     def lm(self) -> LanguageModel:
@@ -81,6 +90,8 @@ class Job:
                 log.info("%s %s on %s (%s%s), layers %s", verb, manifest.model, device, manifest.dtype, workers, layers)
                 upgrade.warn_of_other_prompts(manifest, self.run.corpus, self.lm)
         self.commit()  # only now, so that a model which fails to load leaves the run as it was
+        if has_work:
+            history.note(self.run, self.command, self.lm.device)
         return has_work
 
     def commit(self) -> None:
@@ -111,6 +122,7 @@ class Job:
         assert self._request.corpus
         given, places, manifest = self._request.corpus.rows, self._request.corpus.places, run.manifest
         pin_template(self.lm, manifest)  # another worker may have begun the run
+        history.note(run, self.command, self.lm.device)
         writes = manifest.descriptions or manifest.neutral_rows
         if writes and self.settings.zero3:
             raise InputError("A sharded model does not write rows. Go on with --device-map auto until the run trains.")

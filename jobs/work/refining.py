@@ -15,12 +15,13 @@ import torch
 from jobs.compare.protocol import checked_protocol, requests_for
 from jobs.corpus.chats import messages_of
 from jobs.corpus.prompts import prompts_by_name
+from jobs.run import history
 from jobs.run.checkpoints import REFINING, Saved, load_refining, save_refining
 from jobs.run.folder import Run, known_classes, named_classes
 from jobs.run.methods import REFINED
 from jobs.run.model import load_run_model, located
 from jobs.run.styles import digest_of, make_room, read_styles, refinings, remember_model, stale_refinings, style_path
-from jobs.settings import RefineSettings, RunSettings, TeacherSettings
+from jobs.settings import JobSettings, RefineSettings, RunSettings, TeacherSettings
 from jobs.wording import listed, printable
 from jobs.work.workers import Worker, run_workers, workers_to_start
 from steering.errors import InputError
@@ -99,12 +100,12 @@ def refine_run(settings: RefineSettings) -> Run:
         device, manifest = worker.device(settings.device), work.run.manifest
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        _refine(work, labels, load_run_model(replace(settings, device=str(device)), manifest))
+        _refine(work, labels, load_run_model(replace(settings, device=str(device)), manifest), settings)
     remember_model(work.run)
     return work.run
 
 
-def refine_for(job: RunSettings, run: Run, loaded: Callable[[], LanguageModel]) -> None:
+def refine_for(job: RunSettings, run: Run, command: JobSettings, loaded: Callable[[], LanguageModel]) -> None:
     """For `run`, which by default refines on a chat model. Only other teachers redo a vector that is up to date."""
     is_wanted = job.refine or job.teacher or REFINED.name in (job.methods or ())
     if job.no_refine or not (is_wanted or (not job.methods and loaded().chat.source)):
@@ -119,7 +120,7 @@ def refine_for(job: RunSettings, run: Run, loaded: Callable[[], LanguageModel]) 
     work = Refinement.checked(RefineSettings(run=run.path, from_=method, label=tuple(labels), **shared), compared)
     labels = work.left(labels) if job.ask or job.teacher else sorted({*labels} - _up_to_date(run).keys())
     if labels:
-        _refine(work, labels, loaded())
+        _refine(work, labels, loaded(), command)
 
 
 def _requests(run: Run, settings: RefineSettings, labels: Sequence[str]) -> dict[str, str]:
@@ -142,8 +143,9 @@ def _up_to_date(run: Run) -> dict[str, str]:
     return {label: own.task for label, own in refinings(run).items() if label not in stale}
 
 
-def _refine(work: Refinement, labels: list[str], lm: LanguageModel) -> None:
+def _refine(work: Refinement, labels: list[str], lm: LanguageModel, command: JobSettings | RefineSettings) -> None:
     run, own = work.run, work.settings
+    history.note(run, command, lm.device)
     log.info("Refining %s on %s (%s)", printable(listed(labels)), lm.device, run.manifest.dtype)
     (run.path / REFINING).mkdir(exist_ok=True)  # a folder that cannot be written fails here, before the long work
     if own.thinking:

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import shlex
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from jobs.run.request import Request
 from jobs.run.status import tally, warn_of_skipped
@@ -32,7 +32,9 @@ def run_job(settings: JobSettings) -> Job:
         zero3.require_deepspeed()
     if (count := workers_to_start(settings)) > 1:
         launch(settings, count, request.corpus)
-        job = Job(Request.checked(settings.with_data((), zero3=False)))  # it finds the work done, and aggregates
+        job = Job(
+            Request.checked(settings.with_data((), zero3=False)), settings
+        )  # it finds the work done, and aggregates
     else:
         if Worker.from_environment().rank == 0 and request.corpus and request.corpus.rows:
             log.info("%s", request.corpus.brief())
@@ -41,7 +43,10 @@ def run_job(settings: JobSettings) -> Job:
             warn_of_skipped(job.run)
         if isinstance(settings, RunSettings):
             checked_protocol(job.run, settings)  # the classes are known only now
-    complete(job, compares=isinstance(settings, RunSettings) and not settings.zero3)
+    with closing(job.tracker):
+        complete(job, compares=isinstance(settings, RunSettings) and not settings.zero3)
+        if job.has_aggregated and (job.has_worked or job.comparison or count > 1):
+            job.tracker.result(job.run, job.comparison)
     zero3.leave(job.lockstep)
     if job.has_aggregated and isinstance(settings, RunSettings) and settings.zero3:
         command = shlex.join(["stylevec", "compare", str(settings.out), "--device-map", "auto"])
@@ -82,8 +87,8 @@ def complete(job: Job, *, compares: bool) -> None:
                     from jobs.compare.comparing import compare_run
                     from jobs.work.refining import refine_for
 
-                    refine_for(settings, latest, lambda: job.lm)
-                    job.comparison = compare_run(latest, settings, lambda: job.lm)
+                    refine_for(settings, latest, job.command, lambda: job.lm)
+                    job.comparison = compare_run(latest, settings, job.command, lambda: job.lm)
                 _note_finished(job, task)
                 return
         if settings.zero3:

@@ -13,8 +13,9 @@ import pyarrow as pa
 import torch
 from tqdm import tqdm
 
-from jobs.run.status import Tally
+from jobs.run.status import Tally, tally
 from jobs.run.vector_table import VectorTable, as_tables
+from jobs.settings import Stage
 from jobs.work.job import Job
 from jobs.work.signals import Stopped, noting_signals
 from steering.passes.selection import Choice
@@ -33,9 +34,9 @@ MOST_HELD_BYTES = 16 << 20
 class Progress:
     """One bar for all workers. It counts tokens, since short sentences go first and would promise too early an end."""
 
-    def __init__(self, tally: Callable[[], Tally], *, shows_kept: bool, is_shown: bool) -> None:
-        self._tally, self._shows_kept, self._is_shown = tally, shows_kept, is_shown
-        self._stored = tally() if is_shown else Tally()
+    def __init__(self, job: Job, stage: Stage) -> None:
+        self._job, self._stage = job, stage
+        self._stored = tally(job.run, stage) if job.is_first else Tally()
         # Both are sentences done, sentences kept and tokens: this worker's, and all others that are stored.
         self.own, self._others = np.zeros(3, int), _figures(self._stored)
         self._began = time.monotonic()
@@ -48,7 +49,7 @@ class Progress:
             maxinterval=float("inf"),
             miniters=0,
             smoothing=0,
-            disable=not is_shown,
+            disable=not job.is_first,
         )
 
     def advance(self, done: int, kept: int, tokens: int) -> None:
@@ -58,8 +59,13 @@ class Progress:
 
     def recount(self, saved: np.ndarray) -> None:
         """Take in what the other workers have saved. `saved` is `own` as it stood at this worker's last save."""
-        if self._is_shown:
-            self._others = _figures(self._tally()) - saved
+        if self._job.is_first:
+            self._others = _figures(tally(self._job.run, self._stage)) - saved
+
+    def track(self) -> None:
+        if self._job.leads:
+            done, kept, _ = (self.own + self._others).tolist()
+            self._job.tracker.progress(self._stage, done, kept, self._stored.total)
 
     def close(self) -> None:
         self._draw()
@@ -72,7 +78,7 @@ class Progress:
     def _description(self) -> str:
         done, kept, _ = (self.own + self._others).tolist()
         rate = (done - self._stored.done) / max(time.monotonic() - self._began, 1e-9)
-        kept_text = f", {kept:,} kept" if self._shows_kept else ""
+        kept_text = f", {kept:,} kept" if self._stage is Stage.TRAINING else ""
         return f"{done:,}/{self._stored.total:,} sentences{kept_text}, {rate:.1f}/s"
 
 
@@ -137,7 +143,7 @@ def work_through(
 
     def everything(is_last: bool = False) -> list[Write]:
         recount = [partial(progress.recount, progress.own)] if job.has_company and not received else []
-        return [*rows(), *state(is_last), *recount]  # rows first, or a crash between would lose those that just ended
+        return [*rows(), *state(is_last), *recount, progress.track]  # rows first, or a crash would lose the newest
 
     with noting_signals() as received, closing(progress):
         with closing(Writer(job.device)) as writer:

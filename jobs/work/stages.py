@@ -11,7 +11,6 @@ from jobs.run import upgrade
 from jobs.run.checkpoints import load_state, prune_state, save_state
 from jobs.run.folder import Run
 from jobs.run.manifest import Manifest
-from jobs.run.status import tally
 from jobs.run.vector_table import ACTIVATION_COLUMNS, SENTENCE_COLUMNS, as_tables
 from jobs.settings import Stage
 from jobs.work.job import Job
@@ -39,7 +38,7 @@ def train(job: Job) -> None:
     engine = Engine(job.lm, plan, job.sentences(rows), job.settings.batch_tokens, saved, done, job.lockstep, recorder)
     job.announce(engine.path)
     began = time.time()
-    progress = Progress(lambda: tally(run, Stage.TRAINING), shows_kept=True, is_shown=job.is_first)
+    progress = Progress(job, Stage.TRAINING)
 
     just_ended: set[str] = set()
     seen_at_last_save = set(saved)
@@ -82,7 +81,7 @@ def record(job: Job) -> None:
     run.sentences.refresh()  # for the sums, which tell the kept sentences' activations from the others
     job.announce(path := for_recording(job.lm, manifest.layers))
     settings = (manifest.layers, manifest.start_ids, manifest.pooling, job.settings.batch_tokens, job.lockstep, path)
-    progress = Progress(lambda: tally(run, Stage.RECORDING), shows_kept=False, is_shown=job.is_first)
+    progress = Progress(job, Stage.RECORDING)
 
     def steps() -> Iterator[list[Activation]]:
         for batch in record_batches(job.lm, job.sentences(rows), *settings, done):
@@ -103,7 +102,7 @@ def tidy(run: Run) -> None:
 
 def _prepare(job: Job, rows: pa.Table, verb: str) -> bool:
     has_work = job.prepare(rows, verb)
-    if has_work and job.is_first and (job.settings.shard or (0, 1))[0] == 0:
+    if has_work and job.leads:
         tidy(job.run)
     return has_work
 

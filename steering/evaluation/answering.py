@@ -3,7 +3,7 @@
 import hashlib
 import sys
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
@@ -30,8 +30,8 @@ from steering.passes.packing import Rows
 class Store:
     """The slow results so far, as JSON, each under a digest of all that decides it on one model."""
 
-    replies: dict[str, Any] = field(default_factory=dict)
-    scores: dict[str, list[float]] = field(default_factory=dict)
+    replies: MutableMapping[str, Any] = field(default_factory=dict)
+    scores: MutableMapping[str, list[float]] = field(default_factory=dict)
     save: Callable[[], None] = lambda: None  # is called after each batch
 
 

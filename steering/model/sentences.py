@@ -37,7 +37,7 @@ def tokenised(
     lm: LanguageModel, rows: Iterable[Sequence[Any]], start_ids: Sequence[int], longest_prompt: float = LONGEST_PROMPT
 ) -> Iterator[Sentence]:
     """From id, text, label, any prompt, and any words before the text. What the model cannot read whole is skipped."""
-    stream, longest = ((*row, None, "")[:5] for row in rows), lm.max_sentence_tokens(start_ids)
+    stream, longest = ([*row, "", ""][:5] for row in rows), lm.max_sentence_tokens(start_ids)
     context, start_ids = context_length(lm.model.config) or sys.maxsize, tuple(start_ids)
     while chunk := list(islice(stream, 1024)):
         encoded = continuations(lm, [(before or "", text) for _, text, _, _, before in chunk])

@@ -24,7 +24,7 @@ class ShortRows:
 
     def __init__(self, model: Any) -> None:
         modules = list(find_blocks(model).modules())
-        self._layers = [own for own in modules if isinstance(getattr(own, "chunk_size", None), int)]
+        self._layers: list[Any] = [own for own in modules if isinstance(getattr(own, "chunk_size", None), int)]
         sources = {type(own).__module__ for own in modules if type(own).__module__.startswith("transformers.models.")}
         self._functions = [
             (sys.modules[source], name, function)

@@ -1,9 +1,27 @@
+import os
 import shutil
 
 import pytest
+from selenium import webdriver
 
 from jobs.cli import main
 from tests.jobs import processes
+
+BROWSER_FLAGS = "headless disable-gpu disable-quic no-first-run"
+BROWSER_FLAGS += " disable-background-networking disable-component-update"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        pytest.skip("chromium and chromedriver are not on the PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    for flag in BROWSER_FLAGS.split() + ["no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(f"--{flag}")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+        yield browser
 
 
 @pytest.fixture(scope="session")

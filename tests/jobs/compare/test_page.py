@@ -1,27 +1,10 @@
-import os
 import shutil
 
 import pytest
-from selenium import webdriver
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.select import Select
 
 from tests.jobs.compare.conftest import PROMPTS, WARM, read_answers, read_json
-
-FLAGS = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        pytest.skip("chromium and chromedriver are not on the PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    for flag in FLAGS.split() + ["no-sandbox"] * (os.geteuid() == 0):
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
-        yield browser
 
 
 @pytest.fixture
@@ -65,7 +48,7 @@ def test_the_verdict_shows_the_first_test_prompts_unsteered_asked_and_steered(pa
 
 
 def test_labels_and_prompts_stay_text(page):
-    assert WARM in texts(page, "#verdict h3 bdi")
+    assert WARM in texts(page, "#verdict h3 bdi") and WARM in texts(page, "#influence caption bdi")
     assert set(texts(page, "#prompt option")) == {prompt for own in PROMPTS.values() for prompt in own}
     Select(page.find_element("id", "prompt")).select_by_visible_text("<b>the soup</b>")
     assert texts(page, "#question") == ["<b>the soup</b>"]

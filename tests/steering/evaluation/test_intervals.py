@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from steering.evaluation.intervals import estimate, paired_difference, proportion
+from steering.evaluation.intervals import estimate, over_seeds, paired_difference, proportion
 
 
 def coverage(estimates, truth):
@@ -36,3 +36,19 @@ def test_pairing_finds_a_difference_that_two_intervals_miss():
 def test_three_wins_of_three_prove_nothing():
     assert paired_difference([True] * 3, [False] * 3).low < 0
     assert proportion([True] * 3).low < 0.5
+
+
+@pytest.mark.parametrize(("seeds", "seed_noise"), [(1, 0), (3, 0), (3, 0.7), (5, 1.5)])
+def test_the_interval_over_seeds_and_prompts_covers_the_true_share(seeds, seed_noise):
+    random, covered = np.random.default_rng(0), []
+    for _ in range(300):
+        ease = 1.5 * random.normal(size=24) + seed_noise * random.normal(size=(seeds, 1))
+        found = over_seeds(ease + random.logistic(size=(seeds, 24)) > 0)
+        covered.append(found.low <= 0.5 <= found.high)
+    assert 0.92 <= np.mean(covered) < 1
+
+
+def test_seeds_that_agree_on_every_prompt_do_not_narrow_the_interval():
+    outcomes = np.arange(24) < 15
+    assert over_seeds(np.array([outcomes] * 10)) == pytest.approx(over_seeds(np.array([outcomes])))
+    assert over_seeds(np.zeros((3, 24))) == proportion([False] * 24)

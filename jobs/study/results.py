@@ -19,7 +19,8 @@ from jobs.run.methods import methods_of
 from jobs.run.status import tally
 from jobs.run.styles import read_styles, style_path
 from jobs.settings import Stage
-from jobs.work.grid import read_grid
+from jobs.wording import as_csv
+from jobs.work.grid import failure_file, read_grid
 from steering.errors import InputError
 from steering.evaluation.baselines import default_request
 from steering.files import explaining_file_errors
@@ -92,7 +93,19 @@ def read_comparison(run: Run) -> dict[str, Any]:
         }
         for row in (row for row in values["best"] if row["same_as"]):  # equal vectors were swept once
             scores[row["method"], row["label"]] = {**scores[row["same_as"], row["label"]], "favoured": False}
-        return {"scores": scores, "settings": _comparison_settings(values)}
+        return {"scores": scores, "settings": _comparison_settings(values), "judging": _judging(run, values)}
+
+
+def _judging(run: Run, values: dict[str, Any]) -> str:
+    """A fitted judge is as much its corpus as its name. Only the first kind of prompt is scored."""
+    protocol, judge = values["protocol"], values["judges"][0]
+    corpus = (run.manifest.corpus, run.manifest.descriptions) if judge["fitted_on"] else None
+    asking = [
+        protocol[name] for name in (*COMPARISON_SETTINGS, "judge_labels", "budget", "facts") if name != "answer_only"
+    ]
+    return _digest(
+        [judge["name"], corpus, list(protocol["ask"]), values["labels"], protocol["prompts"][0]["test"], asking]
+    )
 
 
 def _comparison_settings(values: dict[str, Any]) -> dict[str, Any]:
@@ -119,34 +132,53 @@ def _digest(value: object) -> str:
 
 
 @dataclass
-class _Found:
+class Found:
+    path: Path
     grid: dict[str, str]  # by the grid's own keys
     settings: dict[str, Any] = field(default_factory=dict)  # those that the run has stored so far
     rows: list[dict[str, Any]] = field(default_factory=lambda: [{"status": "unfinished"}])
+    judging: str | None = None  # a digest of all that makes scores comparable, if it has scores
+    fault: str | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.rows) and self.rows[0]["status"] == "finished"
 
 
-def results_table(folder: Path) -> pd.DataFrame:
-    runs = {
-        path.relative_to(folder).as_posix(): _read(path, folder, grid)
-        for path, grid in sorted(_runs_in(folder).items())
-    }
-    if not runs:
-        raise InputError(f"There is no run in {folder}. Name a grid's --out, or any folder with runs in it.")
-    headers = {key.replace("-", "_"): key for run in runs.values() for key in run.grid}
-    for run in runs.values():
-        typed = {key.replace("-", "_"): text if key in LISTS else _number(text) for key, text in run.grid.items()}
-        run.settings = typed | run.settings | {name: text for name, text in typed.items() if name in AS_TYPED}
-    names = dict.fromkeys([*headers, *(name for run in runs.values() for name in run.settings)])
-    varied = [name for name in names if len({run.settings[name] for run in runs.values() if name in run.settings}) > 1]
-    if {"data", "classes"} & set(varied):  # the digest is for runs that nothing else tells apart
-        varied = [name for name in varied if name != "corpus"]
-    rows = [
-        {"run": name, **{headers.get(own, own): run.settings.get(own) for own in varied}, **row}
-        for name, run in runs.items()
-        for row in run.rows
-    ]
-    columns = ["run", *(headers.get(name, name) for name in varied), *COLUMNS]
-    return pd.DataFrame({column: pd.array([row.get(column) for row in rows]) for column in columns})
+class Runs:
+    """The runs in a folder, by their paths from it."""
+
+    def __init__(self, folder: Path) -> None:
+        paths = sorted(_runs_in(folder).items())
+        self.folder, self.found = (
+            folder,
+            {path.relative_to(folder).as_posix(): _read(path, folder, grid) for path, grid in paths},
+        )
+        if not (runs := list(self.found.values())):
+            raise InputError(f"There is no run in {folder}. Name a grid's --out, or any folder with runs in it.")
+        headers = {key.replace("-", "_"): key for run in runs for key in run.grid}
+        for run in runs:
+            typed = {key.replace("-", "_"): text if key in LISTS else _number(text) for key, text in run.grid.items()}
+            run.settings = typed | run.settings | {name: text for name, text in typed.items() if name in AS_TYPED}
+        names = dict.fromkeys([*headers, *(name for run in runs for name in run.settings)])
+        varied = [name for name in names if len({run.settings[name] for run in runs if name in run.settings}) > 1]
+        if {"data", "classes"} & set(varied):  # the digest is for runs that nothing else tells apart
+            varied = [name for name in varied if name != "corpus"]
+        self._headers = {name: headers.get(name, name) for name in varied}
+
+    def varied(self, run: Found) -> dict[str, Any]:
+        """Its values of the settings that differ among the runs, named as in the grid."""
+        return {header: run.settings.get(name) for name, header in self._headers.items()}
+
+    def table(self) -> pd.DataFrame:
+        rows = [{"run": name, **self.varied(run), **row} for name, run in self.found.items() for row in run.rows]
+        columns = ["run", *self._headers.values(), *COLUMNS]
+        return pd.DataFrame({column: pd.array([row.get(column) for row in rows]) for column in columns})
+
+
+def as_text(table: pd.DataFrame, line_end: str = "\r\n") -> str:
+    """As CSV."""
+    return as_csv([table.columns, *table.astype(object).where(table.notna(), None).to_numpy().tolist()], line_end)
 
 
 def _runs_in(folder: Path) -> dict[Path, dict[str, str]]:
@@ -168,17 +200,23 @@ def _runs_in(folder: Path) -> dict[Path, dict[str, str]]:
     return found
 
 
-def _read(path: Path, folder: Path, grid: dict[str, str]) -> _Found:
-    if not (path / manifest.NAME).exists():
-        return _Found(grid)
+def _read(path: Path, folder: Path, grid: dict[str, str]) -> Found:
     try:
         with explaining_file_errors():
+            failure = failure_file(path.absolute())
+            fault = f"failed: {failure.read_text('utf-8', 'replace')}" if failure.exists() else None
+            if not (path / manifest.NAME).exists():
+                return Found(path, grid, fault=fault or "not begun")
             run = Run.open(path)
             comparison = read_comparison(run)
-            return _Found(grid, _settings(run, comparison), list(_rows(run, comparison, folder)))
+            rows = list(_rows(run, comparison, folder))
+            has_scores = any(row.get("good") is not None for row in rows)
+            return Found(
+                path, grid, _settings(run, comparison), rows, comparison["judging"] if has_scores else None, fault
+            )
     except InputError as error:
         log.warning("%s", error)
-        return _Found(grid, rows=[{"status": "unreadable"}])
+        return Found(path, grid, rows=[{"status": "unreadable"}], fault=f"unreadable: {error}")
 
 
 def _settings(run: Run, comparison: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,159 @@
+"""`results --out`: from a grid to a table and its figures."""
+
+import csv
+import json
+import shutil
+import subprocess
+from pathlib import Path
+from statistics import fmean, stdev
+from urllib.parse import unquote, urlparse
+
+import numpy as np
+import pytest
+import torch
+
+from jobs import api
+from jobs.study.summary import Entry, Setting, verdict
+from steering import InputError
+from steering.evaluation.answering import Answerer
+from tests.jobs.compare.conftest import read_answers, read_json
+from tests.jobs.compare.test_page import texts
+from tests.jobs.runs import styles
+from tests.tiny import SENTENCES, write_csv
+
+WARM, COLD = "50% & $x_1^2$ \\input{a} <b>", "=1+1 #~"
+
+
+@pytest.fixture(scope="module")
+def grid(tmp_path_factory, model_dir, brief):
+    """Two layers and one that the model lacks, with two seeds. `answered` has each run's unsteered questions."""
+    folder, answered, answer = tmp_path_factory.mktemp("study"), [], Answerer._answer
+    data = write_csv(folder / "data.csv", [(text, WARM if label == "positive" else COLD) for text, label in SENTENCES])
+    (folder / "prompts.txt").write_text("\n".join(text for text, _ in SENTENCES[:18:2]))
+    (folder / "grid.toml").write_text("[grid]\nlayers = [[1], [3], [9]]\nseed = [0, 1]")
+
+    def counting(self, questions):
+        answered.extend(key for key, own in questions.items() if not own.vector.any())
+        answer(self, questions)
+
+    settings = {**brief, "prompts": folder / "prompts.txt", "limit": 12, "max_loss": 500, "max_steps": 3}
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match="2 of the grid's 6 runs failed"):
+        patch.setattr(Answerer, "_answer", counting)
+        methods = "trained,activation,prompted"
+        api.run(data, config=folder / "grid.toml", out=folder / "grid", model=model_dir, methods=methods, **settings)
+    (folder / "answered.json").write_text(json.dumps(answered))
+    return folder / "grid"
+
+
+@pytest.fixture(scope="module")
+def study(grid):
+    return api.results(grid, out=grid.parent / "the study")
+
+
+def read_summary(folder):
+    with (folder / "summary.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_grid_answers_each_unsteered_and_asked_question_once(grid):
+    answered = json.loads((grid.parent / "answered.json").read_text())
+    assert len(answered) == len(set(answered)) > 9
+
+
+def test_the_summary_has_each_settings_mean_spread_and_cosine_over_its_seeds(grid, study):
+    rows = read_summary(study.path)
+    assert list(rows[0])[:4] == ["layers", "method", "label", "seeds"] and len(rows) == len(study.summary)
+    assert {(row["layers"], row["label"], row["seeds"]) for row in rows} == {
+        (layer, label, "2") for layer in "13" for label in (WARM, f"'{COLD}")
+    }
+    for row in study.summary.query("method in ('trained', 'activation')").itertuples():
+        runs = [grid / f"layers-{row.layers}_seed-{seed}" for seed in (0, 1)]
+        results = (own for run in runs for own in read_json(run)["results"])
+        good = [own["good"] for own in results if (own["method"], own["label"]) == (row.method, row.label)]
+        first, second = (styles(run, row.method)[row.label][0].flatten() for run in runs)
+        assert (row.good, row.good_sd) == pytest.approx((fmean(good), stdev(good)), abs=1e-4)
+        assert row.good_low <= row.good < row.good_high or row.good == 1
+        assert row.seed_cosine == pytest.approx(torch.cosine_similarity(first, second, 0).item(), abs=1e-5)
+
+
+def test_the_command_writes_the_same_and_names_the_failed_runs(grid, study, stylevec, tmp_path):
+    said = stylevec("results", grid, "--out", tmp_path).out
+    assert said.startswith("The best is") and "layers-9_seed-1: failed: There is no layer 9" in said
+    assert read_summary(tmp_path) == read_summary(study.path)
+    assert (tmp_path / "figures/good-by-layers.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_the_page_begins_with_the_verdict_and_its_links_lead_to_files(study, browser, width):
+    metrics = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+    browser.get((study.path / "study.html").as_uri())
+    links = browser.execute_script("return [...document.querySelectorAll('main a')].map(a => a.href)")
+    files = [Path(unquote(urlparse(link).path)) for link in links]
+
+    assert texts(browser, "#verdict article p") == study.verdicts and WARM in texts(browser, "#table bdi")
+    assert browser.execute_script("return [...document.images].map(image => image.naturalWidth > 0)") == [True]
+    assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+    assert all(map(Path.exists, files)) and sum(own.name == "report.html" for own in files) == 4
+    assert len(texts(browser, "#runs .failed")) == 2 and browser.get_log("browser") == []
+
+
+def test_users_text_is_escaped_for_latex(study):
+    table = (study.path / "summary.tex").read_text()
+    assert r"50\% \& \$x\_1\textasciicircum{}2\$ \textbackslash{}input\{a\} \textless{}b\textgreater{}" in table
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on the PATH")
+def test_the_table_compiles(study, tmp_path):
+    shutil.copy(study.path / "summary.tex", tmp_path)
+    (tmp_path / "paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{summary}\end{document}"
+    )
+    ended = subprocess.run(["pdflatex", "-interaction=nonstopmode", "paper"], cwd=tmp_path, capture_output=True)
+    assert ended.returncode == 0, ended.stdout
+
+
+def test_runs_that_were_judged_differently_or_are_copies_are_not_averaged(grid, brief, tmp_path):
+    for name, source in {"a": "layers-1_seed-0", "b": "layers-1_seed-1", "c": "layers-1_seed-0"}.items():
+        shutil.copytree(grid / source, tmp_path / "runs" / name)
+    settings = {**brief, "prompts": grid.parent / "prompts.txt", "max_new_tokens": 3}
+    api.compare(tmp_path / "runs/b", methods="trained,activation,prompted", **settings)
+    study = api.results(tmp_path / "runs", out=tmp_path / "study")
+
+    assert len(study.verdicts) == 2 and set(study.summary["seeds"]) == {1}
+    assert set(study.summary["judging"]) == {1, 2} and study.left_out == {"c": "has the setting and the seed of a"}
+
+
+def test_answers_that_were_edited_leave_their_run_out(grid, tmp_path):
+    run = shutil.copytree(grid / "layers-1_seed-0", tmp_path / "runs/a")
+    assert read_answers(run)
+    (run / "answers.csv").write_text("method;label\n")
+    assert "answers.csv is missing or changed" in api.results(tmp_path / "runs", out=tmp_path / "study").left_out["a"]
+
+
+def test_a_study_needs_no_comparison_and_replaces_only_a_study(small_run, stylevec, tmp_path):
+    for _ in range(2):
+        study = api.results(small_run, out=tmp_path / "study")
+    assert study.verdicts == [] and study.summary["good"].isna().all() and study.summary["sentences"].min() > 0
+    (tmp_path / "summary.csv").write_text("my own")
+    for folder in (tmp_path, small_run):
+        assert "is no study" in stylevec("results", small_run, "--out", folder, status=2).err
+    assert (tmp_path / "summary.csv").read_text() == "my own"
+
+
+@pytest.mark.parametrize(
+    ("best", "rival", "outcome"),
+    [
+        ((22, 23, 22), (6, 5, 7), "more than noise"),
+        ((14, 15, 14), (13, 14, 12), "within noise"),
+        ((24, 24, 4), (9, 9, 9), "within noise"),
+    ],
+    ids=["clear", "close", "unsteady"],
+)
+def test_a_lead_must_pass_the_noise_of_both_prompts_and_seeds(best, rival, outcome):
+    def entry(layer, counts):
+        setting = Setting({"layers": layer}, 1, {}, [{("trained", "a"): np.arange(24) < count} for count in counts])
+        return Entry(setting, "trained", setting.good("trained", ["a"]))
+
+    text = verdict([entry(1, best), entry(2, rival)])
+    assert text.startswith("The best is trained with layers 1") and f"trained with layers 2, is {outcome}" in text
