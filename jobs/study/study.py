@@ -35,6 +35,7 @@ TEX_ESCAPES = {char: f"\\{char}" for char in "#$%&_{}"} | {
     "|": r"\textbar{}",
     **{char: f"{{{char}}}" for char in '[*-`"'},  # after a row's end, or as a ligature, these would be markup
 }
+TEX_FIGURES = {"%": r"\%", "-": "$-$", "±": r"$\pm$"}
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,8 @@ def _cells(summary: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
 
 def _booktabs(header: list[str], cells: list[list[str]]) -> str:
     def line(row: list[str]) -> str:
-        return " & ".join(caption(cell, 200).translate(str.maketrans(TEX_ESCAPES)) for cell in row) + r" \\"
+        texts = [caption(cell, 200).translate(str.maketrans(TEX_ESCAPES)) for cell in row[:words]]
+        return " & ".join([*texts, *(cell.translate(str.maketrans(TEX_FIGURES)) for cell in row[words:])]) + r" \\"
 
     words = header.index("seeds")
     lines = [r"% It needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{'l' * words}{'r' * (len(header) - words)}}}"]
@@ -138,9 +140,7 @@ def _booktabs(header: list[str], cells: list[list[str]]) -> str:
 
 
 def _panels(settings: Sequence[Setting], ranked: dict[int, list[Entry]]) -> dict[str, list[Panel]]:
-    """By varied setting, a panel for each class. No two settings are averaged: each value is shown by the setting that
-    is most like the best one.
-    """
+    """By varied setting, a panel for each class. Each value is shown by the setting that is most like the best one."""
     best_first = [entry.setting for entries in ranked.values() for entry in entries]
     labels = list(dict.fromkeys(label for own in best_first for label in own.labels))[:DRAWN_CLASSES]
     panels: dict[str, list[Panel]] = {}
@@ -160,10 +160,13 @@ def _draw(name: str, label: str, by_value: dict[Any, Setting], axes: Axes) -> No
     places = [fmean(order(value)[0]) for value in values]  # several layers are drawn at their middle
     is_scale = np.isfinite(places).all() and (np.diff(places) > 0).all()
     places = places if is_scale else list(range(len(values)))
+    seen: list[object] = []
     for number, (method, colour) in enumerate(colours.items()):
         goods = [by_value[value].good(method, [label]) for value in values]
-        if not (points := [(x, *over_seeds(good)) for x, good in zip(places, goods, strict=True) if good.size]):
+        points = [(x, *over_seeds(good)) for x, good in zip(places, goods, strict=True) if good.size]
+        if not points or (method == "activation-matched" and points in seen):  # it would hide `activation`
             continue
+        seen.append(points)
         x, mean, low, high = np.array(points).T
         if method not in VECTORS:
             axes.plot(x, mean, "--_" if method == PROMPTED else ":_", color=colour, linewidth=1.3, label=method)

@@ -64,7 +64,7 @@ class Entry(NamedTuple):
     good: np.ndarray
 
     def __str__(self) -> str:
-        return f"{self.method} with {self.setting.name}" if self.setting.values else self.method
+        return f"the {self.method} vector" + f" with {self.setting.name}" * bool(self.setting.values)
 
 
 def shown(value: Any) -> str:

@@ -10,7 +10,8 @@ from typing import Any
 EXIT_BAD_INPUT = 2
 EXIT_STOPPED = 75  # EX_TEMPFAIL
 STOPPED_MESSAGE = "Stopped by a signal, with the work saved. The same command resumes it."
-SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+_NAMES = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", os.environ.get("STYLEVEC_STOPS_ON", ""))  # a job script's own
+SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 Handler = Callable[[int, object], None]
 

@@ -156,4 +156,4 @@ def test_a_lead_must_pass_the_noise_of_both_prompts_and_seeds(best, rival, outco
         return Entry(setting, "trained", setting.good("trained", ["a"]))
 
     text = verdict([entry(1, best), entry(2, rival)])
-    assert text.startswith("The best is trained with layers 1") and f"trained with layers 2, is {outcome}" in text
+    assert text.startswith("The best is the trained vector with layers 1") and f"with layers 2, is {outcome}" in text

@@ -15,6 +15,13 @@ from tests.jobs.cluster.test_requeueing import wait_until_saved
 from tests.jobs.processes import BRAKE, wait_for
 
 ROOT = Path(jobs.__file__).parents[1]
+COMMAND = f"""#!/bin/sh
+trap : TERM
+{sys.executable} -P -m jobs "$@"
+status=$?
+[ $status = 75 ] && cat /opt/last-words
+exit $status
+"""
 
 
 @pytest.fixture
@@ -24,7 +31,8 @@ def image(tmp_path, monkeypatch):
         pytest.skip("apptainer is not on the PATH")
     for name in ("etc", "opt/bin", "tmp", "var/tmp"):
         (tmp_path / "root" / name).mkdir(parents=True)
-    (command := tmp_path / "root/opt/bin/stylevec").write_text(f'#!/bin/sh\nexec {sys.executable} -P -m jobs "$@"\n')
+    (command := tmp_path / "root/opt/bin/stylevec").write_text(COMMAND)
+    (tmp_path / "root/opt/last-words").write_text("The image is still mounted.\n")
     command.chmod(0o755)
     subprocess.run(["apptainer", "--silent", "build", tmp_path / "stylevec.sif", tmp_path / "root"], check=True)
     borrowed = filter(os.path.exists, ["/usr", "/bin", "/lib", "/lib64", sys.prefix, sys.base_prefix, ROOT])
@@ -57,6 +65,7 @@ def test_workers_in_an_image_see_their_files_and_save_when_they_are_stopped(
     brake.unlink()
 
     assert ended(slurm, number, run) == (["COMPLETED"], ["1"]), logs(run)
+    assert "requeue" in stop or logs(run).count("The image is still mounted.") == 2
     assert_same(run, reference)
 
 
