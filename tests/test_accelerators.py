@@ -50,6 +50,13 @@ def test_every_family_keeps_its_fast_paths(model, device, dtype):
     assert for_recording(lm, LAYERS).passes.is_packed == (path == "packed")
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("model", MODELS)
+def test_long_rows_pass_the_self_check_too(model, device, dtype, monkeypatch):
+    monkeypatch.setattr("steering.passes.packed.attention.SHORT", 0)
+    test_every_family_keeps_its_fast_paths(model, device, dtype)
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_a_batchs_answers_are_those_of_each_row_alone_on_the_cpu(model, device):
     lm = roughened(tiny_lm(MODELS[model][0], **MODELS[model][1]))

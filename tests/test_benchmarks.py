@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from benchmarks import speed, styles
+from benchmarks import families, lengths, speed, styles
 from benchmarks.random_model import random_sentences
 from trainer.plan import make_plan
 
@@ -53,3 +53,22 @@ def test_the_suite_scores_a_style_by_its_rule_and_resumes(model_dir, brief, tmp_
 )
 def test_the_suites_rules(rule, meets, fails):
     assert (styles.RULES[rule](meets), styles.RULES[rule](fails)) == (True, False)
+
+
+def test_the_benchmark_of_lengths_prints_each_way(model_dir, corpus_csv, monkeypatch, capsys):
+    monkeypatch.setattr(lengths, "SHAPE", {**lengths.SHAPE, "hidden_size": 32, "intermediate_size": 32})
+    texts = [str(corpus_csv), "--model", str(model_dir), "--tokens", "6", "45", "--total", "12", "--whole"]
+    for words in (["--tokens", "600"], texts):
+        monkeypatch.setattr("sys.argv", ["lengths", *words])
+        lengths.main()
+    _, general, packed, written_out, _, short, long = map(str.split, capsys.readouterr().out.splitlines())
+    assert max(int(general[-1]), int(packed[-1])) < int(written_out[-1])
+    assert short[3:5] == ["2", "2"] and int(long[4]) > int(long[3])
+
+
+def test_the_benchmark_of_families_times_the_plain_loop_only_beside_the_general_path(monkeypatch, capsys):
+    monkeypatch.setattr(families, "STEPS", 1)
+    flags = ["--width", "128", "--vocabulary", "32000", "--limit", "4", "--rounds", "1", "--only", "granite"]
+    monkeypatch.setattr("sys.argv", ["families", *flags])
+    families.main()
+    assert [len(line.split()) for line in capsys.readouterr().out.splitlines()[1:]] == [3, 4]

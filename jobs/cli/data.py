@@ -102,22 +102,21 @@ def add_layers_flags(parser: ArgumentParser) -> None:
 
 def layers(args: Namespace) -> None:
     """Probe every layer's activations, and suggest --layers before any training."""
-    from jobs.compare.diagnostics import EVERY_LAYER_SENTENCES, STORED_SENTENCES
+    from jobs.compare.diagnostics import EVERY_LAYER_SENTENCES, STORED_SENTENCES, probe_layers
+    from jobs.run.long_texts import as_sentences
     from jobs.run.model import load_model
-    from steering.evaluation.probes import TOO_FEW, every_layer, suggest_layers
+    from steering.evaluation.probes import TOO_FEW, suggest_layers
     from steering.model.architecture import choose_layers
-    from steering.model.sentences import tokenised
     from steering.model.start import start_context
 
     settings = settings_from(LayerSettings, **args.given)
     corpus = settings.read_corpus()
     log.info("%s", corpus.brief())
-    rows = replace(settings, limit=min(settings.limit or EVERY_LAYER_SENTENCES, STORED_SENTENCES)).sample(corpus)
+    most = min(settings.limit or EVERY_LAYER_SENTENCES, STORED_SENTENCES)
     lm = load_model(settings, settings.model or DEFAULT_MODEL, settings.revision, settings.dtype)
+    rows = as_sentences(lm, replace(settings, limit=most).sample(corpus)).slice(0, max(most, EVERY_LAYER_SENTENCES))
     log.info("Probing %d layers on %d sentences", lm.depth, len(rows))
-    start_ids = start_context(lm, choose_layers(None, lm.depth))
-    sentences = tokenised(lm, ((row.id, row.text, row.label, messages_of(row.prompt)) for row in rows), start_ids)
-    probe = every_layer(lm, sentences, start_ids, settings.pooling)
+    probe = probe_layers(lm, rows, start_context(lm, choose_layers(None, lm.depth)), settings.pooling)
     if not probe.is_possible:
         raise InputError(f"Too few sentences: {TOO_FEW}. Give more DATA, or raise --limit or --max-chars.")
 

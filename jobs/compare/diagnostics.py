@@ -81,12 +81,16 @@ def _every_layer(run: Run, labels: Sequence[str], lm: LanguageModel, cache: Comp
     key = _digest((pooling, rows["id"].to_pylist()))
     if key not in cache.probes:
         log.info("Probing %d layers on %d sentences", lm.depth, len(rows))
-        sentences = (own._replace(text=_twin(own.id, own.text)) for own in sentences_of(rows, lm, manifest.start_ids))
-        probe = every_layer(lm, sentences, manifest.start_ids, pooling)
+        probe = probe_layers(lm, rows, manifest.start_ids, pooling)
         middle = manifest.layers[len(manifest.layers) // 2]
         cache.probes[key] = _findings(ACTIVATION.name, probe, rows, range(lm.depth), middle)
         cache.save()
     return cache.probes[key]
+
+
+def probe_layers(lm: LanguageModel, rows: pa.Table, start_ids: Sequence[int], pooling: str) -> Probe:
+    sentences = (own._replace(text=_twin(own.id, own.text)) for own in sentences_of(rows, lm, start_ids))
+    return every_layer(lm, sentences, start_ids, pooling)
 
 
 def _twin(key: str, text: str) -> str:

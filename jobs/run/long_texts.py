@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from jobs.corpus import Row
+
 if TYPE_CHECKING:
     from steering.model.language_model import LanguageModel
 
+# A run stores its cuts, but one whose corpus is mended is cut again, and its ids must then mean the same sentences.
 LONG_TEXT = 40  # a text of more tokens is cut
 FEWEST, MOST, BEFORE = 6, 24, 8  # about so many tokens: of a sentence, and of the words before it
 
@@ -56,6 +59,13 @@ def in_sentences(rows: pa.Table) -> pa.Table:
     kept = rows.drop_columns([name for name in (*types, "cuts") if name != "before"]).take(pa.array(places, pa.int64()))
     names = ["before" if name == "cuts" else name for name in rows.column_names]
     return pa.table({name: new[name] if name in new else kept[name] for name in names})
+
+
+def as_sentences(lm: "LanguageModel", rows: Sequence[Row]) -> pa.Table:
+    """The same for rows that are in no run."""
+    columns = {name: [getattr(row, name) for row in rows] for name in ("id", "text", "label", "prompt")}
+    lengths = list(map(len, lm.encode(columns["text"])))
+    return in_sentences(pa.table({**columns, "tokens": lengths, "cuts": cuts_of(lm, columns["text"], lengths)}))
 
 
 def text_id(key: str) -> str:

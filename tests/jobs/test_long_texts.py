@@ -16,8 +16,9 @@ from jobs.run.folder import Run
 from jobs.run.long_texts import BEFORE, LONG_TEXT, MOST, _spans, text_id
 from jobs.run.vector_table import half_of
 from steering.model.sentences import LONGEST_PROMPT, start_of
+from tests.jobs.compare.conftest import read_json
 from tests.jobs.runs import manifest, rows
-from tests.tiny import SENTENCES, write_csv
+from tests.tiny import SENTENCES, WORDS, write_csv
 
 
 def review(label, first, count):
@@ -138,3 +139,13 @@ def test_a_run_whose_prompts_are_all_too_long_does_not_begin(stylevec, model_dir
     said = stylevec("train", tmp_path / "data.jsonl", "--model", model_dir, "--out", tmp_path / "run", status=2).err
     assert re.search(r"The prompt has [\d,]+ tokens, and the limit is 16,384", said)
     assert not (tmp_path / "run/run.json").exists()
+
+
+def test_long_texts_are_probed_and_compared_by_their_sentences(stylevec, model_dir, briefly, tmp_path):
+    data = write_csv(tmp_path / "data.csv", [review(label, first, 11) for first in range(6) for label in WORDS])
+    said = stylevec("layers", data, "--model", model_dir).err
+    stylevec("run", data, "--model", model_dir, "--out", tmp_path / "run", "--methods", "activation", *briefly)
+    comparison, count = read_json(tmp_path / "run"), api.status(tmp_path / "run").activations.done
+
+    assert count > 36 and f"on {count} sentences" in said and comparison["roc"][0]["sentences"] == count
+    assert any("12 texts of over 40 tokens" in note for note in comparison["notes"])

@@ -66,6 +66,15 @@ def test_training_resuming_recording_and_answering_keep_every_tensor_on_its_devi
     assert not any(is_on_gpu(item.vector) for item in [*results, *recorder.activations, style])
 
 
+@pytest.mark.parametrize("model", ["llama, biases", "gemma2", "phi3"])
+def test_so_do_long_rows(model, gpu_bytes, caplog, monkeypatch):
+    monkeypatch.setattr("steering.passes.packed.attention.SHORT", 0)
+    lm = on_gpu(tiny_lm(MODELS[model][0], **MODELS[model][1]))
+    with PretendGpu():
+        assert len(list(trainer.train(lm, FEW, max_steps=2))) == 6
+    assert "slower" not in caplog.text
+
+
 def test_a_gpu_holds_no_copy_of_the_weights_and_its_batch_follows_its_memory_whatever_others_hold(lm, gpu_bytes):
     on_gpu(lm)
     with PretendGpu():
