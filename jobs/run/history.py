@@ -1,4 +1,4 @@
-"""`history/`: each command that changed a run, with what it ran on. All workers of a command note the same file."""
+"""`history/`: each command that changed a run, with what it ran on. A command's workers and shards share a file."""
 
 import datetime
 import hashlib
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 FOLDER = "history"
 NEW_RUN = "NEW_RUN"
 # These say where and how a command ran, and not what it made.
-LAUNCH_FLAGS = ("--shard", "--workers", "--device", "--device-map", "--batch-tokens", "--zero3", "--track")
+LAUNCH_FLAGS = ("--workers", "--device", "--device-map", "--batch-tokens", "--zero3", "--track")
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,12 @@ def note(run: Run, settings: JobSettings | StatusSettings, device: "torch.device
     is_in_memory = isinstance(settings, JobSettings) and not all(isinstance(own, str) for own in settings.data)
     if isinstance(settings, JobSettings) and is_in_memory:
         settings = replace(settings, data=("DATA",))
-    versions = {"stylevec": __version__, **{name: version(name) for name in ("torch", "transformers")}}
-    command = Command(
-        settings.command_line(), str(settings.folder), is_in_memory, versions, _name(device), _slurm_job()
+    is_sharded, lines = (
+        getattr(settings, "shard", None),
+        [own for own in settings.command_line() if own[0] != "--shard"],
     )
+    versions = {"stylevec": __version__, **{name: version(name) for name in ("torch", "transformers")}}
+    command = Command(lines, str(settings.folder), is_in_memory, versions, _name(device), _slurm_job(bool(is_sharded)))
     earlier, now = read(run), datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
     same = next((own for own in earlier if replace(own, first="", last="") == command), None)
     if same is None or same is not max(earlier, key=lambda own: own.last):
@@ -110,8 +112,8 @@ def _name(device: "torch.device | None") -> str | None:
     return f"{device.type} ({torch.cpu.get_capabilities().get('cpu_name') or platform.machine()})"
 
 
-def _slurm_job() -> str | None:
-    """An array's task is named as `squeue` names it."""
-    if "SLURM_ARRAY_TASK_ID" in os.environ:
-        return f"{os.environ.get('SLURM_ARRAY_JOB_ID')}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+def _slurm_job(is_sharded: bool) -> str | None:
+    """As `squeue` names it. The tasks of an array that share one run are one job."""
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
+        return array if is_sharded else f"{array}_{os.environ.get('SLURM_ARRAY_TASK_ID')}"
     return os.environ.get("SLURM_JOB_ID")

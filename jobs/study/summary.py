@@ -23,7 +23,7 @@ from steering.evaluation.intervals import lead_over_seeds, over_seeds
 AVERAGED = ("facts_kept", "strength", "residual_share", "sentences")
 COLUMNS = (
     "seeds",
-    "prompts",
+    "test_prompts",
     "good",
     "good_sd",
     "good_low",
@@ -125,7 +125,7 @@ def _rows(setting: Setting) -> Iterator[dict[str, Any]]:
         if (good := setting.good(method, [label])).size:
             _, low, high = over_seeds(good)
             row |= _mean_and_spread("good", good.mean(axis=1).tolist())
-            row |= {"prompts": good.shape[1], "good_low": low, "good_high": high}
+            row |= {"test_prompts": good.shape[1], "good_low": low, "good_high": high}
         if usable := [own["usable"] for own in seeds if own.get("usable") is not None]:
             row["usable"] = sum(usable)
         vectors = [own[method][label] for own in styles if label in own.get(method, {})]

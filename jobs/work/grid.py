@@ -62,7 +62,8 @@ def noting_failure(run: Path) -> Iterator[None]:
     if not (run.parent / GRID).exists() or not run.name:
         yield
         return
-    failure_file(run).unlink(missing_ok=True)
+    with suppress(OSError):
+        failure_file(run).unlink()
     try:
         with explaining_file_errors():
             yield

@@ -15,7 +15,7 @@ from steering.passes.cross_entropy import CrossEntropy, Distribution
 from steering.passes.head import Head
 from steering.passes.interface import Prefill, TokenScores
 from steering.passes.linear import FrozenLinear, MakeLinear
-from steering.passes.packed_linears import PackedLinears, is_plain
+from steering.passes.packed_linears import PackedLinears, is_plain, products_of
 from steering.passes.packing import Packing, Rows, pack_rows
 from steering.passes.products import fastest_products
 from steering.passes.short_rows import SHORT, ShortRows
@@ -86,14 +86,14 @@ class GeneralModel(PlainModel):
         head = lm.model.get_output_embeddings()
         exact = fastest_products(lm.model).linear if is_plain(head) else FrozenLinear
         self._head = Head(head, None, exact) if is_plain(head) else None
-        self._linears = PackedLinears(lm.model, linear or exact) if self._head else None
+        self._products = products_of(lm.model, linear or exact) if self._head else {}
         self._short_rows = ShortRows(lm.model)
-        self.shares_prefixes = bool(self._linears)
+        self.shares_prefixes = bool(self._products)
 
     def prefill(self, rows: Rows, *, record: bool = False) -> Prefill:
-        if not self._linears:
+        if not self._products:
             return super().prefill(rows, record=record)
-        with self._linears.on(Packing.sharing(rows, [None] * len(rows), self._device)):
+        with PackedLinears(self._products, Packing.sharing(rows, [None] * len(rows), self._device)).in_place():
             found = super().prefill(rows, record=record)
         # 0 * NaN is NaN, so an overflow late in one row may have reached the prefix that others share.
         is_finite = torch.cat([*(found.residuals or found.prefix_states)]).isfinite().all()
@@ -103,20 +103,21 @@ class GeneralModel(PlainModel):
     def score(
         self, rows: Rows, prefix_states: Sequence[Tensor], vectors: Tensor, targets: Rows, sparsity: Sparsity
     ) -> TokenScores:
-        if not (self._head and self._linears):
+        if not (head := self._head):  # it is sharded, quantised or offloaded, and only its own forward method serves
             return super().score(rows, prefix_states, vectors, targets, sparsity)
-        head, linears, at_head = self._head, self._linears, list[Tensor]()
         (ids, packing), (target_ids, by_target) = pack_rows(rows, self._device), pack_rows(targets, self._device)
-        vectors = vectors.detach().requires_grad_()
+        vectors, linears = vectors.detach().requires_grad_(), PackedLinears(self._products, packing)
+        at_head: list[Tensor] = []
 
         def head_without_autograd(x: Tensor) -> Tensor:
             at_head[:] = x[0], head.logits(x[0].detach()).detach().requires_grad_()
             return at_head[1][None]
 
         own_head = overriding({self._model.get_output_embeddings(): head_without_autograd})
-        with adding(self._model, self._layers, vectors), self._kernels(packing), linears.on(packing), own_head:
+        with adding(self._model, self._layers, vectors), self._kernels(packing), linears.in_place(), own_head:
             logits = self._logits(packing.pad(ids), packing, prefix_states, packing.last_places(by_target.lengths))
         normed, unscaled = at_head
+        # Whatever the model does to its head's output, such as scaling it, it does to each logit by itself.
         [slopes] = torch.autograd.grad(logits, unscaled, logits.new_ones(()).expand_as(logits))
         loss = CrossEntropy(logits.detach(), target_ids, slopes=slopes)
 

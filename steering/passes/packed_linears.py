@@ -1,5 +1,6 @@
 """Gives any model's linear layers the fast products, on packed rows, while the rest of it runs on padded ones."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -21,21 +22,24 @@ def is_plain(module: Any) -> bool:
     return type(module.weight) is nn.Parameter and not module.weight.is_meta and not hasattr(module.weight, "ds_id")
 
 
+def products_of(model: Any, linear: MakeLinear) -> dict[nn.Module, FrozenLinear]:
+    """For the blocks' plain linear layers that are in the head's dtype and on its device."""
+    head = model.get_output_embeddings().weight
+    return {
+        own: linear(own.weight.T if isinstance(own, Conv1D) else own.weight, own.bias)
+        for own in list[Any](find_blocks(model).modules())
+        if is_plain(own) and (own.weight.dtype, own.weight.device) == (head.dtype, head.device)
+    }
+
+
 class PackedLinears:
-    """The blocks' plain linear layers that are in the head's dtype and on its device."""
+    """For one pass over some padded rows, forward and back."""
 
-    def __init__(self, model: Any, linear: MakeLinear) -> None:
-        head = model.get_output_embeddings().weight
-        self._products = {
-            own: linear(own.weight.T if isinstance(own, Conv1D) else own.weight, own.bias)
-            for own in list[Any](find_blocks(model).modules())
-            if is_plain(own) and (own.weight.dtype, own.weight.device) == (head.dtype, head.device)
-        }
-
-    def on(self, packing: Packing) -> AbstractContextManager[None]:
-        """For one forward pass over these rows, padded."""
-        self._packing = packing
+    def __init__(self, products: Mapping[nn.Module, FrozenLinear], packing: Packing) -> None:
+        self._products, self._packing = products, packing
         self.go_back_for(list(range(packing.shape[0])))
+
+    def in_place(self) -> AbstractContextManager[None]:
         return overriding({own: partial(_Product.apply, self, product) for own, product in self._products.items()})
 
     def go_back_for(self, rows: list[int]) -> None:
