@@ -19,6 +19,7 @@ MANUAL = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*
 OTHER_PROGRAMS_FLAGS = {
     "--cpus-per-task",
     "--export",
+    "--nv",
     "--gpus-per-task",
     "--gpus-per-socket",
     "--tres-per-task",

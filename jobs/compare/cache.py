@@ -9,7 +9,7 @@ from typing import TypedDict
 
 import msgspec
 
-from jobs.compare.comparison import LayerProbe, RocCurve
+from jobs.compare.comparison import Influence, LayerProbe, RocCurve
 from jobs.run import upgrade
 from jobs.run.folder import COMPARISON_CACHE, GRID, Run
 from steering.evaluation.answering import Store
@@ -43,6 +43,7 @@ class _File:
     run: str | None
     pairs: dict[str, list[float | None]]
     scores: dict[str, list[float]] = field(default_factory=dict)
+    influences: dict[str, list[Influence]] = field(default_factory=dict)
 
 
 class ComparisonCache:
@@ -52,10 +53,12 @@ class ComparisonCache:
         self.store = Store(save=self.save)
         self.probes: dict[str, Probing] = {}
         self.pairs: dict[str, list[float | None]] = {}
+        self.influences: dict[str, list[Influence]] = {}
         try:
             if stored := _read(run):
                 self.store = Store(stored.replies, stored.scores, self.save)
                 self.probes, self.halves, self.pairs = stored.probes, stored.halves, stored.pairs
+                self.influences = stored.influences
         except FileNotFoundError:
             pass
         except ValueError:
@@ -69,7 +72,9 @@ class ComparisonCache:
         self._identity.require_current()
         with atomic_write(self._path) as file:
             replies, scores = dict(self._replies), dict(self._scores)
-            content = _File(FORMAT, replies, self.probes, self.halves, self._identity.id, self.pairs, scores)
+            content = _File(
+                FORMAT, replies, self.probes, self.halves, self._identity.id, self.pairs, scores, self.influences
+            )
             file.write(msgspec.json.encode(content))
 
 

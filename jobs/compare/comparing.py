@@ -97,7 +97,7 @@ def compare_run(
             UNSTEERED,
         ],
         written=written_samples(run),
-        influences=strongest_influences(run, protocol.toward),
+        influences=strongest_influences(run, protocol.toward, cache),
         protocol=protocol,
         judges=accuracies,
         learned_from={

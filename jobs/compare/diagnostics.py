@@ -191,20 +191,19 @@ def written_samples(run: Run) -> list[Sample]:
     return [Sample(row["label"], row["text"]) for own in firsts for row in own.to_pylist()]
 
 
-def strongest_influences(run: Run, labels: Sequence[str]) -> list[Influence]:
+def strongest_influences(run: Run, labels: Sequence[str], cache: ComparisonCache) -> list[Influence]:
     """For each class, the sentences that push most toward it, and those that push least or against it."""
-    if not (shares := influences(run)):
-        return []
-    method, rows = (
-        methods_of(run)[0],
-        among(run.recording_selection, shares).select(["id", "label", "text"]).to_pylist(),
-    )
-    found = []
-    for label in labels:
-        own = [Influence(method.name, label, row["text"], shares[row["id"]]) for row in rows if row["label"] == label]
-        own.sort(key=lambda row: -row.influence)
-        found += own[:SAMPLES] + own[SAMPLES:][-SAMPLES:]
-    return found
+    method = methods_of(run)[0]
+    (stored := method.stored(run)).table.refresh()
+    if (key := _digest((method.name, stored.digest(), labels))) not in cache.influences:
+        shares, found = influences(run), []
+        rows = among(stored.rows, shares).select(["id", "label", "text"]).to_pylist()
+        for label in labels:
+            own = [Influence(method.name, label, r["text"], shares[r["id"]]) for r in rows if r["label"] == label]
+            own.sort(key=lambda row: -row.influence)
+            found += own[:SAMPLES] + own[SAMPLES:][-SAMPLES:]
+        cache.influences[key] = found
+    return cache.influences[key]
 
 
 def losses(run: Run) -> LossHistogram | None:

@@ -48,20 +48,18 @@ def note(run: Run, settings: JobSettings | StatusSettings, device: "torch.device
     is_in_memory = isinstance(settings, JobSettings) and not all(isinstance(own, str) for own in settings.data)
     if isinstance(settings, JobSettings) and is_in_memory:
         settings = replace(settings, data=("DATA",))
-    is_sharded, lines = (
-        getattr(settings, "shard", None),
-        [own for own in settings.command_line() if own[0] != "--shard"],
-    )
+    lines = [own for own in settings.command_line() if own[0] != "--shard"]
+    job = _slurm_job(is_sharded=bool(getattr(settings, "shard", None)))
     versions = {"stylevec": __version__, **{name: version(name) for name in ("torch", "transformers")}}
-    command = Command(lines, str(settings.folder), is_in_memory, versions, _name(device), _slurm_job(bool(is_sharded)))
+    command = Command(lines, str(settings.folder), is_in_memory, versions, _name(device), job)
     earlier, now = read(run), datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
     same = next((own for own in earlier if replace(own, first="", last="") == command), None)
     if same is None or same is not max(earlier, key=lambda own: own.last):
         run.identity.require_current()
-        with atomic_write(
-            run.path / FOLDER / f"{hashlib.sha256(ascii(command).encode()).hexdigest()[:16]}.json"
-        ) as file:
-            file.write(_as_json(replace(command, first=same.first if same else now, last=now)))
+        name = hashlib.sha256(ascii(command).encode()).hexdigest()[:16]
+        entry = replace(command, first=same.first if same else now, last=now)
+        with atomic_write(run.path / FOLDER / f"{name}.json") as file:
+            file.write(json.dumps(asdict(entry), indent=2).encode() + b"\n")
 
 
 def read(run: Run) -> list[Command]:
@@ -96,10 +94,6 @@ def _with_new_run(line: list[str], folder: str) -> list[str]:
         line[1:] == [folder] and line[0] in ("--", "aggregate", "refine", "compare")
     )
     return [line[0].partition("=")[0], NEW_RUN] if names_the_run else line
-
-
-def _as_json(command: Command) -> bytes:
-    return json.dumps(asdict(command), indent=2).encode() + b"\n"
 
 
 def _name(device: "torch.device | None") -> str | None:

@@ -47,7 +47,8 @@ def tokenised(
             except RefusedChat as fault:
                 log.warning("Skipped row %s, %s. %s", key, reprlib.repr(text), fault)
                 continue
-            if 0 < len(token_ids) <= (most := min(longest, context - len(start))):
+            most = min(longest, context - len(start))
+            if 0 < len(token_ids) <= most:
                 has_room = len(start) + len(before_ids) + len(token_ids) <= context
                 yield Sentence(key, text, label, token_ids, (*start, *before_ids * has_room), len(start) * bool(prompt))
             else:

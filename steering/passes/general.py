@@ -1,6 +1,6 @@
 """The general path: passes through any architecture, by way of the model's own forward method."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,7 +12,7 @@ from steering.model.devices import without_cudnn_attention
 from steering.model.hooks import adding, block_outputs, overriding, stack_residuals
 from steering.model.language_model import LanguageModel
 from steering.passes.cross_entropy import CrossEntropy, Distribution
-from steering.passes.head import Head
+from steering.passes.head import Ending, Head
 from steering.passes.interface import Prefill, TokenScores
 from steering.passes.linear import FrozenLinear, MakeLinear
 from steering.passes.packed_linears import PackedLinears, is_plain, products_of
@@ -87,7 +87,7 @@ class GeneralModel(PlainModel):
         exact = fastest_products(lm.model).linear if is_plain(head) else FrozenLinear
         self._head = Head(head, None, exact) if is_plain(head) else None
         self._products = products_of(lm.model, linear or exact) if self._head else {}
-        self._short_rows = ShortRows(lm.model)
+        self._short_rows, self._ending = ShortRows(lm.model), Ending()
         self.shares_prefixes = bool(self._products)
 
     def prefill(self, rows: Rows, *, record: bool = False) -> Prefill:
@@ -107,19 +107,21 @@ class GeneralModel(PlainModel):
             return super().score(rows, prefix_states, vectors, targets, sparsity)
         (ids, packing), (target_ids, by_target) = pack_rows(rows, self._device), pack_rows(targets, self._device)
         vectors, linears = vectors.detach().requires_grad_(), PackedLinears(self._products, packing)
-        at_head: list[Tensor] = []
 
-        def head_without_autograd(x: Tensor) -> Tensor:
-            at_head[:] = x[0], head.logits(x[0].detach()).detach().requires_grad_()
-            return at_head[1][None]
+        def through(at_head: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+            seen: list[Tensor] = []
 
-        own_head = overriding({self._model.get_output_embeddings(): head_without_autograd})
-        with adding(self._model, self._layers, vectors), self._kernels(packing), linears.in_place(), own_head:
-            logits = self._logits(packing.pad(ids), packing, prefix_states, packing.last_places(by_target.lengths))
-        normed, unscaled = at_head
-        # Whatever the model does to its head's output, such as scaling it, it does to each logit by itself.
-        [slopes] = torch.autograd.grad(logits, unscaled, logits.new_ones(()).expand_as(logits))
-        loss = CrossEntropy(logits.detach(), target_ids, slopes=slopes)
+            def forward(x: Tensor) -> Tensor:
+                seen.append(x[0])
+                return at_head(x[0].detach())[None]
+
+            own_head = overriding({self._model.get_output_embeddings(): forward})
+            with adding(self._model, self._layers, vectors), self._kernels(packing), linears.in_place(), own_head:
+                logits = self._logits(packing.pad(ids), packing, prefix_states, packing.last_places(by_target.lengths))
+            return seen[0], logits
+
+        normed, logits, slopes = self._ending.logits(through, head)
+        loss = CrossEntropy(logits, target_ids, slopes=slopes)
 
         @torch.no_grad()
         def gradient(chosen: list[int]) -> Tensor:

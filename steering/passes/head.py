@@ -1,5 +1,6 @@
 """The output head, with its backward pass. Its logits are the largest tensor of a step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +13,13 @@ from steering.passes.sparsity import Sparsity
 
 PIECE = 2048  # tokens of the vocabulary, on a CPU
 
+# Runs a model with the given function as its head. Returns the head's input and the model's logits.
+Through = Callable[[Callable[[Tensor], Tensor]], tuple[Tensor, Tensor]]
+
 
 class Head:
     def __init__(self, module: Any, softcap: float | None, linear: MakeLinear) -> None:
-        self._weight, self._softcap = module.weight, softcap
+        self._weight, self._softcap, self.vocabulary = module.weight, softcap, len(module.weight)
         self._stride = PIECE if module.weight.is_cpu else len(module.weight)
         pieces = module.weight.split(self._stride)
         biases = [None] * len(pieces) if module.bias is None else module.bias.split(self._stride)
@@ -49,3 +53,40 @@ class Head:
     def sparse_backward(self, tokens: Tensor, grad: Tensor) -> Tensor:
         """From the gradient at some tokens' logits."""
         return embedding_bag(tokens, self._weight, mode="sum", per_sample_weights=grad.to(self._weight.dtype))
+
+
+class Ending:
+    """What a model of unknown architecture does to its head's output. It does the same to each logit by itself.
+
+    Most only scale it, by 1 or by another factor, which a probe shows. For the others, autograd finds each slope.
+    """
+
+    _is_probed, _scale = False, 0.0  # the scale stays 0 if it does more
+
+    def logits(self, through: Through, head: Head) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The head's input, the model's logits, and their slopes at the head's output."""
+
+        def probe(x: Tensor) -> Tensor:
+            return torch.linspace(-1000, 1000, head.vocabulary, device=x.device)[None]
+
+        if not self._is_probed:
+            normed, found = through(probe)
+            scale, given = float(found[0, 0] / -1000), probe(normed)
+            self._is_probed, self._scale = (
+                True,
+                scale * (found.shape == given.shape and found.float().allclose(scale * given)),
+            )
+        if scale := self._scale:
+            normed, _ = through(probe)
+            logits = head.logits(normed.detach())
+            if scale == 1:
+                return normed, logits, None
+            return normed, logits.mul_(scale), logits.new_full((), scale, dtype=torch.float32).expand_as(logits)
+        outputs: list[Tensor] = []
+
+        def for_autograd(x: Tensor) -> Tensor:
+            outputs.append(head.logits(x).detach().requires_grad_())
+            return outputs[0]
+
+        normed, logits = through(for_autograd)
+        return normed, logits.detach(), torch.autograd.grad(logits, outputs, logits.new_ones(()).expand_as(logits))[0]

@@ -14,6 +14,8 @@ from steering.model.hooks import overriding
 from steering.passes.linear import FrozenLinear, MakeLinear
 from steering.passes.packing import Packing
 
+WORTH_PACKING = 0.9  # of the padded tokens. If more are needed, copying them costs more than it saves
+
 
 def is_plain(module: Any) -> bool:
     """Whether this is a product with a whole, resident matrix: not quantised, sharded, offloaded or wrapped."""
@@ -61,7 +63,7 @@ class PackedLinears:
     def _has_spare_tokens(self, x: Tensor, needed: int) -> bool:
         """Only the shape shows that `x` is [row, position, feature]. A square one may have its positions first."""
         rows, positions = self._packing.shape
-        return x.shape[:-1] == (rows, positions) and rows != positions and needed < rows * positions
+        return x.shape[:-1] == (rows, positions) and rows != positions and needed < WORTH_PACKING * rows * positions
 
 
 class _Product(torch.autograd.Function):

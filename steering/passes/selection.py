@@ -37,7 +37,8 @@ class Choice(NamedTuple):
 
 
 def for_recording(lm: LanguageModel, layers: Sequence[int]) -> Choice:
-    return _fastest(lm, layers, Sample(lm, PlainModel(lm, layers)).residuals_agree)
+    samples = _samples(lm, layers)
+    return _fastest(lm, layers, lambda passes: any(own.residuals_agree(passes) for own in samples))
 
 
 @torch.inference_mode(False)
@@ -51,13 +52,19 @@ def for_training(lm: LanguageModel, layers: Sequence[int], sparsity: Sparsity, *
             f"{lm.name} is quantised in a way that passes no gradient, so no vector can be trained on it. "
             "Use the unquantised model, or one quantised with bitsandbytes."
         )
-    sample = Sample(lm, PlainModel(lm, layers))
-    choice = (allow_int8 and _in_int8(lm, layers, sample, sparsity)) or _fastest(
-        lm, layers, lambda passes: sample.scores_agree(passes, sparsity)
+    samples = _samples(lm, layers)
+    choice = (allow_int8 and _in_int8(lm, layers, samples[0], sparsity)) or _fastest(
+        lm, layers, lambda passes: any(own.scores_agree(passes, sparsity) for own in samples)
     )
     if choice.why_slow:  # the packed path's gradient owes nothing to autograd, and has just agreed with it
-        sample.require_true_gradient(choice.passes)
+        samples[0].require_true_gradient(choice.passes)
     return choice
+
+
+def _samples(lm: LanguageModel, layers: Sequence[int]) -> list[Sample]:
+    """Rounding may send a token to another expert, so a mixture gets several tries. A wrong path fails them all."""
+    has_experts = any("expert" in name for name, _ in lm.model.named_modules())
+    return [Sample(lm, PlainModel(lm, layers), draw) for draw in range(4 if has_experts else 1)]
 
 
 def _in_int8(lm: LanguageModel, layers: Sequence[int], sample: Sample, sparsity: Sparsity) -> Choice | None:

@@ -52,8 +52,8 @@ def agree(found: Tensor, true: Tensor, dtype: torch.dtype, roundings: int = FORW
 class Sample:
     """Two rows of different lengths. Making one refuses a model that is not causal."""
 
-    def __init__(self, lm: LanguageModel, plain: Passes) -> None:
-        tokens = lm.encode([PLAIN_TEXT])[0]
+    def __init__(self, lm: LanguageModel, plain: Passes, draw: int = 0) -> None:
+        tokens = lm.encode([PLAIN_TEXT])[0][6 * draw :]
         self._lm, self._rows = lm, [[lm.first_token(), *tokens[:7]], [lm.first_token(), *tokens[7:11]]]
         self._plain = plain
         self._true_scores: tuple[Tensor, Tensor] | None = None

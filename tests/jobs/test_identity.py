@@ -142,4 +142,4 @@ def test_a_zeroed_block_in_the_corpus_is_mended_from_the_data(small_run, corpus_
     for words in (["status"], ["aggregate"], ["train", "--out"]):
         assert str(corpus_csv) in stylevec(*words, small_run, status=2).err
     stylevec("train", corpus_csv, "--out", small_run)
-    assert contents(small_run) == before
+    assert [path.parent.name for path, _ in contents(small_run).items() ^ before.items()] == ["history"]

@@ -36,15 +36,15 @@ def test_a_sentence_that_is_not_kept_or_is_past_the_sample_has_none(small_run, m
 
 
 def test_a_mislabelled_sentence_pushes_least_and_the_report_shows_it(model_dir, brief, tmp_path):
-    rows = [(f"{text} {'yes' if label == 'positive' else 'no'}", label) for text, label in SENTENCES[:30]]
+    rows = [(f"<i> {text} {'yes' if label == 'positive' else 'no'}", label) for text, label in SENTENCES[:30]]
     run = api.run(
-        [*rows, ("<i>all</i> was bad no", "positive")], out=tmp_path, model=model_dir, methods="activation", **brief
+        [*rows, ("<i> the soup was awful no", "positive")], out=tmp_path, model=model_dir, methods="activation", **brief
     )
     last = [own.text for own in run.comparison.influences if own.label == "positive"][-1]
     page = (tmp_path / "report.html").read_text()
 
-    assert last == "<i>all</i> was bad no"
-    assert "&lt;i&gt;all&lt;/i&gt; was bad no" in page and "DATA was in memory" in page
+    assert last == "<i> the soup was awful no"
+    assert "&lt;i&gt; the soup was awful no" in page and "DATA was in memory" in page
 
 
 def test_each_command_that_changes_a_run_is_recorded_and_the_reports_commands_repeat_it(

@@ -93,7 +93,7 @@ def test_a_row_that_the_template_refuses_is_named_and_the_rest_go_on(train):
 
 def test_the_model_writes_no_neutral_answer_to_a_prompt_that_is_refused(train):
     records = [{**own, "label": "a"} for own in (*RECORDS[:2], {**RECORDS[2], "prompt": chat("user", "user")})]
-    assert "Skipped 1 row that the chat template" in train(templates.ALTERNATING, "--limit", 100, records=records)
+    assert "Skipped 1 row whose prompt cannot be read" in train(templates.ALTERNATING, "--limit", 100, records=records)
     assert api.status("run").classes.keys() == {"a", "neutral"}
 
 

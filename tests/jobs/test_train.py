@@ -38,6 +38,7 @@ def test_a_run_holds_true_rows_and_their_mean_difference(small_run, model_dir):
     assert {path.name for path in small_run.iterdir()} == {
         "run.json",
         "corpus.parquet",
+        "history",
         "sentences",
         "activations",
         "styles",
@@ -107,8 +108,8 @@ def test_more_steps_retry_only_what_was_not_kept(stylevec, train, tmp_path):
     assert all(row in rows(run) for row in before)
 
 
-def test_over_long_sentences_are_skipped_counted_and_shown(stylevec, train, tmp_path):
-    done = train([*SENTENCES[:4], ("Soup " * 300, "positive"), ("", "negative")])
+def test_over_long_whole_texts_are_skipped_counted_and_shown(stylevec, train, tmp_path):
+    done = train([*SENTENCES[:4], ("Soup " * 300, "positive"), ("", "negative")], "--whole-texts")
     assert "Skipped 1 row: no text" in done.err
     assert "Skipped 1 sentence" in done.err and "tokens: Soup Soup" in done.err
     assert len(rows(tmp_path / "new")) == 4

@@ -92,7 +92,8 @@ def test_rows_are_never_written_twice_not_even_for_a_damaged_corpus(stylevec, de
 
     stylevec("train", *PIRATE, "--limit", 12, "--out", run)
 
-    assert (corpus(run), len(runs.rows(run)), prompts_read) == (corpus(described), 12, [])
+    texts = {row["id"].partition(".")[0] for row in runs.rows(run)}
+    assert (corpus(run), len(texts), prompts_read) == (corpus(described), 12, [])
 
 
 def test_the_description_is_what_the_comparison_asks_for(stylevec, described, briefly, tmp_path):
@@ -149,7 +150,7 @@ def reworded(stylevec, model_dir, folder, texts, *flags):
 def test_a_sample_of_one_class_has_each_row_with_its_rewording_in_the_same_typography(stylevec, model_dir, tmp_path):
     texts = [f"so , it is {'very ' * (number % 3)}day {number} ." for number in range(40)]
 
-    run, rewordings = reworded(stylevec, model_dir, tmp_path, texts, "--max-chars", 25)
+    run, rewordings = reworded(stylevec, model_dir, tmp_path, texts, "--max-chars", 25, "--whole-texts")
 
     rows = run.selection.to_pylist()
     diary, neutral = ([row["text"] for row in rows if row["label"] == label] for label in ("diary", "neutral"))
@@ -160,7 +161,7 @@ def test_a_sample_of_one_class_has_each_row_with_its_rewording_in_the_same_typog
 
 def test_the_judges_of_one_class_see_no_row_over_max_chars(stylevec, model_dir, tmp_path):
     texts = [f"it is {'very ' * 6 * (number % 2)}day {number} ." for number in range(40)]
-    run, _ = reworded(stylevec, model_dir, tmp_path, texts, "--max-chars", 25)
+    run, _ = reworded(stylevec, model_dir, tmp_path, texts, "--max-chars", 25, "--whole-texts")
     assert set(judge_rows(run, ["diary", "neutral"]).texts["diary"]) == {*texts[::2]} - {
         *run.selection["text"].to_pylist()
     }

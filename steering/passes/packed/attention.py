@@ -88,20 +88,23 @@ class PackedAttention:
         is_fp32 = length <= SHORT or (length <= FP32_UP_TO and heads[2].is_cpu)
         query, key, value = (packing.pad_heads(part).to(torch.float32 if is_fp32 else heads[2].dtype) for part in heads)
         if packing.is_shared:  # 0 * NaN is NaN, so an overflow late in one row would reach the prefix that others share
-            key, value = key.nan_to_num_(), value.nan_to_num_()
+            value.nan_to_num_()
         if self._keep:
             self._keep(spec.layer, key, value)
-        mixed, backward = (self._short if length <= SHORT else self._long)(query, key, value, spec)
-        return packing.pack_heads(mixed), backward
+        if length <= SHORT and (self._needs_backward or spec.softcap):
+            mixed, backward = self._written_out(query, key, value, spec)
+            return packing.pack_heads(mixed), backward
+        # A fused kernel would spread a key's overflow to earlier positions, or hide it. It must reach the later ones.
+        overflow = (0 * key.sum(dim=(1, 3), keepdim=True, dtype=torch.float32)).cumsum(dim=2).to(key.dtype)
+        mixed, backward = self._fused(query, key.nan_to_num_(), value, spec)
+        return packing.pack_heads(mixed + overflow), backward
 
-    def _short(
+    def _written_out(
         self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
-    ) -> tuple[Tensor, AttentionBackward | None]:
+    ) -> tuple[Tensor, AttentionBackward]:
         # The queries of a group are stacked, so that one product serves its key and value.
         shape, query = query.shape, query.view(*key.shape[:2], -1, key.shape[3])
         mask = self._mask(spec.window, shape[1] // key.shape[1])
-        if not self._needs_backward and not spec.softcap:
-            return scaled_dot_product_attention(query, key, value, ~mask, scale=spec.scale).reshape(shape), None
         weights, cap_slope = attention_weights(query, key, mask, spec)
 
         def backward(grad: Tensor, going: Subset) -> Heads:
@@ -116,9 +119,9 @@ class PackedAttention:
 
         return (weights @ value).view(shape), backward
 
-    def _long(
+    def _fused(
         self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
-    ) -> tuple[Tensor, AttentionBackward | None]:
+    ) -> tuple[Tensor, AttentionBackward]:
         leaves = [part.requires_grad_(self._needs_backward) for part in (query, key, value)]
         with torch.set_grad_enabled(self._needs_backward):
             mixed = _causal(query, key, value, spec)

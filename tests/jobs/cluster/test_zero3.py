@@ -53,7 +53,7 @@ def test_two_ranks_that_each_hold_half_the_model_train_and_record(job, run, refe
 def test_one_rank_may_be_done_long_before_the_other(model_dir, tmp_path, run, start_ranks, stylevec):
     hard = "Zq#x 9!vK jW~p_ 7Lm@r Yb^4 uT&c e%N2 h+Gd ?oS8 f=Xi"
     data = write_csv(tmp_path / "two.csv", [("a", "positive"), (hard, "negative")])
-    words = ["train", data, "--model", model_dir, "--max-steps", 15, "--max-loss", 500, "--out"]
+    words = ["train", data, "--model", model_dir, "--max-steps", 15, "--max-loss", 500, "--whole-texts", "--out"]
     for worker in start_ranks(2, *words, run, "--zero3"):
         worker.ends()
     stylevec(*words, tmp_path / "alone")

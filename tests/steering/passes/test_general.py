@@ -32,7 +32,9 @@ def test_products_see_no_padding_a_shared_beginning_once_and_going_back_no_finis
             backward.append(len(grad))
             return super().backward(grad)
 
-    step(GeneralModel(tiny_lm("gpt2"), [1], Counting), [1, 2])
+    step(passes := GeneralModel(tiny_lm("gpt2"), [1], Counting), [0])  # the first step probes the model too
+    forward.clear(), backward.clear()
+    step(passes, [1, 2])
     assert (forward, backward) == ([10] * 2 * 4 + [14] * 4 * 4, [7] * 4 * 4)
 
 
@@ -60,4 +62,4 @@ def test_another_thread_has_the_model_as_it_is_in_the_middle_of_a_step():
 
     with lm.model.transformer.ln_f.register_forward_hook(meanwhile):
         step(GeneralModel(lm, [1]), [0])
-    torch.testing.assert_close(seen, [expected], atol=1e-3, rtol=0)
+    torch.testing.assert_close(seen[-1], expected, atol=1e-3, rtol=0)

@@ -38,6 +38,19 @@ def test_decoding_goes_on_from_a_long_prompt(variant, every_row_is_long):
     assert Decoder(tiny_lm(VARIANTS[variant][0], **VARIANTS[variant][1])).path.name == "packed"
 
 
+@pytest.mark.parametrize("short", [0, attention.SHORT])
+def test_an_overflow_in_a_prompt_reaches_its_own_row_and_no_other(lm, short, monkeypatch):
+    monkeypatch.setattr(attention, "SHORT", short)
+    with torch.no_grad():
+        lm.model.get_input_embeddings().weight[lm.encode(["#"])[0]] = torch.nan
+    rows = [("the soup", "a", "#"), ("my coat was fine", "b", "so good")]
+    assert {own.label: own.loss == torch.inf for own in trainer.train(lm, rows, max_steps=1)} == {"a": True, "b": False}
+    assert {own.label: bool(own.vector.isfinite().all()) for own in steering.record(lm, rows)} == {
+        "a": False,
+        "b": True,
+    }
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("kind", "changes"), [("llama", {}), ("mistral", {"sliding_window": 100}), VARIANTS["gemma2"]], ids=lambda own: ""
