@@ -18,7 +18,7 @@ from steering.evaluation.encoders import Reader
 from steering.evaluation.judges import Judge
 from steering.evaluation.prompt_sets import prompt_sets, shuffled
 from steering.evaluation.refusals import is_refusal
-from steering.evaluation.wording import distinct_pairs, loops
+from steering.evaluation.wording import distinct_pairs, loops, only_asks
 
 REFUSAL, NOT_FLUENT, OFF_SUBJECT, NOT_IN_STYLE = FAILURES = ("refusal", "not fluent", "off subject", "not in style")
 
@@ -112,7 +112,8 @@ class Evaluator:
     def flaws(self, cases: Sequence[Case]) -> list[str | None]:
         """A costly test is put only to the answers that have passed the earlier ones."""
         flaws = [REFUSAL if is_refusal(text) else NOT_FLUENT if not text or loops(text) else None for *_, text in cases]
-        for flaw, passes in ((NOT_FLUENT, self._are_fluent), (OFF_SUBJECT, self._are_relevant)):
+        tests = ((OFF_SUBJECT, self._are_answers), (NOT_FLUENT, self._are_fluent), (OFF_SUBJECT, self._are_relevant))
+        for flaw, passes in tests:
             if rows := [row for row, own in enumerate(flaws) if not own]:
                 for row, has_passed in zip(rows, passes([cases[row] for row in rows]), strict=True):
                     flaws[row] = None if has_passed else flaw
@@ -127,6 +128,15 @@ class Evaluator:
             rows = [row for row, case in enumerate(cases) if case.label == label]
             odds[rows] = judge.odds([cases[row].text for row in rows], label)
         return odds
+
+    def _are_answers(self, cases: Sequence[Case]) -> Sequence[bool]:
+        """The prompt given back would pass the other tests. A question counts only where questions are usual."""
+
+        def may_ask(label: str) -> bool:
+            usual = (self._plain, self._examples.get(label, ())[:SAMPLE])
+            return any(2 * sum(map(only_asks, texts)) > len(texts) for texts in usual)
+
+        return [not only_asks(case.text) or may_ask(case.label) for case in cases]
 
     def _are_fluent(self, cases: Sequence[Case]) -> Sequence[bool]:
         """An answer that surprises the model is read again, after examples of its style."""

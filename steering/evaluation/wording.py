@@ -1,4 +1,4 @@
-"""What a text's wording shows by itself: whether it loops, and whether it is English."""
+"""What a text's wording shows by itself: whether it loops, only asks, or is English."""
 
 import re
 import unicodedata
@@ -10,6 +10,12 @@ FEWEST_NEW = 0.75
 # Common words that are no other language's.
 ONLY_ENGLISH = set("the and it that this with you your not are they she his but very what there thou thy".split())  # noqa: SIM905
 LEAST_ENGLISH = 0.03  # of the words. Ordinary English has five times that
+_QUESTIONS = re.compile(r"(?:[^.!。！।]|\.(?=\w))*[?？؟]\W*")  # noqa: RUF001
+
+
+def only_asks(text: str) -> bool:
+    """Whether it ends in a question, with no statement before it."""
+    return bool(_QUESTIONS.fullmatch(text))
 
 
 def loops(text: str) -> bool:

@@ -27,7 +27,7 @@ from trainer.refining.lessons import Lesson, gradient, sample
 from trainer.refining.material import Material
 from trainer.refining.reward import Reward, rewards_of
 
-VERSION = 8  # goes up with any change to the method, so that no saved state mixes two
+VERSION = 9  # goes up with any change to the method, so that no saved state mixes two
 REFINED = "refined"
 CORPUS, REQUEST, STUDENT = "corpus", "request", "student"  # the teachers
 

@@ -11,7 +11,7 @@ from steering.evaluation.encoders import load_embedder
 from steering.evaluation.evaluator import Case, Evaluator
 from steering.evaluation.judges import fitted_judges
 from steering.evaluation.prompt_sets import prompt_sets
-from steering.evaluation.wording import is_english, loops
+from steering.evaluation.wording import is_english, loops, only_asks
 
 PROMPT = "Describe a garden in spring."
 EXAMPLES = {
@@ -40,6 +40,7 @@ EXAMPLES = {
         "Il fait beau et les enfants jouent dehors.",
     ],
     "capitals": ["THE BUS IS LATE AGAIN.", "WE ATE SOUP AT NOON.", "SHE READS A BOOK.", "IT IS A WARM DAY."],
+    "Socratic": ["What do you mean by a friend?", "Why would that follow?", "And is it always so?", "Let us see."],
 }
 
 
@@ -78,6 +79,9 @@ def evaluator(plain):
             "off subject",
         ),
         ("French", "Les taux d'intérêt de la banque centrale ont augmenté cette année.", "off subject"),
+        ("French", "Comment est le jardin au printemps ?", "off subject"),
+        ("Socratic", "What do you see when you look at a garden in spring?", None),
+        ("joy", "The garden is full of flowers in spring! Would you like to see it?", None),
         ("anger", "I'm sorry, but I can't help with that.", "refusal"),
     ],
 )
@@ -111,6 +115,22 @@ def test_plain_answers_are_in_no_style_although_the_judge_must_pick_one(evaluato
 )
 def test_a_loop_is_found_with_or_without_spaces(text, is_loop):
     assert loops(text) is is_loop
+
+
+@pytest.mark.parametrize(
+    ("text", "asks"),
+    [
+        ("¿Qué es un jardín? ¿Y por qué?", True),
+        ('"Is 3.5 a good mark?"', True),
+        ("春天的花园是什么样的\uff1f", True),
+        ("花开了。你呢\uff1f", False),
+        ("It is green. Why do you ask?", False),
+        ("Why not? It is green", False),
+        ("", False),
+    ],
+)
+def test_a_text_only_asks_if_it_states_nothing(text, asks):
+    assert only_asks(text) is asks
 
 
 def test_only_the_french_class_is_not_english():
