@@ -102,7 +102,7 @@ def add_layers_flags(parser: ArgumentParser) -> None:
 
 def layers(args: Namespace) -> None:
     """Probe every layer's activations, and suggest --layers before any training."""
-    from jobs.compare.diagnostics import EVERY_LAYER_SENTENCES, STORED_SENTENCES, probe_layers
+    from jobs.compare.diagnostics import EVERY_LAYER_SENTENCES, STORED_SENTENCES, across_texts, probe_layers
     from jobs.run.long_texts import as_sentences
     from jobs.run.model import load_model
     from steering.evaluation.probes import TOO_FEW, suggest_layers
@@ -114,7 +114,9 @@ def layers(args: Namespace) -> None:
     log.info("%s", corpus.brief())
     most = min(settings.limit or EVERY_LAYER_SENTENCES, STORED_SENTENCES)
     lm = load_model(settings, settings.model or DEFAULT_MODEL, settings.revision, settings.dtype)
-    rows = as_sentences(lm, replace(settings, limit=most).sample(corpus)).slice(0, max(most, EVERY_LAYER_SENTENCES))
+    rows = across_texts(
+        as_sentences(lm, replace(settings, limit=most).sample(corpus)), max(most, EVERY_LAYER_SENTENCES)
+    )
     log.info("Probing %d layers on %d sentences", lm.depth, len(rows))
     probe = probe_layers(lm, rows, start_context(lm, choose_layers(None, lm.depth)), settings.pooling)
     if not probe.is_possible:

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import chain, combinations, groupby, islice, zip_longest
 
 import numpy as np
 import pyarrow as pa
@@ -38,6 +38,7 @@ from jobs.wording import printable
 from steering.evaluation.baselines import PROMPTED, RANDOM, UNSTEERED
 from steering.evaluation.geometry import cosine, sentences_to_settle
 from steering.evaluation.probes import TOO_FEW, Probe, every_layer
+from steering.evaluation.prompt_sets import shuffled
 from steering.evaluation.scores import Answer, FactAnswer
 from steering.model.language_model import LanguageModel
 
@@ -99,7 +100,13 @@ def _twin(key: str, text: str) -> str:
 
 
 def _first(rows: pa.Table, labels: Sequence[str], count: int) -> pa.Table:
-    return rows.filter(pc.is_in(rows["label"], pa.array(labels))).slice(0, count)
+    return across_texts(rows.filter(pc.is_in(rows["label"], pa.array(labels))), count)
+
+
+def across_texts(rows: pa.Table, count: int) -> pa.Table:
+    """So many sentences, which the first texts give in turn. A few long ones would otherwise make up the sample."""
+    texts = [shuffled(ids) for _, ids in islice(groupby(rows["id"].to_numpy(), text_id), count)]
+    return among(rows, set(islice(filter(None, chain(*zip_longest(*texts))), count)))
 
 
 def _digest(value: object) -> str:

@@ -31,14 +31,19 @@ def cuts_of(lm: "LanguageModel", texts: Sequence[str], lengths: Sequence[int]) -
     """The column `cuts` of `corpus.parquet`, from each text's length in tokens. It is empty for a short text."""
     from steering.model.sentences import continuations
 
-    def cuts(text: str, tokens: int) -> str:
-        spans = list(_spans(text, len(text) / tokens))
-        found = continuations(lm, [(text[before:start], text[start:end]) for before, start, end in spans])
-        return json.dumps(
-            [[*span, len(ids)] for span, (_, ids) in zip(spans, found, strict=True)], separators=(",", ":")
-        )
+    def cuts(text: str, before: int, start: int, end: int, tokens: int) -> list[tuple[int, int, int, int]]:
+        """A piece whose script takes more tokens than the rest of the text comes out long, and is cut in its turn."""
+        if tokens <= LONG_TEXT or end - start == 1:
+            return [(before, start, end, tokens)]
+        inner = _spans(text[start:end], (end - start) / tokens)
+        spans = [(start + words if first else before, start + first, start + last) for words, first, last in inner]
+        found = continuations(lm, [(text[words:first], text[first:last]) for words, first, last in spans])
+        return [own for span, (_, ids) in zip(spans, found, strict=True) for own in cuts(text, *span, len(ids))]
 
-    return [cuts(text, tokens) if tokens > LONG_TEXT else "" for text, tokens in zip(texts, lengths, strict=True)]
+    return [
+        json.dumps(cuts(text, 0, 0, len(text), tokens), separators=(",", ":")) if tokens > LONG_TEXT else ""
+        for text, tokens in zip(texts, lengths, strict=True)
+    ]
 
 
 def in_sentences(rows: pa.Table) -> pa.Table:
@@ -56,6 +61,8 @@ def in_sentences(rows: pa.Table) -> pa.Table:
         changed += sentences
     types = {"id": pa.string(), "text": pa.string(), "tokens": pa.int64(), "before": pa.string()}
     new = {name: pa.array([own[at] for own in changed], kind) for at, (name, kind) in enumerate(types.items())}
+    if (at := rows.schema.get_field_index("prompt")) >= 0:  # or each sentence would have a copy of it
+        rows = rows.set_column(at, "prompt", rows["prompt"].dictionary_encode())
     kept = rows.drop_columns([name for name in (*types, "cuts") if name != "before"]).take(pa.array(places, pa.int64()))
     names = ["before" if name == "cuts" else name for name in rows.column_names]
     return pa.table({name: new[name] if name in new else kept[name] for name in names})

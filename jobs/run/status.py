@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from jobs.run.checkpoints import saved_rounds, unfinished_steps
 from jobs.run.folder import COMPARISON_CACHE, Run
-from jobs.run.long_texts import LONG_TEXT
+from jobs.run.long_texts import LONG_TEXT, text_id
 from jobs.run.vector_table import Spans, VectorTable
 from jobs.settings import Stage
 from jobs.wording import counted, printable
@@ -164,7 +164,8 @@ def on_long_texts(count: int) -> str:
 
 def warn_of_skipped(run: Run) -> None:
     skipped = run.skipped
-    if run.has("refusal") and (refusals := sorted(filter(None, skipped["refusal"].to_pylist()))):
+    refused = skipped.select(["id", "refusal"]).to_pylist() if run.has("refusal") else []
+    if refusals := sorted({text_id(row["id"]): row["refusal"] for row in refused if row["refusal"]}.values()):
         places = "".join(f"\n  {printable(own)}" for own in refusals[:10])
         log.warning("Skipped %s whose prompt cannot be read:%s", counted(len(refusals), "row"), places)
         skipped = skipped.filter(pc.field("refusal") == "")

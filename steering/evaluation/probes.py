@@ -59,7 +59,14 @@ class Probe:
         random, truth = np.random.default_rng(0), self._truth
         predicted, shuffled = self._held_out(index, truth), random.permutation(truth)
         classes = [np.flatnonzero(truth == label) for label in range(len(self.labels))]
-        samples = (np.concatenate([random.choice(rows, len(rows)) for rows in classes]) for _ in range(RESAMPLES))
+        groups = [np.unique([self._groups[row] for row in rows], return_inverse=True)[1] for rows in classes]
+
+        def resampled(rows: np.ndarray, group: np.ndarray) -> np.ndarray:
+            """By whole groups, since the sentences of one text are right or wrong together."""
+            count = group.max() + 1
+            return rows.repeat(np.bincount(random.integers(count, size=count), minlength=count)[group])
+
+        samples = (np.concatenate(list(map(resampled, classes, groups))) for _ in range(RESAMPLES))
         low, high = np.quantile([_area(truth[rows], predicted[rows]) for rows in samples], [0.025, 0.975]).tolist()
         rates = np.interp(np.linspace(0, 1, ROC_POINTS), *_curve(truth, predicted)).tolist()
         return Roc(

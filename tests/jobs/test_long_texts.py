@@ -8,13 +8,18 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from benchmarks.baselines import plain_score
 from jobs import api
+from jobs.compare.diagnostics import across_texts
 from jobs.compare.judges import judge_rows
+from jobs.corpus import Row
 from jobs.run.folder import Run
-from jobs.run.long_texts import BEFORE, LONG_TEXT, MOST, _spans, text_id
+from jobs.run.long_texts import BEFORE, LONG_TEXT, MOST, _spans, as_sentences, text_id
 from jobs.run.vector_table import half_of
+from jobs.settings import DEFAULT_MODEL
+from steering import LanguageModel
 from steering.model.sentences import LONGEST_PROMPT, start_of
 from tests.jobs.compare.conftest import read_json
 from tests.jobs.runs import manifest, rows
@@ -65,6 +70,35 @@ def test_the_sentences_make_up_the_text_and_none_is_long(text, token_chars):
     assert "".join(text[start:end] for _, start, end in spans) == text
     assert all(0 < end - start <= MOST * token_chars + 1 for _, start, end in spans)
     assert all(0 <= start - before <= BEFORE * token_chars + 1 for before, start, _ in spans)
+
+
+@pytest.mark.parametrize(
+    "end", ["这家酒店的服务非常好房间也很干净" * 5, "🎉😍" * 40, "a8F3kQ9z" * 20], ids=["Chinese", "emoji", "code"]
+)
+def test_a_part_in_a_script_that_takes_more_tokens_has_no_long_piece(lm, end):
+    lm = LanguageModel(lm.model, AutoTokenizer.from_pretrained(DEFAULT_MODEL))
+    text = "We stayed for three nights and the staff were wonderful throughout the whole visit. " * 12 + end
+    pieces = as_sentences(lm, [Row("1", text, "a")])
+    assert "".join(pieces["text"].to_pylist()) == text and max(pieces["tokens"].to_pylist()) <= LONG_TEXT
+
+
+def test_the_sentences_of_a_text_share_its_prompt(lm):
+    pieces = as_sentences(lm, [Row("1", *LONG[0], prompt := "how was it " * 1000)])
+    assert pieces["prompt"].to_pylist() == [prompt] * len(pieces) and pieces.nbytes < 2 * len(prompt) < 10**5
+
+
+def test_a_probes_sample_comes_from_many_texts(lm):
+    pieces = as_sentences(lm, [Row(str(number), *review("positive", number, 40)) for number in range(20)])
+    ids = across_texts(pieces, 30)["id"].to_pylist()
+    assert len(ids) == 30 and len(set(map(text_id, ids))) == 20
+
+
+def test_a_long_text_whose_prompt_is_refused_is_named_once(stylevec, model_dir, tmp_path):
+    data = [*((*own, "so") for own in SHORT), (*LONG[0], "so " * LONGEST_PROMPT)]
+    lines = [json.dumps({"text": text, "label": label, "prompt": prompt}) for text, label, prompt in data]
+    (tmp_path / "data.jsonl").write_text("\n".join(lines))
+    said = stylevec("activations", tmp_path / "data.jsonl", "--model", model_dir, "--out", tmp_path / "run").err
+    assert "Skipped 1 row whose" in said and said.count("line 3") == 1
 
 
 @pytest.mark.parametrize("prompt", ["", "how was it"])

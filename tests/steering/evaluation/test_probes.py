@@ -27,6 +27,12 @@ def test_a_probe_finds_the_layer_that_holds_the_class_and_nothing_in_shuffled_la
     assert sum(roc.true_positive_rates) / len(roc.true_positive_rates) == pytest.approx(roc.auc.mean, abs=0.01)
 
 
+def test_more_sentences_of_the_same_texts_do_not_narrow_the_interval():
+    labels, vectors = [str(row % 2) for row in range(30)], noise(30)
+    once, often = (Probe(texts(30) * n, labels * n, vectors.repeat(n, 1, 1)).roc(0).auc for n in (1, 20))
+    assert often.high - often.low == pytest.approx(once.high - once.low, rel=0.25)
+
+
 def test_a_sentence_is_never_tested_on_its_twin():
     labels, vectors = ["a", "b"] * 150, noise(150).repeat(2, 1, 1)
     twins = texts(150) + [f"{text.upper()}!" for text in texts(150)]
