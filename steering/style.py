@@ -48,6 +48,8 @@ class Refining:
     seen_prompts: str = field(default="", repr=False)  # their keys, with spaces between
     start_digest: str = ""  # this and the rest are set where a run was refined
     task: str = ""
+    teacher: str = ""  # as --teacher names it
+    prompts_digest: str = ""  # of those that --prompts gave
     seconds: float = 0.0
     tokens: int = 0
 

@@ -1,6 +1,7 @@
 """The report's figures, as SVG. All are drawn from the comparison alone."""
 
 import io
+import logging
 import math
 import unicodedata
 import warnings
@@ -21,6 +22,8 @@ from steering.evaluation.baselines import PROMPTED, UNSTEERED
 from steering.evaluation.evaluator import REFUSAL
 from steering.evaluation.pairs import PairShift
 from steering.evaluation.results import Result
+
+log = logging.getLogger(__name__)
 
 Row = TypeVar("Row", bound=Result | LayerProbe | PairShift)
 
@@ -208,13 +211,16 @@ def caption(text: str, width: int = 28) -> str:
 
 def drawn(panels: Sequence[Panel], layouts: Sequence[int], form: str = "svg") -> list[bytes]:
     """The panels under one legend, once for each number of columns in `layouts`."""
-    with matplotlib.rc_context(LOOK), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the reader's browser draws the letters
+    with matplotlib.rc_context(LOOK), warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph .* missing")
         figure, legend = Figure(), dict[str, Artist]()
         for panel in panels:
             panel(axes := figure.add_axes((0, 0, 1, 1)))
             legend |= {name: handle for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)}
-        return [_laid_out(figure, legend, columns, form) for columns in layouts]
+        files = [_laid_out(figure, legend, columns, form) for columns in layouts]
+    if form == "pdf" and any("Glyph" in str(own.message) for own in caught):  # a browser has fonts of its own
+        log.warning("A figure's PDF has boxes for letters that its font lacks. Print the SVG beside it from a browser.")
+    return files
 
 
 def _laid_out(figure: Figure, legend: dict[str, Artist], columns: int, form: str) -> bytes:

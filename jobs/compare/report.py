@@ -2,7 +2,6 @@
 
 import base64
 import math
-import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from jobs.compare.comparison import Comparison, generate_command
 from jobs.compare.figures import Figures, Panel, colours_for, drawn
 from jobs.run import history
 from jobs.run.folder import Run
-from jobs.wording import duration
+from jobs.wording import duration, shared_text
 from steering.evaluation.baselines import PROMPTED, UNSTEERED
 from steering.evaluation.bench import REJECTED, TEST
 from steering.evaluation.chat_judge import CHAT
@@ -41,7 +40,7 @@ def templates(package: str = "jobs.compare") -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": _number, "duration": duration, "shared": shared_text, "command": _command}
+    environment.filters |= {"number": _number, "duration": duration, "shared": shared_text, "command": shlex.join}
     return environment
 
 
@@ -71,16 +70,6 @@ def write_report(own: Run, comparison: Comparison) -> None:
     )
     with atomic_write(run / "report.html") as file:
         file.write(_without_paths(page, run, comparison).encode(errors="replace"))
-
-
-def shared_text(text: str) -> str:
-    """A message or a setting, with only the last name of each absolute path in it."""
-    return re.sub(r"(?<![^\s=:,(])~?/(?!/)(?:[^/\n]*?[^/\s,:]/)*", "./", text)
-
-
-def _command(words: list[str]) -> str:
-    """Likewise for a command, any of whose words may be a path, LABEL=PATH or CORPUS:PATH."""
-    return shlex.join(re.sub(r"^([^/]*[=:])?~?/(?!/)(.*/(?=.))?", r"\1./", word, flags=re.DOTALL) for word in words)
 
 
 def _without_paths(page: str, run: Path, comparison: Comparison) -> str:

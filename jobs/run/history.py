@@ -5,9 +5,11 @@ import hashlib
 import json
 import os
 import platform
+import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -15,7 +17,8 @@ import msgspec
 from jobs import __version__
 from jobs.run.files import unless_gone
 from jobs.run.folder import Run
-from jobs.settings import JobSettings, StatusSettings
+from jobs.settings import JobSettings, RunSettings, StatusSettings
+from jobs.settings.base import flag_name
 from steering.files import atomic_write
 
 if TYPE_CHECKING:
@@ -25,6 +28,11 @@ FOLDER = "history"
 NEW_RUN = "NEW_RUN"
 # These say where and how a command ran, and not what it made.
 LAUNCH_FLAGS = ("--workers", "--device", "--device-map", "--batch-tokens", "--zero3", "--track")
+PATH_FLAGS = [
+    flag_name(name)
+    for name, own in RunSettings.flags().items()
+    if re.search("PATH|FILE|RUN|MODEL|JUDGE", own.metavar or "")
+]
 
 
 @dataclass(frozen=True)
@@ -35,12 +43,26 @@ class Command:
     versions: dict[str, str]
     device: str | None
     slurm_job: str | None
+    working_folder: str = ""
     first: str = ""  # these two are times in UTC: a command that is given again is one entry
     last: str = ""
 
     @property
     def words(self) -> list[str]:
         return ["stylevec", *(word for line in self.lines for word in line)]
+
+    @property
+    def shared_words(self) -> list[str]:
+        """For a page that others see. A path begins at the working folder, or else has only its last name."""
+
+        def shared(word: str) -> str:  # it may be a path, LABEL=PATH or CORPUS:PATH
+            inside = re.escape(f"{self.working_folder or '/'}/")
+            return re.sub(rf"^([^/]*[=:])?(?:{inside}|~?/(?!/)(?:.*/(?=.))?)", r"\1./", word, flags=re.DOTALL)
+
+        lines = [
+            own if re.match(r"--\w", own[0]) and own[0] not in PATH_FLAGS else map(shared, own) for own in self.lines
+        ]
+        return ["stylevec", *(word for line in lines for word in line)]
 
 
 def note(run: Run, settings: JobSettings | StatusSettings, device: "torch.device | None" = None) -> None:
@@ -51,7 +73,7 @@ def note(run: Run, settings: JobSettings | StatusSettings, device: "torch.device
     lines = [own for own in settings.command_line() if own[0] != "--shard"]
     job = _slurm_job(is_sharded=bool(getattr(settings, "shard", None)))
     versions = {"stylevec": __version__, **{name: version(name) for name in ("torch", "transformers")}}
-    command = Command(lines, str(settings.folder), is_in_memory, versions, _name(device), job)
+    command = Command(lines, str(settings.folder), is_in_memory, versions, _name(device), job, str(Path.cwd()))
     earlier, now = read(run), datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
     same = next((own for own in earlier if replace(own, first="", last="") == command), None)
     if same is None or same is not max(earlier, key=lambda own: own.last):
@@ -79,14 +101,14 @@ def to_repeat(run: Run) -> list[list[str]]:
     pinned = {"--model": manifest.model, "--revision": manifest.revision, "--dtype": manifest.dtype}
     # A command that was given again after another one is repeated again too.
     timed = sorted(((time, own) for own in commands for time in {own.first, own.last}), key=lambda own: own[0])
-    steps: list[list[list[str]]] = []
+    steps: list[Command] = []
     for _, command in timed:
         lines = [line for line in command.lines if line[0] not in (*LAUNCH_FLAGS, *pinned)]
         lines = [_with_new_run(line, command.folder) for line in lines]
-        if lines not in steps[-1:]:
-            steps.append(lines)
-    steps[0][1:1] = [[flag, value] for flag, value in pinned.items() if value]
-    return [["stylevec", *(word for line in lines for word in line)] for lines in steps]
+        if not steps or lines != steps[-1].lines:
+            steps.append(replace(command, lines=lines))
+    steps[0].lines[1:1] = [[flag, value] for flag, value in pinned.items() if value]
+    return [step.shared_words for step in steps]
 
 
 def _with_new_run(line: list[str], folder: str) -> list[str]:

@@ -131,13 +131,14 @@ class Request:
         self.run = Run(self.path, wished)
         return self.run
 
-    def commit(self) -> None:
-        """Store the extensions. The file is read again, since another job may have extended it meanwhile."""
+    def commit(self) -> bool:
+        """Store any extensions, and say if there were some. Another job may have extended the file meanwhile."""
         assert self.run
         stored, own = self.run.as_stored().manifest, self.run.manifest
         wished = merged(with_model_of(stored, own) if self.is_moved else stored, own)
         if wished != stored:
             wished.write(self.path)
+        return wished != stored
 
     def _template_digest(self, lm: LanguageModel) -> str | None:
         """None if no row goes through the chat template. If it carries none of them, the run does not begin."""

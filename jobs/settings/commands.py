@@ -116,7 +116,7 @@ class ActivationSettings(JobSettings):
     pooling: str | None = setting(
         values.one_of("last", "mean"), "{last,mean}", "a sentence's last token, or the mean of all (default: last)"
     )
-    activation_limit: int | None = setting(values.positive_int, "N", "average N sentences of the whole corpus")
+    activation_limit: int | None = setting(values.positive_int, "N", "average N texts of the whole corpus")
 
     @property
     def stages(self) -> list[Stage]:
@@ -203,9 +203,7 @@ class RefineSettings(WorkerSettings, TeacherSettings, StatusSettings):
         repeats=True,
         in_files=False,
     )
-    from_: str = setting(
-        str, "METHOD", "the method whose vectors to start from (default: trained)", Stage.TRAINING.value
-    )
+    from_: str | None = setting(str, "METHOD", "the method whose vectors to start from (default: trained)")
     prompts: tuple[Path, ...] = setting(
         values.path, "PATH", "files of prompts to train on (default: bundled)", (), many=True, in_files=False
     )

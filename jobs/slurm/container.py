@@ -3,7 +3,7 @@
 import csv
 import io
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from jobs.run import manifest
@@ -28,9 +28,16 @@ def mounts(runs: Sequence[Submittable], others: Iterable[Path]) -> list[str]:
     links = [
         child for path in named if path.is_dir() for child in path.iterdir() if child.is_symlink() and child.exists()
     ]
-    paths = {Path(os.path.normpath(path.absolute())) for path in named} | {path.resolve() for path in (*named, *links)}
-    paths -= {Path("/")}
+    paths = {own for path in (*named, *links) for own in (*_spellings(path), path.resolve())} - {Path("/")}
     return [_mount(path) for path in sorted(paths) if paths.isdisjoint(path.parents)]
+
+
+def _spellings(path: Path) -> Iterator[Path]:
+    """The path, and what it becomes as each link is followed. In the image, every one of them must exist."""
+    yield (path := Path(os.path.normpath(path.absolute())))
+    for link in filter(Path.is_symlink, (path, *path.parents)):
+        if (further := Path(os.path.normpath(link.parent / link.readlink() / path.relative_to(link)))).exists():
+            yield from _spellings(further)
 
 
 def _named_by(settings: Submittable) -> list[Path]:

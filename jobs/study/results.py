@@ -17,7 +17,7 @@ from jobs.run.checkpoints import REFINING
 from jobs.run.folder import COMPARING, COMPARISON_CACHE, Run, known_classes
 from jobs.run.methods import methods_of
 from jobs.run.status import tally
-from jobs.run.styles import read_styles, style_path
+from jobs.run.styles import read_styles, refinings, style_path
 from jobs.settings import Stage
 from jobs.wording import as_csv
 from jobs.work.grid import failure_file, read_grid
@@ -93,13 +93,16 @@ def read_comparison(run: Run) -> dict[str, Any]:
         }
         for row in (row for row in values["best"] if row["same_as"]):  # equal vectors were swept once
             scores[row["method"], row["label"]] = {**scores[row["same_as"], row["label"]], "favoured": False}
-        return {"scores": scores, "settings": _comparison_settings(values), "judging": _judging(run, values)}
+        settings, judging = _comparison_settings(values), _judging(run, values)
+        return {"scores": scores, "settings": settings, "judging": judging, "requests": protocol["ask"]}
 
 
 def _judging(run: Run, values: dict[str, Any]) -> str:
     """A fitted judge is as much its corpus as its name. Only the first kind of prompt is scored."""
     protocol, judge = values["protocol"], values["judges"][0]
-    corpus = (run.manifest.corpus, run.manifest.descriptions) if judge["fitted_on"] else None
+    own = run.manifest
+    writer = (own.model_fingerprint or own.model) if own.descriptions or own.neutral_rows else None
+    corpus = (own.corpus, own.descriptions, writer) if judge["fitted_on"] else None
     asking = [
         protocol[name] for name in (*COMPARISON_SETTINGS, "judge_labels", "budget", "facts") if name != "answer_only"
     ]
@@ -157,7 +160,10 @@ class Runs:
         if not (runs := list(self.found.values())):
             raise InputError(f"There is no run in {folder}. Name a grid's --out, or any folder with runs in it.")
         headers = {key.replace("-", "_"): key for run in runs for key in run.grid}
+        spellings: dict[str, str] = {}
         for run in runs:
+            if "corpus" in run.settings:  # the same rows are one setting, however their path was typed
+                run.settings["data"] = spellings.setdefault(run.settings["corpus"], run.settings["data"])
             typed = {key.replace("-", "_"): text if key in LISTS else _number(text) for key, text in run.grid.items()}
             run.settings = typed | run.settings | {name: text for name, text in typed.items() if name in AS_TYPED}
         names = dict.fromkeys([*headers, *(name for run in runs for name in run.settings)])
@@ -211,6 +217,8 @@ def _read(path: Path, folder: Path, grid: dict[str, str]) -> Found:
             comparison = read_comparison(run)
             rows = list(_rows(run, comparison, folder))
             has_scores = any(row.get("good") is not None for row in rows)
+            if fault and not has_scores:  # it may have failed between two stages, which leaves no trace in the run
+                rows = [row | {"status": "unfinished"} for row in rows]
             return Found(
                 path, grid, _settings(run, comparison), rows, comparison["judging"] if has_scores else None, fault
             )
@@ -225,8 +233,22 @@ def _settings(run: Run, comparison: dict[str, Any]) -> dict[str, Any]:
     begun = {name: value for name, value in values.items() if value or name not in ("max_loss", "max_steps", "pooling")}
     begun |= {"data": " ".join(own.sources), "classes": _labels(run), "corpus": own.corpus[:8]}
     begun |= {"describe": " ".join(map("=".join, own.descriptions.items()))} if own.descriptions else {}
-    begun |= comparison.get("settings", {})
+    begun |= comparison.get("settings", {}) | _refining_settings(run, comparison.get("requests", {}))
     return {name: ",".join(map(str, x)) if isinstance(x, list) else x for name, x in begun.items()}
+
+
+def _refining_settings(run: Run, compared: dict[str, str]) -> dict[str, str | None]:
+    """Requests are shown only where they are not the comparison's."""
+    made = refinings(run)
+    values = {
+        "teacher": {own.teacher for own in made.values()},
+        "refine_from": {own.started_from for own in made.values()},
+        "refine_prompts": {own.prompts_digest for own in made.values()},
+        "refine_ask": {
+            f"{key}={own.request}" for key, own in made.items() if own.request not in ("", compared.get(key))
+        },
+    }
+    return {name: " ".join(sorted(own)).strip() or None for name, own in values.items() if made}
 
 
 def _rows(run: Run, comparison: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:

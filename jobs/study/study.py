@@ -1,6 +1,7 @@
 """Writing a study: `summary.csv`, `summary.tex`, `study.html` and its figures."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from matplotlib.axes import Axes
 
 from jobs.compare.comparison import DRAWN_CLASSES
 from jobs.compare.figures import Panel, caption, colours_for, drawn
-from jobs.compare.report import as_addresses, shared_text, templates
+from jobs.compare.report import as_addresses, templates
 from jobs.run import manifest
 from jobs.settings.groups import VECTORS
 from jobs.study.results import Runs, as_text
@@ -58,7 +59,10 @@ class Study:
 
 
 def write_study(runs: Runs, out: Path) -> Study:
-    taken = [path for name in (*TABLES, FIGURES) for path in out.glob(name) if not (out / PAGE).exists()]
+    if out.is_file():
+        raise InputError(f"--out {out} is a file. Name a folder for the study.")
+    earlier = (out / PAGE).read_text("utf-8", "replace") if (out / PAGE).exists() else ""
+    taken = [path for name in (*TABLES, FIGURES) for path in out.glob(name) if not earlier]
     for path in (*taken, *out.glob(manifest.NAME)):
         raise InputError(f"--out {out} is no study, and has {path.name}. Name another folder.")
     settings, left_out = settings_of(runs)
@@ -92,8 +96,9 @@ def write_study(runs: Runs, out: Path) -> Study:
     for name, content in files.items():
         with atomic_write(out / name) as file:
             file.write(content)
-    for path in set(out.glob(FIGURES)) - {out / name for name in files}:
-        path.unlink()  # an earlier study's
+    stems = re.findall(r'<a href="(figures/[\w-]+)\.pdf">', earlier)
+    for name in {f"{stem}.{form}" for stem in stems for form in ("pdf", "svg")} - files.keys():
+        (out / name).unlink(missing_ok=True)
     return study
 
 
@@ -110,7 +115,7 @@ def _cells(summary: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
 
     names, cells, last = list(summary.columns[: summary.columns.get_loc("method")]), [], None
     for row in summary.astype(object).where(summary.notna(), None).to_dict("records"):
-        setting = [shared_text(shown(row[name])) for name in names]
+        setting = [shown(row[name]) for name in names]
         interval = "" if row["good"] is None else f"{row['good_low']:.2f} to {row['good_high']:.2f}"
         figures = [figure(row, "good"), interval, figure(row, "facts_kept"), figure(row, "seed_cosine")]
         cells.append(
@@ -177,7 +182,7 @@ def _draw(name: str, label: str, by_value: dict[Any, Setting], axes: Axes) -> No
             axes.errorbar(
                 x + 0.06 * (number - 1.5), mean, (mean - low, high - mean), fmt="o", color=colour, label=method
             )
-    axes.set_xticks(
-        places, [caption(shared_text(shown(own)).rpartition("/")[2], max(8, 44 // len(values))) for own in values]
-    )
+    ticks = [shown(own).rpartition("/")[2] for own in values]
+    ticks = ticks if len(set(ticks)) == len(ticks) else [shown(own).removeprefix("./") for own in values]
+    axes.set_xticks(places, [caption(own, max(8, 44 // len(values))) for own in ticks])
     axes.set(title=caption(label), xlabel=name, ylabel="good answers", ylim=(-0.04, 1.06))

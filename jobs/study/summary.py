@@ -11,10 +11,12 @@ import numpy as np
 import pandas as pd
 
 from jobs.compare.comparison import Outcomes, read_outcomes
+from jobs.run.history import PATH_FLAGS
 from jobs.run.styles import read_styles
+from jobs.settings.base import flag_name
 from jobs.settings.groups import VECTORS
 from jobs.study.results import Found, Runs
-from jobs.wording import counted, listed
+from jobs.wording import counted, listed, shared_text
 from steering.errors import InputError
 from steering.evaluation.baselines import PROMPTED
 from steering.evaluation.geometry import cosine
@@ -91,7 +93,18 @@ def settings_of(runs: Runs) -> tuple[list[Setting], dict[str, str]]:
         else:
             setting.runs[name] = found
             setting.outcomes.append(outcomes)
+    _shorten_paths(list(settings.values()))
     return sorted(settings.values(), key=lambda own: [order(value) for value in own.values.values()]), left_out
+
+
+def _shorten_paths(settings: Sequence[Setting]) -> None:
+    """A study is meant to be shared, so an absolute path keeps only as many names as tell it from the others."""
+    for key in (key for own in settings[:1] for key in own.values if flag_name(key) in (*PATH_FLAGS, "--data")):
+        texts = {value for own in settings if isinstance(value := own.values[key], str)}
+        most = max((text.count("/") for text in texts), default=0)
+        names = next((n for n in range(1, most) if len({shared_text(own, n) for own in texts}) == len(texts)), most)
+        for own in (own for own in settings if own.values[key] in texts):
+            own.values[key] = shared_text(own.values[key], names)
 
 
 def order(value: Any) -> tuple[list[float], str]:

@@ -95,7 +95,8 @@ class Job:
         return has_work
 
     def commit(self) -> None:
-        self._request.commit()
+        if self._request.commit():
+            history.note(self.run, self.command, self.lm.device if self.has_worked else self.device)
 
     def announce(self, path: Choice) -> None:
         """The summary names the path too, but a run may be long."""

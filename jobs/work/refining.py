@@ -18,7 +18,7 @@ from jobs.corpus.prompts import prompts_by_name
 from jobs.run import history
 from jobs.run.checkpoints import REFINING, Saved, load_refining, save_refining
 from jobs.run.folder import Run, known_classes, named_classes
-from jobs.run.methods import REFINED
+from jobs.run.methods import REFINED, TRAINED
 from jobs.run.model import load_run_model, located
 from jobs.run.styles import digest_of, make_room, read_styles, refinings, remember_model, stale_refinings, style_path
 from jobs.settings import JobSettings, RefineSettings, RunSettings, TeacherSettings
@@ -55,25 +55,28 @@ class Refinement:
         run = Run.open(settings.run)
         run = Run(run.path, located(run.manifest, settings.model))
         styles = {name: own for name, own in read_styles(run.path).items() if name != REFINED.name}
-        if settings.from_ not in styles:
+        if (method := settings.from_ or TRAINED.name) not in styles:
             cure = f"Give --from one of {listed(styles)}" if styles else "Finish it, or use `stylevec aggregate`"
-            raise InputError(printable(f"{run.path} has no {settings.from_} vectors to start from. {cure}."))
-        starts = styles[settings.from_]
+            raise InputError(printable(f"{run.path} has no {method} vectors to start from. {cure}."))
+        starts = _with_examples(run, styles[method])
         named = named_classes("--label", list(settings.label), known_classes(run))
         labels = named or sorted(starts.keys() - {run.neutral})
-        if missing := [label for label in labels if label not in starts]:
-            raise InputError(printable(f"{run.path} has no {settings.from_} vector for {listed(missing)}."))
+        if missing := [label for label in labels or styles[method] if label not in starts]:
+            fault = f"has no {method} vector for {listed(missing)}, or too few rows to judge that style by"
+            raise InputError(printable(f"{run.path} {fault}."))
         read_template(settings.prompt_template or "none")
         encoder_config(settings.embedding_model)
         prompts = [prompt for _, own in prompts_by_name(settings.prompts) for prompt in own]
         taught = material(prompts or None, _corpus_prompts(run), compared)
-        return cls(run, settings, taught, {label: starts[label] for label in labels}, _requests(run, settings, labels))
+        return cls(
+            run, settings, taught, {label: starts[label] for label in labels}, checked_requests(run, settings, labels)
+        )
 
     def task(self, label: str) -> str:
         """A digest of all that decides a class's result."""
-        own = self.settings
+        own, start = self.settings, self.starts[label]
         asking = (own.prompt_template and read_template(own.prompt_template), own.system, own.thinking)
-        teachers = (own.from_, digest_of(self.starts[label]), self.requests[label], own.teacher == REQUEST)
+        teachers = (start.method, digest_of(start), self.requests[label], own.teacher == REQUEST)
         inputs = (VERSION, teachers, self.material, asking, own.embedding_model)
         return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]
 
@@ -81,11 +84,12 @@ class Refinement:
         """A refined vector that is up to date is made again only for settings that were given, and differ."""
         run, current, usual = self.run, _up_to_date(self.run), RefineSettings(run=self.run.path)
         taught = material(None, _corpus_prompts(run))
-        plain = replace(self, settings=usual, material=taught, requests=_requests(run, usual, labels))
+        plain = replace(self, settings=usual, material=taught, requests=checked_requests(run, usual, labels))
+        is_named = self.settings.teacher or self.settings.from_  # even if it names the default
         return [
             label
             for label in labels
-            if label not in current or self.task(label) not in (current[label], plain.task(label))
+            if label not in current or self.task(label) not in (current[label], None if is_named else plain.task(label))
         ]
 
 
@@ -111,8 +115,8 @@ def refine_for(job: RunSettings, run: Run, command: JobSettings, loaded: Callabl
     if job.no_refine or not (is_wanted or (not job.methods and loaded().chat.source)):
         return
     protocol, method = checked_protocol(run, job), job.stages[0].value
-    starts, known = read_styles(run.path, method).get(method, {}), {label for _, label in _examples(run)}
-    if not (labels := [label for label in protocol.toward if label in starts and label in known and len(known) > 1]):
+    starts = _with_examples(run, read_styles(run.path, method).get(method, {}))
+    if not (labels := [label for label in protocol.toward if label in starts]):
         return  # there are too few sentences, and the comparison says so
     compared = [prompt for own in protocol.prompts for prompt in own.sweep + own.test]
     compared += [fact.question for fact in protocol.facts.sweep + protocol.facts.test]
@@ -123,11 +127,17 @@ def refine_for(job: RunSettings, run: Run, command: JobSettings, loaded: Callabl
         _refine(work, labels, loaded(), command)
 
 
-def _requests(run: Run, settings: RefineSettings, labels: Sequence[str]) -> dict[str, str]:
+def checked_requests(run: Run, settings: TeacherSettings, labels: Sequence[str]) -> dict[str, str]:
     requests = requests_for(run, settings, labels)
     if settings.teacher == REQUEST and (wordless := [label for label in labels if not requests[label]]):
         raise InputError(printable(f"There are no words for the style of {listed(wordless)}. Give --ask CLASS=TEXT."))
     return dict.fromkeys(labels, "") if settings.teacher == CORPUS else requests
+
+
+def _with_examples(run: Run, styles: dict[str, StyleVector]) -> dict[str, StyleVector]:
+    """Those whose class the reward's judge can learn to tell from another."""
+    known = {label for _, label in _examples(run)}
+    return {label: style for label, style in styles.items() if label in known and len(known) > 1}
 
 
 def _corpus_prompts(run: Run) -> list[str]:
@@ -175,7 +185,15 @@ def _refine_class(work: Refinement, label: str, refiner: Refiner, reward: Reward
     refined = refiner.result(task, saved.state, JUDGE)
     assert refined.refining
     seconds, tokens = round(time.monotonic() - began, 1), refiner.tokens - tokens
-    refining = replace(refined.refining, task=key, start_digest=digest_of(start), seconds=seconds, tokens=tokens)
+    refining = replace(
+        refined.refining,
+        task=key,
+        teacher=work.settings.teacher or "both",
+        prompts_digest=hashlib.sha256(ascii(work.material).encode()).hexdigest()[:8] if work.settings.prompts else "",
+        start_digest=digest_of(start),
+        seconds=seconds,
+        tokens=tokens,
+    )
     run.identity.require_current()
     make_room(out, "is about to be written")
     identity: dict[str, Any] = {"model": run.manifest.model, "model_fingerprint": run.manifest.model_fingerprint}

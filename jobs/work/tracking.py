@@ -35,6 +35,8 @@ class Tracker:
         self._kind, self._run, self._folder = kind, run, run.path.absolute() / FOLDER
         self._waiting = SimpleQueue[tuple[Mapping[str, float], int] | None]()
         self._thread: Thread | None = None
+        self._note = self._folder / f"{kind}.id"
+        self.is_new = not self._note.exists()
 
     def progress(self, stage: Stage, done: int, kept: int, total: int) -> None:
         """Of all workers. The step is the count of sentences that are done, which a requeued job goes on from."""
@@ -99,7 +101,7 @@ class Tracker:
 
         # accelerate's own logger and its test for the main process would form a process group.
         vars(tracking)["logger"] = logging.getLogger(tracking.__name__)
-        name, note = self._folder.parent.name, self._folder / f"{self._kind}.id"
+        name, note = self._folder.parent.name, self._note
         known = note.read_text().strip() if note.exists() else None
         key = known or self._run.manifest.id or uuid.uuid4().hex
         self._folder.mkdir(exist_ok=True)

@@ -3,14 +3,16 @@
 import html
 import re
 import shlex
+import shutil
 
 import pytest
 import torch
 import transformers
 
 from jobs import __version__, api
-from jobs.compare.report import shared_text
-from jobs.run import influence
+from jobs.run import history, influence
+from jobs.run.folder import Run
+from jobs.wording import shared_text
 from tests.jobs.runs import contents, styles
 from tests.tiny import SENTENCES, write_csv
 
@@ -65,16 +67,16 @@ def test_each_command_that_changes_a_run_is_recorded_and_the_reports_commands_re
     stylevec("aggregate", "run", "--max-loss", 300)
     stylevec("compare", "run", *briefly)
 
-    history = api.aggregate("run").history
-    assert [(own.words[1], own.slurm_job) for own in history] == [
+    commands = api.aggregate("run").history
+    assert [(own.words[1], own.slurm_job) for own in commands] == [
         ("train", "41"),
         ("train", None),
         ("aggregate", None),
         ("compare", None),
     ]
     versions = {"stylevec": __version__, "torch": torch.__version__, "transformers": transformers.__version__}
-    assert history[0].device.startswith("cpu (") and all(
-        versions[name].startswith(x) for name, x in history[0].versions.items()
+    assert commands[0].device.startswith("cpu (") and all(
+        versions[name].startswith(x) for name, x in commands[0].versions.items()
     )
 
     page = (tmp_path / "run/report.html").read_text()
@@ -89,6 +91,20 @@ def test_each_command_that_changes_a_run_is_recorded_and_the_reports_commands_re
             metadata["max_loss"],
             "5",
         )
+
+
+def test_the_repeat_keeps_paths_in_the_working_folder_any_text_and_a_change_of_settings(
+    model_dir, corpus_csv, brief, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(model_dir, "models/base/final")
+    api.train(corpus_csv, model="models/base/final", out="run", limit=4, max_loss=500, max_steps=2)
+    api.train(out="run", max_steps=9)  # every sentence is done
+    api.compare("run", system="/no_think", **brief)
+    first, second, third = map(shlex.join, history.to_repeat(Run.open(tmp_path / "run")))
+
+    assert "--model ./models/base/final" in first and f"train ./{corpus_csv.name}" in first
+    assert "--max-steps 9" in second and "--system /no_think" in third and "--facts ./facts.csv" in third
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from jobs import api
 from jobs.cli import main
 from jobs.compare.judges import judge_rows
 from jobs.run.folder import Run
+from jobs.settings import RefineSettings
+from jobs.work.refining import Refinement
 from steering import StyleVector
 from tests.jobs.processes import wait_for
 from tests.jobs.runs import contents, styles
@@ -266,3 +268,29 @@ def test_bad_input_is_refused(stylevec, run, flags, cause):
     before = contents(run)
     assert cause in stylevec("refine", run, *flags, status=2).err
     assert contents(run) == before
+
+
+def test_a_study_tells_runs_apart_by_how_they_were_refined(run, quick, tmp_path):
+    other = shutil.copytree(run, tmp_path / "other")
+    assert main(["refine", str(other), "--teacher", "corpus", *quick]) == 0
+    study = api.results(tmp_path, out=tmp_path / "study")
+    assert not study.left_out and set(study.summary["teacher"]) == {"both", "corpus"}
+
+
+def test_a_default_that_is_named_counts_as_given(run):
+    """The run was refined with another embedder than the default."""
+    given = [{}, {"teacher": "both"}, {"from_": "trained"}]
+    left = [Refinement.checked(RefineSettings(run=run, **own)).left(["positive"]) for own in given]
+    assert left == [[], ["positive"], ["positive"]]
+
+
+def test_a_class_of_one_row_is_left_out_unless_it_is_named(model_dir, stylevec, tmp_path):
+    run = api.activations([*SENTENCES[:8], ("the soup", "odd")], model=model_dir, out=tmp_path).path
+    assert Refinement.checked(RefineSettings(run=run, from_="activation")).starts.keys() == {"positive", "negative"}
+    assert "too few rows" in stylevec("refine", run, "--from", "activation", "--label", "odd", status=2).err
+
+
+def test_a_teacher_without_words_is_refused_before_any_training(model_dir, stylevec, briefly, tmp_path):
+    data = write_csv(tmp_path / "data.csv", [(text, label[0]) for text, label in SENTENCES])
+    command = ["run", data, "--model", model_dir, "--teacher", "request", "--out", tmp_path / "run", *briefly]
+    assert "no words for the style" in stylevec(*command, status=2).err and not api.status(tmp_path / "run").done

@@ -13,13 +13,15 @@ import pytest
 import torch
 
 from jobs import api
+from jobs.compare.figures import drawn
 from jobs.study.summary import Entry, Setting, verdict
+from jobs.work.grid import failure_file
 from steering import InputError
 from steering.evaluation.answering import Answerer
 from tests.jobs.compare.conftest import read_answers, read_json
 from tests.jobs.compare.test_page import texts
 from tests.jobs.runs import styles
-from tests.tiny import SENTENCES, write_csv
+from tests.tiny import SENTENCES, save, tiny_lm, write_csv
 
 WARM, COLD = "50% & $x_1^2$ \\input{a} <b>", "=1+1 #~"
 
@@ -124,6 +126,50 @@ def test_runs_that_were_judged_differently_or_are_copies_are_not_averaged(grid, 
     assert set(study.summary["judging"]) == {1, 2} and study.left_out == {"c": "has the setting and the seed of a"}
 
 
+def test_judges_that_were_fitted_on_rows_by_different_models_are_not_ranked_together(model_dir, brief, tmp_path):
+    for depth in (1, 2):
+        model = save(tiny_lm(num_hidden_layers=depth + 1), tmp_path / f"model-{depth}")
+        settings = {"limit": 8, "methods": "activation", **brief}
+        api.run(
+            describe="pirate=Talk like a pirate.", model=model, layers=0, out=tmp_path / f"runs/{depth}", **settings
+        )
+    assert len(api.results(tmp_path / "runs", out=tmp_path / "study").verdicts) == 2
+
+
+def test_a_run_that_failed_after_its_training_is_listed_with_the_cause(small_run, tmp_path):
+    failure_file(shutil.copytree(small_run, tmp_path / "runs/a")).write_text("out of memory")
+    study = api.results(tmp_path / "runs", out=tmp_path / "study")
+    assert study.left_out == {"a": "failed: out of memory"} and set(study.runs["status"]) == {"unfinished"}
+
+
+def test_paths_tell_settings_apart_by_their_last_names_and_not_by_their_spelling(model_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_csv(tmp_path / "data.csv")
+    for name in ("base", "tuned"):
+        model = shutil.copytree(model_dir, tmp_path / name / "final")
+        for seed, data in enumerate(["data.csv", "./data.csv"]):
+            api.activations(data, model=model, seed=seed, limit=4, out=f"runs/{name}-{seed}")
+    study = api.results("runs", out="study")
+
+    assert set(study.summary["model"]) == {"./base/final", "./tuned/final"} and set(study.summary["seeds"]) == {2}
+    assert "./tuned/final" in (tmp_path / "study/summary.tex").read_text()
+
+
+def test_a_new_study_removes_only_the_figures_of_the_last_one(study, small_run, tmp_path):
+    out = shutil.copytree(study.path, tmp_path / "study")
+    (out / "figures/good-by-layers-crop.pdf").touch()
+    api.results(small_run, out=out)
+    assert [own.name for own in out.glob("figures/*")] == ["good-by-layers-crop.pdf"]
+
+
+@pytest.mark.parametrize(
+    ("title", "form", "warns"), [("丁寧", "pdf", True), ("丁寧", "svg", False), ("é", "pdf", False)]
+)
+def test_letters_that_a_pdf_lacks_get_a_warning(caplog, title, form, warns):
+    drawn([lambda axes: axes.set_title(title)], [1], form)
+    assert ("its font lacks" in caplog.text) is warns
+
+
 def test_answers_that_were_edited_leave_their_run_out(grid, tmp_path):
     run = shutil.copytree(grid / "layers-1_seed-0", tmp_path / "runs/a")
     assert read_answers(run)
@@ -139,6 +185,7 @@ def test_a_study_needs_no_comparison_and_replaces_only_a_study(small_run, stylev
     for folder in (tmp_path, small_run):
         assert "is no study" in stylevec("results", small_run, "--out", folder, status=2).err
     assert (tmp_path / "summary.csv").read_text() == "my own"
+    assert "is a file" in stylevec("results", small_run, "--out", tmp_path / "summary.csv", status=2).err
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,12 @@ def test_a_later_command_goes_on_with_the_same_tracked_run_and_ends_with_the_sco
     assert "recipe: fast" in settings.read_text()
 
 
+def test_a_finished_run_is_logged_once(job):
+    for track in (None, "tensorboard", "tensorboard"):
+        api.train(**job, limit=6, track=track)
+    assert scalars(job["out"])["training/done"] == [(6, 6)]
+
+
 def test_only_the_first_worker_tracks_progress_and_nothing_does_by_default(job, monkeypatch):
     api.train(**job, limit=8, shard="1/4")
     api.train(**job, shard="2/4", track="tensorboard")

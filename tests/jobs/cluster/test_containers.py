@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import jobs
+from jobs.slurm.container import mounts
 from tests.jobs.cluster.daemons import ended, logs
 from tests.jobs.cluster.runs import assert_same, ids, states
 from tests.jobs.cluster.test_requeueing import wait_until_saved
@@ -78,3 +79,12 @@ def test_the_script_asks_for_the_driver_only_with_gpus_and_needs_its_image(style
     assert " --nv" in script("--apptainer", image, "--gpus", 1).out
     assert "--nv" not in (text := script("--apptainer", image).out) and sys.executable not in text
     assert "There is no image" in script("--apptainer", tmp_path / "other.sif", status=2).err
+
+
+def test_each_place_that_a_chain_of_links_passes_is_bound(tmp_path):
+    for name in ("project", "lustre/me/data"):
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "scratch").symlink_to("lustre")
+    (tmp_path / "project/data").symlink_to(tmp_path / "scratch/me/data")
+    bound = [own.rpartition("=")[2] for own in mounts([], [tmp_path / "project"])]
+    assert bound == [str(tmp_path / name) for name in ("lustre/me/data", "project", "scratch/me/data")]
