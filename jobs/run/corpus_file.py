@@ -102,7 +102,7 @@ def read_if_whole(folder: Path, manifest: Manifest) -> pa.Table | None:
 
 
 def damaged(folder: Path, manifest: Manifest) -> InputError:
-    if (manifest.descriptions or manifest.neutral_rows) and not (folder / NAME).exists():
+    if manifest.has_written_rows and not (folder / NAME).exists():
         return InputError(
             f"The model has not finished writing the rows of {folder}. "
             "If no job is at work on it, give the command that began it again. It goes on where it was."

@@ -143,7 +143,7 @@ class Run:
     @cached_property
     def neutral(self) -> str | None:
         """The class that the model wrote to set the user's against, if any."""
-        if not (self.manifest.descriptions or self.manifest.neutral_rows):  # which spares reading the corpus
+        if not self.manifest.has_written_rows:  # which spares reading the corpus
             return None
         written = self.written["label"].unique().to_pylist()
         return next((label for label in written if label not in (self.manifest.descriptions or {})), None)

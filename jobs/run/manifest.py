@@ -91,6 +91,11 @@ class Manifest:
             f"{folder} is a run of format {values['format']}, and this stylevec reads up to {FORMAT}. Upgrade stylevec."
         )
 
+    @property
+    def has_written_rows(self) -> bool:
+        """Whether the model writes some of the corpus."""
+        return bool(self.descriptions or self.neutral_rows)
+
     def has_model_of(self, other: "Manifest") -> bool:
         if self.model_fingerprint and other.model_fingerprint:
             return self.model_fingerprint == other.model_fingerprint

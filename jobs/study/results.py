@@ -101,7 +101,7 @@ def _judging(run: Run, values: dict[str, Any]) -> str:
     """A fitted judge is as much its corpus as its name. Only the first kind of prompt is scored."""
     protocol, judge = values["protocol"], values["judges"][0]
     own = run.manifest
-    writer = (own.model_fingerprint or own.model) if own.descriptions or own.neutral_rows else None
+    writer = (own.model_fingerprint or own.model) if own.has_written_rows else None
     corpus = (own.corpus, own.descriptions, writer) if judge["fitted_on"] else None
     asking = [
         protocol[name] for name in (*COMPARISON_SETTINGS, "judge_labels", "budget", "facts") if name != "answer_only"

@@ -89,13 +89,12 @@ class Job:
                 layers = ",".join(map(str, manifest.layers))
                 log.info("%s %s on %s (%s%s), layers %s", verb, manifest.model, device, manifest.dtype, workers, layers)
                 upgrade.warn_of_other_prompts(manifest, self.run.corpus, self.lm)
-        self.commit()  # only now, so that a model which fails to load leaves the run as it was
-        if has_work:
-            history.note(self.run, self.command, self.lm.device)
+        self.commit(has_work=has_work)  # only now, so that a model which fails to load leaves the run as it was
         return has_work
 
-    def commit(self) -> None:
-        if self._request.commit():
+    def commit(self, *, has_work: bool = False) -> None:
+        """Store any extensions, and record the command if it changes the run."""
+        if self._request.commit() or has_work:
             history.note(self.run, self.command, self.lm.device if self.has_worked else self.device)
 
     def announce(self, path: Choice) -> None:
@@ -124,7 +123,7 @@ class Job:
         given, places, manifest = self._request.corpus.rows, self._request.corpus.places, run.manifest
         pin_template(self.lm, manifest)  # another worker may have begun the run
         history.note(run, self.command, self.lm.device)
-        writes = manifest.descriptions or manifest.neutral_rows
+        writes = manifest.has_written_rows
         if writes and self.settings.zero3:
             raise InputError("A sharded model does not write rows. Go on with --device-map auto until the run trains.")
         with claiming(run.path, self.worker.name, "writing", may_leave=False) if writes else nullcontext():
