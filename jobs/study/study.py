@@ -1,7 +1,7 @@
 """Writing a study: `summary.csv`, `summary.tex`, `study.html` and its figures."""
 
+import hashlib
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +27,7 @@ from steering.evaluation.intervals import over_seeds
 from steering.files import atomic_write
 
 PAGE, TABLES, FIGURES = "study.html", ("summary.csv", "summary.tex"), "figures/good-by-*"
+RECORD = ".study-files"  # the digests of the files that a study wrote
 TEX_ESCAPES = {char: f"\\{char}" for char in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -61,10 +62,8 @@ class Study:
 def write_study(runs: Runs, out: Path) -> Study:
     if out.is_file():
         raise InputError(f"--out {out} is a file. Name a folder for the study.")
-    earlier = (out / PAGE).read_text("utf-8", "replace") if (out / PAGE).exists() else ""
-    taken = [path for name in (*TABLES, FIGURES) for path in out.glob(name) if not earlier]
-    for path in (*taken, *out.glob(manifest.NAME)):
-        raise InputError(f"--out {out} is no study, and has {path.name}. Name another folder.")
+    if (out / manifest.NAME).exists():
+        raise InputError(f"--out {out} is a run. Name another folder for the study.")
     settings, left_out = settings_of(runs)
     ranked, summary = rankings(settings), summary_table(settings)
     study = Study(out, list(map(verdict, ranked.values())), summary, runs.table(), left_out)
@@ -93,13 +92,36 @@ def write_study(runs: Runs, out: Path) -> Study:
     )
     texts = {PAGE: page, TABLES[0]: "\ufeff" + as_text(summary), TABLES[1]: _booktabs(header, cells)}
     files = {name: text.encode(errors="replace") for name, text in texts.items()} | files
+    _replace_study(out, files)
+    return study
+
+
+def _replace_study(out: Path, files: dict[str, bytes]) -> None:
+    """Write the files, and delete an earlier study's other figures. A file is ours only if the record has its digest."""
+    record = out / RECORD
+    recorded = record.read_text("ascii", "replace").split() if record.exists() else []
+    present = {*out.glob(FIGURES), *(out / name for name in files if (out / name).exists())}
+    digests = {path: _digest(path.read_bytes()) for path in present if path.is_file()}
+    ours = {path: digest for path, digest in digests.items() if digest in recorded}
+    for name in files:
+        if out / name in present and out / name not in ours:
+            raise InputError(
+                f"{out / name} is not known to be a study's, or has been changed since, so nothing was written. "
+                "Move that file away, or name another folder with --out."
+            )
+
+    # The record comes first and keeps the earlier digests, so a study that is stopped midway can be written again.
+    with atomic_write(record) as file:
+        file.write("\n".join([*ours.values(), *map(_digest, files.values())]).encode())
     for name, content in files.items():
         with atomic_write(out / name) as file:
             file.write(content)
-    stems = re.findall(r'<a href="(figures/[\w-]+)\.pdf">', earlier)
-    for name in {f"{stem}.{form}" for stem in stems for form in ("pdf", "svg")} - files.keys():
-        (out / name).unlink(missing_ok=True)
-    return study
+    for path in ours.keys() - {out / name for name in files}:
+        path.unlink(missing_ok=True)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _link(report: Path, out: Path) -> str | None:

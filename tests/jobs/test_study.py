@@ -20,7 +20,7 @@ from steering import InputError
 from steering.evaluation.answering import Answerer
 from tests.jobs.compare.conftest import read_answers, read_json
 from tests.jobs.compare.test_page import texts
-from tests.jobs.runs import styles
+from tests.jobs.runs import contents, styles
 from tests.tiny import SENTENCES, save, tiny_lm, write_csv
 
 WARM, COLD = "50% & $x_1^2$ \\input{a} <b>", "=1+1 #~"
@@ -182,10 +182,25 @@ def test_a_study_needs_no_comparison_and_replaces_only_a_study(small_run, stylev
         study = api.results(small_run, out=tmp_path / "study")
     assert study.verdicts == [] and study.summary["good"].isna().all() and study.summary["sentences"].min() > 0
     (tmp_path / "summary.csv").write_text("my own")
-    for folder in (tmp_path, small_run):
-        assert "is no study" in stylevec("results", small_run, "--out", folder, status=2).err
+    assert "Move that file away" in stylevec("results", small_run, "--out", tmp_path, status=2).err
+    assert "is a run" in stylevec("results", small_run, "--out", small_run, status=2).err
     assert (tmp_path / "summary.csv").read_text() == "my own"
     assert "is a file" in stylevec("results", small_run, "--out", tmp_path / "summary.csv", status=2).err
+
+
+@pytest.mark.parametrize("has_study", [False, True])
+@pytest.mark.parametrize("names", [["study.html", "summary.tex"], ["summary.tex"]])
+def test_a_study_replaces_no_file_that_the_user_wrote_or_edited(stylevec, small_run, tmp_path, has_study, names):
+    paper = tmp_path / "paper"
+    paper.mkdir()
+    if has_study:
+        stylevec("results", small_run, "--out", paper)
+    for name in names:
+        (paper / name).write_text("my own")
+    before = contents(paper)
+
+    assert names[0] in stylevec("results", small_run, "--out", paper, status=2).err
+    assert contents(paper) == before
 
 
 @pytest.mark.parametrize(
