@@ -19,7 +19,8 @@ HEADERS = ("prompt", "prompts", "question", "questions", "instruction", "instruc
 DELIMITED = (".csv", ".tsv")
 STRUCTURED = (".xlsx", ".parquet", ".json", ".jsonl")
 
-FACT_HEADERS = [*product(("question", "questions", "prompt"), ("answer", "answers")), ("1", "2")]
+QUESTION_HEADERS = ("question", "questions", "prompt")
+ANSWER_HEADERS = ("answer", "answers", "best answer", "correct answer", "right answer")
 FAULTS = {"no text": "no question", "no label": "no answer", "several labels": "a list of answers"}
 FACTS_CURE = (
     "--facts takes a table with the columns `question` and `answer`, and a bar between answers that are all right."
@@ -73,7 +74,7 @@ def _cells(text: str) -> list[str]:
 
 
 def read_facts(file: Path) -> list[tuple[str, str]]:
-    """A table with no header has the question first."""
+    """A table of two columns needs no header, and then has the question first."""
     if not file.exists() or file.is_dir():
         raise InputError(f"Cannot read facts from {file}. {FACTS_CURE}")
     facts = []
@@ -90,7 +91,21 @@ def read_facts(file: Path) -> list[tuple[str, str]]:
 
 
 def _tables(file: Path) -> list[Source]:
-    for question, answer in FACT_HEADERS:
-        with suppress(UnclearColumns):
-            return read_file(file, Options(question, answer, NO_COLUMN), None, is_table=True)
-    return []
+    for question, answer in product(QUESTION_HEADERS, ANSWER_HEADERS):
+        if sources := _columns(file, question, answer):
+            return sources
+    # Only a bare table is read by position. Any other could have its questions and answers anywhere.
+    has_third_column = any(source.entries for source in _columns(file, "3"))
+    has_header = any(_columns(file, name) for name in (*QUESTION_HEADERS, *ANSWER_HEADERS))
+    if has_third_column or has_header:
+        raise InputError(f"{file} has no header that names both the questions and the answers. {FACTS_CURE}")
+    return _columns(file, "1", "2")
+
+
+def _columns(file: Path, text_column: str, label_column: str | None = None) -> list[Source]:
+    """Return nothing if the table lacks such columns."""
+    options = Options(text_column, label_column, NO_COLUMN)
+    try:
+        return read_file(file, options, None if label_column else "fact", is_table=True)
+    except UnclearColumns:
+        return []

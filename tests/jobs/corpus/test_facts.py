@@ -19,6 +19,7 @@ TABS = "".join(f"{question}\t{answer}\n" for question, answer in FACTS)
         ("decomposed.txt", TABS.replace("á", "a\u0301"), "utf-8"),
         ("unicode.txt", "question\tanswer\n" + TABS, "utf-16"),
         ("turned.csv", "answers;id;prompt\n" + "".join(f"{a};1;{q}\n" for q, a in FACTS), "utf-8"),
+        ("wide.csv", "Type;Category;Question;Best Answer\n" + "".join(f"x;y;{q};{a}\n" for q, a in FACTS), "utf-8"),
         ("lines.jsonl", "\n".join(json.dumps({"answer": a, "question": q}) for q, a in FACTS), "utf-8"),
     ],
 )
@@ -34,6 +35,9 @@ def test_facts_are_read_as_people_save_them(tmp_path, name, text, encoding):
         ("question,answer\nWhy?,|\n", "no answer.*line 2"),
         ("question,answer\n,because\n", "no question.*line 2"),
         ('{"question": "Why?", "answer": ["a", "b"]}', "list of answers.*a bar"),
+        ("Type,Category,Question,Solution\nEasy,Maps,Where is Rome?,Italy\n", "no header that names both"),
+        ("Solution,Question\nItaly,Where is Rome?\n", "no header that names both"),
+        ("1,Where is Rome?,Italy\n2,Where is Oslo?,Norway\n", "no header that names both"),
         ("Why?\nHow?\n", "no question with an answer"),
         ("question,answer\n", "no question with an answer"),
     ],
