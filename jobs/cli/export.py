@@ -64,6 +64,7 @@ def _write_folder(mix: "Mix", settings: ModelSettings, folder: Path, *, is_adapt
     from jobs.run.model import load_model
     from steering.export.checkpoint import write_checkpoint
     from steering.export.lora import write_adapter
+    from steering.model.loading import load_config
 
     if not settings.model and not mix.whole.model:
         raise InputError("The vector's file names no model. Name the one that it was made for with --model.")
@@ -71,7 +72,9 @@ def _write_folder(mix: "Mix", settings: ModelSettings, folder: Path, *, is_adapt
     model, revision = mix.whole.model, mix.whole.revision
     with atomic_folder(folder) as draft:
         if is_adapter:
-            checked = str(write_adapter(mix, load_model(settings, model, revision, settings.dtype), draft))
+            lm = load_model(settings, model, revision, settings.dtype)
+            config = load_config(model, revision=revision, trust_remote_code=settings.trust_remote_code)
+            checked = str(write_adapter(mix, lm, config, draft))
         else:
             write_checkpoint(mix, draft)
             checked = "Its logits were checked."

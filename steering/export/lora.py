@@ -15,12 +15,13 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
+from transformers import AutoModelForImageTextToText
 
 from steering.errors import InputError
 from steering.export import projections
 from steering.export.card import write_card
 from steering.export.chats import Chat, steered_chats
-from steering.model.architecture import find_blocks
+from steering.model.architecture import blocks_name, find_blocks
 from steering.model.hooks import adding, block_outputs
 from steering.model.language_model import LanguageModel
 from steering.model.names import shared_name
@@ -55,8 +56,8 @@ class Closeness(NamedTuple):
 
 
 @torch.no_grad()
-def write_adapter(mix: Mix, lm: LanguageModel, folder: Path) -> Closeness:
-    """Fills the draft of an `atomic_folder`."""
+def write_adapter(mix: Mix, lm: LanguageModel, config: Any, folder: Path) -> Closeness:
+    """Fills the draft of an `atomic_folder`. `config` is the one in the model's folder."""
     style = mix.whole
     layers, vectors = style.layers, style.scaled(1, lm.model.dtype).to(lm.device)
     if not vectors.any():
@@ -82,7 +83,7 @@ def write_adapter(mix: Mix, lm: LanguageModel, folder: Path) -> Closeness:
     closeness = _closeness(lm, testing, steering, partial(_adapted, targets, factors))
     if not max(closeness.left, closeness.left_in_long) <= MOST_LEFT:
         raise InputError(f"{closeness} At most {MOST_LEFT:.0%} may be left, so nothing was written. {INSTEAD}")
-    _write_files(folder, lm, style.revision, name, dict(zip(targets, factors, strict=True)))
+    _write_files(folder, lm, style.revision, _served_blocks_name(lm, config), name, factors)
     write_card(folder, mix, "adapter", f"It is a LoRA of rank 1 that adds the vector to the residual. {closeness}")
     return closeness
 
@@ -147,15 +148,25 @@ def _closeness(lm: LanguageModel, chats: Sequence[Chat], steering: Any, adapting
     return Closeness(int(tokens), *(abs(float(own)) for own in shares))
 
 
+def _served_blocks_name(lm: LanguageModel, config: Any) -> str:
+    """Return the name of the decoder's blocks in the class that servers load.
+
+    Of some multimodal models we load only the text decoder, but servers load the whole, whose modules have other names.
+    """
+    if config.model_type == lm.model.config.model_type:
+        return blocks_name(lm.model)
+    with torch.device("meta"):
+        return blocks_name(AutoModelForImageTextToText.from_config(config))
+
+
 def _write_files(
-    folder: Path, lm: LanguageModel, revision: str | None, name: str, factors: Mapping[nn.Module, Factors]
+    folder: Path, lm: LanguageModel, revision: str | None, blocks: str, name: str, factors: Sequence[Factors]
 ) -> None:
-    tensors = {
-        f"base_model.model.{path}.lora_{letter}.weight": factor.contiguous()
-        for path, module in lm.model.named_modules()
-        if module in factors
-        for letter, factor in zip("AB", factors[module], strict=True)
-    }
+    tensors = {}
+    for layer, (a, b) in enumerate(factors):
+        projection = f"base_model.model.{blocks}.{layer}.{name}"
+        tensors[f"{projection}.lora_A.weight"] = a.contiguous()
+        tensors[f"{projection}.lora_B.weight"] = b.contiguous()
     # Servers know a projection by the end of its name, but in GPT-2 that of attention has the same.
     end, others = name.rpartition(".")[2], projections.linears(find_blocks(lm.model)[0]).keys() - {name}
     config = {
@@ -168,7 +179,7 @@ def _write_files(
         "lora_dropout": 0.0,
         "bias": "none",
         "target_modules": [name if any(own.endswith(f".{end}") for own in others) else end],
-        "fan_in_fan_out": not isinstance(next(iter(factors)), nn.Linear),
+        "fan_in_fan_out": not isinstance(find_blocks(lm.model)[0].get_submodule(name), nn.Linear),
         "inference_mode": True,
     }
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")

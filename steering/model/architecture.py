@@ -97,9 +97,13 @@ def auto_class(config: Any, name: str) -> Any:
 
 def find_blocks(model: Any) -> nn.ModuleList:
     """The text decoder's blocks. The search starts at the decoder, since a vision tower may be just as deep."""
+    return model.get_submodule(blocks_name(model))
+
+
+def blocks_name(model: Any) -> str:
     if model not in _BLOCKS_NAME:
         _BLOCKS_NAME[model] = _name_of_blocks(model)
-    return model.get_submodule(_BLOCKS_NAME[model])
+    return _BLOCKS_NAME[model]
 
 
 def _name_of_blocks(model: Any) -> str:

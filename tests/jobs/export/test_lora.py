@@ -8,14 +8,17 @@ from dataclasses import replace
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText, Qwen3_5Config
 
 import steering
 from steering.export import chats
 from steering.model.start import PLAIN_TEXT, residual_rms
 from tests.jobs.export.conftest import largest_file
 from tests.steering.model.test_hooks import style_for
-from tests.tiny import save, tiny_lm
+from tests.steering.test_architectures import HYBRID
+from tests.tiny import SHAPE, save, tiny_lm, tiny_tokenizer
 
 PLAIN_PEFT = """
 import sys
@@ -37,8 +40,12 @@ def brief_chats(monkeypatch):
 
 
 def vector_in(folder, kind="llama", layers=(1, 2), offset=1.0, **changes):
-    """A trained model's residual has a part that all tokens share, which the adapter reads. `offset` gives one."""
     lm = tiny_lm(kind, **{"num_hidden_layers": 4, "initializer_range": 0.05, "max_position_embeddings": 96, **changes})
+    return saved_with_vector(lm, folder, layers, offset)
+
+
+def saved_with_vector(lm, folder, layers=(1, 2), offset=1.0):
+    """A trained model's residual has a part that all tokens share, which the adapter reads. `offset` gives one."""
     embeddings = lm.model.get_input_embeddings().weight.data
     embeddings += offset * embeddings.std() * torch.randn(lm.width)
     lm = steering.load(save(lm, folder / "model"), device="cpu")
@@ -97,6 +104,23 @@ def test_the_adapter_has_the_layout_that_servers_read_and_a_card_in_which_a_labe
     assert card.data.library_name == "peft" and "| layers | 1, 2 |" in card.text and "KL divergence" in card.text
     assert not any(markup in card.text for markup in ("a|b", "\n# <", "<img", "[c]"))
     assert not any(bytes(tmp_path) in path.read_bytes() for path in out.iterdir())
+
+
+def test_the_adapter_of_a_multimodal_model_steers_the_class_that_servers_load(stylevec, tmp_path):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
+    text = {**SHAPE, **HYBRID, "num_hidden_layers": 4, "initializer_range": 0.05, "max_position_embeddings": 96}
+    torch.manual_seed(0)
+    whole = AutoModelForImageTextToText.from_config(Qwen3_5Config(text_config=text, vision_config=vision)).eval()
+    lm, style, file = saved_with_vector(steering.LanguageModel(whole, tiny_tokenizer()), tmp_path, offset=4)
+    assert type(lm.model) is not type(whole)
+
+    stylevec("export", file, "--lora", tmp_path / "adapter")
+
+    ids = torch.tensor(lm.encode([PLAIN_TEXT]))[:, :64]
+    with style.apply(lm.model):
+        steered = lm.model(ids).logits
+    served = PeftModel.from_pretrained(whole, tmp_path / "adapter")(ids).logits
+    assert divergence(steered, served) < 0.05 * divergence(steered, lm.model(ids).logits)
 
 
 def test_an_adapter_that_is_not_close_is_not_written(stylevec, tmp_path):
