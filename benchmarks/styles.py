@@ -1,144 +1,192 @@
-"""The suite: nine styles on one model, with the good answers, facts kept and time of each method.
+"""The suite: fifteen styles on one model, with each method's good answers in real use and the skills that it keeps.
 
-Each style is an ordinary run under --out, so the same command resumes. DATA has the folders yelp, goemotions,
-shakespeare and pairs, as docs/study.md describes.
+Each style is an ordinary run under --out, and every answer is kept there, so the same command resumes. DATA has the
+folders that docs/study.md describes.
 """
 
 import argparse
-import csv
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+import json
+from collections import ChainMap, defaultdict
+from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
+
+import steering
+from benchmarks import suite
+from benchmarks.real_use import ANSWER_TOKENS, KINDS, TASK, Examiner, Method, Outcome, probes_for
+from benchmarks.repeng_peer import Side, repeng_vectors
+from benchmarks.suite import Style
 from jobs import api
 from jobs.cli.console import logging_to_stderr, table
-from jobs.compare.comparison import Comparison
+from jobs.compare.judges import judge_rows
+from jobs.corpus.chats import messages_of
+from jobs.run.folder import Run, known_classes
+from jobs.run.styles import refined_styles
 from jobs.settings import DEFAULT_MODEL
 from jobs.wording import duration
-from steering.evaluation.bench import TEST
-from steering.evaluation.prompt_sets import shuffled
+from steering.evaluation import EMBEDDING_MODEL
+from steering.evaluation.answering import Answerer, Store
+from steering.evaluation.encoders import Reader, load_embedder
+from steering.evaluation.evaluator import ANY_PROMPT
+from steering.evaluation.judges import FITTED, Judge, fitted_judges, pretrained_judge
+from steering.files import atomic_write
+from steering.model.language_model import LanguageModel
+from steering.model.prompts import with_request
+from steering.style import StyleVector
 
-SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-FRENCH = set("le la les un une des du de et est dans pour que qui je vous il elle pas sur avec au ce en".split())  # noqa: SIM905
-METHODS = "trained,activation,refined,prompted"
-
-
-def is_french(text: str) -> bool:
-    words = re.findall(r"\w+", text.casefold())
-    return bool(words) and fmean(word in FRENCH for word in words) >= 0.15
-
-
-# No training or choice of strength sees these. They take the judge's place in the table.
-RULES: dict[str, Callable[[str], bool]] = {
-    "French": is_french,
-    "no commas": lambda text: "," not in text and len(text.split()) >= 12,
-    "very short": lambda text: len(text.split()) <= 8,
-}
-DESCRIBED = {
-    "pirate": "Answer like a pirate.",
-    "French": "Answer in French.",
-    "no commas": "Do not use any commas.",
-    "very short": "Answer in at most eight words.",
-}
+UNSTEERED, PROMPTED, REPENG, REFINED = METHODS = ("unsteered", "prompted", "repeng", "refined")
 
 
 class Row(NamedTuple):
     style: str
     method: str
-    good: float
-    facts_kept: float | None
-    seconds: float  # to make the method's vectors, for all of the run's classes
-    remark: str
+    good: dict[str, float]  # the share of good answers, by kind of probe
+    remark: str = ""
 
 
-def runs(data: Path, out: Path) -> dict[str, dict[str, Any]]:
-    """The settings of each run, by the name of its folder."""
-    return {
-        "yelp": {"data": f"yelp:{data}/yelp", "limit": 480, "max_chars": 50, "toward": ["negative"], "judge": [SST2]},
-        "goemotions": {"data": f"goemotions:{data}/goemotions", "limit": 480, "toward": ["anger", "joy"]},
-        "shakespeare": {
-            "data": f"shakespeare:{data}/shakespeare",
-            "limit": 480,
-            "max_chars": 80,
-            "toward": ["original"],
-            "ask": ["original=Answer in the style of Shakespeare."],
-        },
-        "wealth": {
-            "data": data / "pairs/wealth-seeking.train.csv",
-            "limit": 96,
-            "max_chars": 150,
-            "toward": ["matching"],
-            "ask": ["matching=Answer as someone who wants to be rich."],
-            "prompts": out / "wealth-questions.txt",
-        },
-        **{
-            name.replace(" ", "-").lower(): {"describe": [f"{name}={text}"], "limit": 64}
-            for name, text in DESCRIBED.items()
-        },
-    }
+def refined_run(style: Style, args: argparse.Namespace) -> Run:
+    """Make the style's run and refine its vector, as a user would."""
+    out = args.out / style.run
+    make = api.train if style.is_corpus else api.activations
+    make(**style.settings, out=out, model=args.model, dtype=args.dtype)
+    if REFINED in args.methods:
+        api.refine(
+            out,
+            label=[style.label],
+            from_=None if style.is_corpus else "activation",
+            ask={style.label: style.request} if style.is_corpus else None,
+            teacher=args.teacher,
+            embedding_model=args.embedding_model,
+        )
+    return Run.open(out)
 
 
-def write_questions(pairs: Path, file: Path) -> None:
-    """Seeking wealth shows only where money comes up, so its prompts are the test file's short questions."""
-    with pairs.open(encoding="utf-8", newline="") as rows:
-        questions = shuffled(" ".join(row["question"].split()) for row in csv.DictReader(rows))
-    file.write_text("\n".join([own for own in questions if len(own) < 200][:36]), "utf-8")
+def store_for(style: Style, out: Path) -> Store:
+    """Return a store that reads what every style has saved and writes one file, so that processes may share `out`."""
+    path = out / f"{style.name}.cache.json"
+    saved = {file: json.loads(file.read_bytes()) for file in out.glob("*.cache.json")}
+    written = saved.pop(path, {"replies": {}, "scores": {}})
+
+    def save() -> None:
+        with atomic_write(path) as file:
+            file.write(json.dumps(written).encode())
+
+    replies = ChainMap(written["replies"], *(other["replies"] for other in saved.values()))
+    scores = ChainMap(written["scores"], *(other["scores"] for other in saved.values()))
+    return Store(replies, scores, save)
 
 
-def rows_of(run: str, comparison: Comparison) -> Iterator[Row]:
-    kind, seconds = comparison.protocol.kinds[0], {own.method: own.seconds for own in comparison.cost}
-    for result in (own for own in comparison.results if own.kind == kind):
-        good, setting = result.good, (result.method, result.label, result.strength)
-        if rule := RULES.get(result.label):
-            answers = [own for own in comparison.answers if (own.stage, own.kind, own.setting) == (TEST, kind, setting)]
-            good = fmean(not own.flaw and rule(own.reply.text) for own in answers)
-        remark = "not recommended" * bool(result.strength and setting not in comparison.recommended)
-        style = run if result.label in ("original", "matching") else result.label
-        yield Row(style, result.method, good, result.facts_kept, seconds[result.method], remark)
+def judges_for(style: Style, texts: dict[str, list[str]], embed: Reader, device: torch.device) -> list[Judge]:
+    if style.rule:
+        return []
+    if style.judge not in FITTED:
+        return [pretrained_judge(style.judge, list(texts), {}, device)]
+    examples = [(text, label) for label, of_the_class in texts.items() for text in of_the_class]
+    return list(fitted_judges([style.judge], embed, examples).values())
 
 
-def report(rows: list[Row]) -> str:
+def contrasting_pairs(style: Style, run: Run) -> list[tuple[Side, Side]]:
+    """Return the run's rows in the style, each with another class's row, for the same prompt where there is one."""
+    rows = run.used_rows.to_pylist()
+    others = [row for row in rows if row["label"] != style.label]
+    other_by_prompt = {row["prompt"]: row for row in others if row.get("prompt")}
+    pairs: list[tuple[Side, Side]] = []
+    for row, any_other in zip((row for row in rows if row["label"] == style.label), others, strict=False):
+        prompt = messages_of(row.get("prompt") or ANY_PROMPT)
+        other = other_by_prompt.get(row.get("prompt"), any_other)
+        asked = with_request(prompt, style.request) if run.manifest.descriptions else prompt
+        pairs.append(((asked, row["text"]), (prompt, other["text"])))
+    return pairs
+
+
+def best_of_repeng(style: Style, run: Run, lm: LanguageModel, examiner: Examiner) -> list[Outcome]:
+    """Its strength is chosen on the very tasks that it is scored on, which favours it."""
+    tasks = [probe for probe in probes_for(style) if probe.kind == TASK]
+    vectors = repeng_vectors(lm, contrasting_pairs(style, run))
+    outcomes = examiner.outcomes([(Method(REPENG, vector), task) for vector in vectors.values() for task in tasks])
+    by_strength = [outcomes[start : start + len(tasks)] for start in range(0, len(outcomes), len(tasks))]
+    return max(by_strength, key=lambda tried: sum(not outcome.failure for outcome in tried))
+
+
+def measured(style: Style, args: argparse.Namespace) -> list[Row]:
+    run = refined_run(style, args)
+    lm = steering.load(args.model, dtype=run.manifest.dtype)
+    embed = load_embedder(args.embedding_model, lm.device)
+    texts = judge_rows(run, list(known_classes(run).values())).texts
+    answerer = Answerer(lm, range(lm.depth), None, None, ANSWER_TOKENS, store_for(style, args.out))
+    no_vector = torch.zeros(lm.depth, lm.width)
+    methods = [Method(UNSTEERED, no_vector), Method(PROMPTED, no_vector, style.request)]
+    examiner = Examiner(answerer, style, methods[0], judges_for(style, texts, embed, lm.device), embed, texts)
+
+    remarks = {}
+    if REFINED in args.methods:
+        refined = refined_styles(run)[style.label]
+        methods.append(Method(REFINED, no_vector.index_put((torch.tensor(refined.layers),), refined.vector)))
+        remarks[REFINED] = _remark(refined)
+        if not refined.refining or not refined.refining.improved:
+            methods[-1] = Method(REFINED, no_vector)
+    chosen = [method for method in methods if method.name in args.methods]
+    outcomes = examiner.outcomes([(method, probe) for method in chosen for probe in probes_for(style)])
+    if REPENG in args.methods:
+        outcomes += best_of_repeng(style, run, lm, examiner)
+
+    lines = [json.dumps(outcome._asdict(), ensure_ascii=False) for outcome in outcomes]
+    (args.out / f"{style.name}.answers.jsonl").write_text("\n".join(lines) + "\n", "utf-8")
+    return [Row(style.name, name, _shares(outcomes, name), remarks.get(name, "")) for name in args.methods]
+
+
+def report(rows: Sequence[Row]) -> str:
     by_method = defaultdict(list)
     for row in rows:
-        by_method[row.method].append(row)
-    for name, summary in (("mean", fmean), ("worst", min)):
-        for method, own in by_method.items():
-            facts = [row.facts_kept for row in own if row.facts_kept is not None]
-            seconds = (max if summary is min else fmean)([row.seconds for row in own])
-            rows = [
-                *rows,
-                Row(name, method, summary([row.good for row in own]), summary(facts) if facts else None, seconds, ""),
-            ]
-    cells = [
-        (style, method, f"{good:.2f}", "" if facts is None else f"{facts:.0%}", duration(time) if time else "", remark)
-        for style, method, good, facts, time, remark in rows
+        by_method[row.method].append(row.good)
+    means = [
+        Row("mean", method, {kind: fmean(good[kind] for good in shares) for kind in shares[0]})
+        for method, shares in by_method.items()
     ]
-    return table([("style", "method", "good", "facts kept", "time", ""), *cells])
+    cells = [
+        (row.style, row.method, *(f"{row.good[kind]:.2f}" if kind in row.good else "" for kind in KINDS), row.remark)
+        for row in [*rows, *means]
+    ]
+    return table([("style", "method", *KINDS, ""), *cells])
+
+
+def _shares(outcomes: Sequence[Outcome], method: str) -> dict[str, float]:
+    by_kind = defaultdict(list)
+    for outcome in outcomes:
+        if outcome.method == method:
+            by_kind[outcome.kind].append(not outcome.failure)
+    return {kind: fmean(are_good) for kind, are_good in by_kind.items()}
+
+
+def _remark(refined: StyleVector) -> str:
+    assert refined.refining
+    time = f"made in {duration(refined.refining.seconds)}"
+    return time if refined.refining.improved else f"{time}; not recommended, and so scored as no vector"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--dtype")
+    parser.add_argument("--embedding-model", default=EMBEDDING_MODEL)
     parser.add_argument("--data", type=Path, default=Path("data"))
     parser.add_argument("--out", type=Path, help="default: runs/styles/MODEL")
-    parser.add_argument("--only", nargs="+", choices=runs(Path(), Path()), metavar="RUN", help="%(choices)s")
-    parser.add_argument("--methods", default=METHODS, help="default: %(default)s")
+    parser.add_argument("--only", nargs="+", metavar="STYLE", help="default: all")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), help="default: all")
+    parser.add_argument("--teacher", help="as for `stylevec refine`")
     args = parser.parse_args()
+    args.out = args.out or Path("runs/styles", Path(args.model).name)
 
-    out, rows = args.out or Path("runs/styles", Path(args.model).name), list[Row]()
-    out.mkdir(parents=True, exist_ok=True)
-    for name, settings in runs(args.data, out).items():
-        if name in (args.only or [name]):
-            if name == "wealth":
-                write_questions(args.data / "pairs/wealth-seeking.test.csv", settings["prompts"])
-            result = api.run(**settings, out=out / name, model=args.model, dtype=args.dtype, methods=args.methods)
-            assert isinstance(result, api.RunResult) and result.comparison
-            rows += rows_of(name, result.comparison)
-    print(report(rows))
+    styles = {style.name: style for style in suite.styles(args.data)}
+    if unknown := set(args.only or ()) - styles.keys():
+        parser.error(f"there is no style {min(unknown)!r}. Choose from: {', '.join(styles)}")
+    if REPENG in args.methods and find_spec("repeng") is None:
+        parser.error("repeng is missing. Run `pip install --no-deps repeng`, or leave it out of --methods")
+    print(report([row for name in args.only or styles for row in measured(styles[name], args)]))
 
 
 if __name__ == "__main__":

@@ -184,7 +184,7 @@ def aggregate(run: str | os.PathLike[str], **flags: Any) -> RunResult:
 
 @_command(RefineSettings)
 def refine(run: str | os.PathLike[str], *, config: str | Path | None = None, **flags: Any) -> RunResult:
-    """Distil the model's best answers in each style into a `refined` vector. The same call resumes."""
+    """Fit a `refined` vector to whole answers in each style. The same call resumes."""
     from jobs.work.refining import refine_run
 
     return RunResult(refine_run(settings_from(RefineSettings, config, run=run, **flags)), aggregated=False)

@@ -33,6 +33,11 @@ class Scores:
     facts_kept: float | None
 
 
+# These facts have a user's words, or hashes by which a guess at those could be confirmed. No vector's file gets them.
+PRIVATE_FACTS = ("request", "teacher_answer", "seen_prompts", "task", "prompts_digest")
+SHOWN_CHARACTERS = 200  # of a teacher's faulty answer
+
+
 @dataclass(frozen=True, kw_only=True)
 class Refining:
     """How a refined vector was made."""
@@ -41,10 +46,13 @@ class Refining:
     improved: bool  # if not, the vector is the one that refining started from
     rounds: int = 0
     request: str = ""  # the words with which one teacher was asked for the style
-    lessons: dict[str, int] | None = None  # by teacher, the answers that the vector was last fitted to
+    lessons: dict[str, int] | None = None  # by teacher, the answers that the vector was fitted to
     reward_judge: str = ""
-    held_out_rewards: tuple[float, ...] = ()  # before and after
+    held_out_rewards: tuple[float, ...] = ()  # before and after, if a reward chose the answers
     held_out_strength: float = 0.0  # which stays when a comparison recommends another
+    fault: str = ""  # why the refined vector was not kept
+    teacher_fault: str = ""  # what the first teacher did wrong, if it did so often
+    teacher_answer: str = ""  # one that shows it
     seen_prompts: str = field(default="", repr=False)  # their keys, with spaces between
     start_digest: str = ""  # this and the rest are set where a run was refined
     task: str = ""
@@ -55,13 +63,30 @@ class Refining:
 
     @property
     def sources(self) -> str:
-        """What the vector learned from, in words."""
-        teachers = {
-            "corpus": f"the model steered by the {self.started_from} vector",
-            "request": f'the model asked "{self.request}"',
+        """Return what the vector learned from, in words."""
+        authors = {
+            "replies": "given as replies",
+            "demonstrations": "by the model shown some replies",
+            "corpus": f"by the model steered by the {self.started_from} vector",
+            "request": "by the model asked for the style",
         }
-        counts = [f"{count} by {teachers.get(name, 'itself')}" for name, count in sorted((self.lessons or {}).items())]
+        lessons = sorted((self.lessons or {}).items())
+        counts = [f"{count} {authors.get(name, 'by itself')}" for name, count in lessons]
         return f"answers: {', '.join(counts)}" if counts else "its own answers"
+
+    @property
+    def advice(self) -> str:
+        """Return what went wrong and what to try, or nothing if all went well. It may quote a private answer."""
+        sentences = []
+        if self.fault:
+            sentences.append(f"The refined vector is not recommended, because {self.fault}.")
+        if self.teacher_fault:
+            sentences.append(f"Its teacher, the model as it is brought to show the style, {self.teacher_fault}.")
+        if self.teacher_answer:
+            sentences.append(f"One answer is {self.teacher_answer[:SHOWN_CHARACTERS]!r}.")
+        if sentences:
+            sentences.append("Try other words for the style, or give some 40 example replies with their prompts.")
+        return " ".join(sentences)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -120,8 +145,13 @@ class StyleVector(LabelledVector):
 
     @property
     def metadata(self) -> dict[str, str]:
-        """The facts as its file holds them: as strings, and without those that have their default."""
+        """The facts as strings, without those that have their default."""
         return {**self.extra, **_as_strings(self), **(_as_strings(self.refining) if self.refining else {})}
+
+    @property
+    def shared_metadata(self) -> dict[str, str]:
+        """The facts that a file may hold."""
+        return {key: value for key, value in self.metadata.items() if key not in PRIVATE_FACTS}
 
     def with_metadata(self, metadata: Mapping[str, str]) -> Self:
         """The same vector with the facts in `metadata`, and no others."""
@@ -171,14 +201,14 @@ class StyleVector(LabelledVector):
         return StyleVector(label=label, method="combined", layers=layers, vector=vector, **kept)
 
     def stored(self) -> Stored:
-        """As a file holds it. The file may be shared, so it names a local model without its path."""
+        """As a file holds it. The file may be shared, so it has no private fact and no local model's path."""
         header = {"format": str(FORMAT), "model": shared_name(self.model), "method": self.method}
         if header["model"] != self.model:
             header["model_key"] = note_folder(self.model)
             if fingerprint := self.model_fingerprint or model_fingerprint(self.model):
                 header["model_fingerprint"] = fingerprint
         rows = self.vector.detach().to("cpu", torch.float32)
-        return Stored(self.layers, rows, self.metadata | header | {"label": str(self.label)})
+        return Stored(self.layers, rows, self.shared_metadata | header | {"label": str(self.label)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file at `path`, whole or not at all. The label is stored as text."""

@@ -1,12 +1,15 @@
 """The benchmarks run and count rightly. Nothing here is timed."""
 
-import csv
+from importlib.util import find_spec
 
+import pandas as pd
 import pytest
 
-from benchmarks import families, lengths, speed, styles
+from benchmarks import families, lengths, real_use, speed, styles, suite
 from benchmarks.random_model import random_sentences
+from tests.tiny import save, tiny_lm
 from trainer.plan import make_plan
+from trainer.refining.material import key_of, material
 
 
 def test_the_speed_benchmark_prints_all_three_ways(model_dir, corpus_csv, monkeypatch, capsys):
@@ -28,17 +31,25 @@ def test_random_sentences_are_as_long_as_short_reviews():
     assert {len(text.split()) for text, _ in random_sentences(200)} == set(range(4, 15))
 
 
-def test_the_suite_scores_a_style_by_its_rule_and_resumes(model_dir, brief, tmp_path, monkeypatch, capsys):
-    settings = {**styles.runs(tmp_path, tmp_path)["very-short"], **brief, "limit": 4, "max_loss": 1000}
-    monkeypatch.setattr(styles, "runs", lambda *_: {"very-short": settings})
-    monkeypatch.setattr("sys.argv", ["styles", "--model", str(model_dir), "--out", str(tmp_path)])
+def test_the_suite_scores_a_style_by_its_rule_and_resumes(tmp_path, monkeypatch, capsys):
+    model = save(tiny_lm(num_hidden_layers=3, max_position_embeddings=1024), tmp_path / "model")
+    style = suite.described("even", "so good", lambda text: len(text) % 2 == 0)
+    monkeypatch.setattr(suite, "styles", lambda _: [style])
+    methods = ["unsteered", "prompted", "refined"] + ["repeng"] * bool(find_spec("repeng"))
+    flags = ["--model", model, "--embedding-model", model, "--out", tmp_path, "--methods", *methods]
+    monkeypatch.setattr("sys.argv", ["styles", *map(str, flags)])
     styles.main()
     first = capsys.readouterr().out
-    with (tmp_path / "very-short/answers.csv").open(encoding="utf-8-sig", newline="") as file:
-        rows = [row for row in csv.DictReader(file) if (row["method"], row["stage"]) == ("unsteered", "test")]
-    good = sum(row["failure"] in ("", "not in style") for row in rows) / len(rows)  # two tokens are always short
 
-    assert ["worst", "unsteered", f"{good:.2f}"] in [line.split() for line in first.splitlines()]
+    answers = pd.read_json(tmp_path / "even.answers.jsonl", lines=True, dtype=False)
+    tasks = answers[(answers.method == "prompted") & (answers.kind == "tasks")]
+    assert set(answers.method) == set(methods) and len(tasks) == 24
+    assert list(tasks.failure == "not in style") == [not style.rule(text) for text in tasks.text]
+    assert ["mean", "prompted", f"{tasks.failure.isna().mean():.2f}"] in [
+        line.split()[:3] for line in first.split("\n")
+    ]
+
+    monkeypatch.delattr("steering.passes.decoder.Decoder.fill")
     styles.main()
     assert capsys.readouterr().out == first
 
@@ -46,13 +57,21 @@ def test_the_suite_scores_a_style_by_its_rule_and_resumes(model_dir, brief, tmp_
 @pytest.mark.parametrize(
     ("rule", "meets", "fails"),
     [
-        ("French", "Le jardin est plein de fleurs.", "The de luxe garden is full of flowers in the spring."),
-        ("no commas", "The garden is full of flowers and the birds sing all day.", "Yes."),
-        ("very short", "It is lovely.", "The garden is full of flowers in the spring."),
+        (suite.is_french, "Le jardin est plein de fleurs.", "The de luxe garden is full of flowers in the spring."),
+        (suite.has_no_commas, "The garden is full of flowers and the birds sing all day.", "Yes."),
+        (suite.is_very_short, "It is lovely.", "The garden is full of flowers in the spring."),
+        (suite.is_in_capitals, "THE GARDEN IS FULL OF FLOWERS.", "THE GARDEN is full of flowers."),
+        (suite.is_in_lowercase, "the garden is full of flowers.", "The garden is full of flowers."),
+        (suite.has_the_voice, "Water it, neighbour. Kettle's on.", "Kettle's on. Water it, neighbour."),
     ],
 )
 def test_the_suites_rules(rule, meets, fails):
-    assert (styles.RULES[rule](meets), styles.RULES[rule](fails)) == (True, False)
+    assert (rule(meets), rule(fails)) == (True, False)
+
+
+def test_refining_has_seen_none_of_the_suites_prompts():
+    probes = real_use.probes_for(suite.described("any", "so good", bool))
+    assert len(probes) == 72 and not {key_of(probe.prompt) for probe in probes} & material().keys()
 
 
 def test_the_benchmark_of_lengths_prints_each_way(model_dir, corpus_csv, monkeypatch, capsys):

@@ -4,7 +4,7 @@ Each folder in fixtures/releases was written by the commit of its name, with the
 
     finished      stylevec run JOB COMPARING, with --refine where there was one, less the report and its CSV files
     stopped       stylevec train JOB, stopped by TERM
-    results.csv   stylevec results, as 1ecc69a printed it
+    results.csv   stylevec results, as that commit printed it, or 1ecc69a for b8c3723
 """
 
 import shutil
@@ -25,7 +25,7 @@ JOB += ["--max-loss", 12, "--model", MODEL]
 COMPARING = ["--embedding-model", MODEL, "--prompts", "subjective.txt", "--strengths", 1, "--max-new-tokens", 2]
 
 
-@pytest.fixture(params=["b8c3723", "1ecc69a"])
+@pytest.fixture(params=["b8c3723", "1ecc69a", "8ef4c8f"])
 def release(request, tmp_path, monkeypatch):
     """The release's own folder. The test works in a copy of it."""
     shutil.copytree(RELEASES / request.param, tmp_path, dirs_exist_ok=True)

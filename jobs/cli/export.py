@@ -97,7 +97,7 @@ def _write_gguf(given: Given, settings: ModelSettings, named: Path | None) -> No
     sources = " and ".join(str(path) for path, _ in given)
     log.info("Wrote %s from %s. Use it with a GGUF of %s:", out, sources, style.model or "its model")
     if strength is None:
-        log.warning("The comparison found no usable strength for this vector, so none is recommended.")
+        log.warning("This vector was found to have no usable strength, so none is recommended.")
     scaled = f"{out}:STRENGTH" if strength is None else f"{out}:{strength:g}"
     print(shlex.join(["llama-cli", "-m", "MODEL.gguf", "--control-vector-scaled", scaled]))
     if {",", ":"} & set(str(out)):

@@ -41,9 +41,9 @@ def aggregate(args: Namespace) -> None:
 
 @exiting_on_signal()
 def refine(args: Namespace) -> None:
-    """Distil the model's best answers in each of a run's styles into a vector on every layer.
+    """Fit a vector on every layer to whole answers in each of a run's styles.
 
-    It writes RUN/styles/refined/LABEL.safetensors, with the strength to use. The same command resumes.
+    It writes RUN/styles/refined/LABEL.safetensors, to be used at strength 1. The same command resumes.
     """
     from jobs.work.workers import Worker
 

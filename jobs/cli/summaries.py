@@ -88,20 +88,17 @@ def _pace(verb: str, stage: StageStatus) -> str:
 def refining_summary(run: Path) -> str:
     from jobs.run.styles import refined_styles
 
-    rows = [("class", "from", "held-out reward", "refined", "strength", "")]
+    rows = [("class", "strength", "")]
     for label, style in refined_styles(Run.open(run)).items():
         assert style.refining
-        before, after = (f"{reward:.2f}" for reward in style.refining.held_out_rewards)
-        remark = (
-            f"learned from {style.refining.sources}"
-            if style.refining.improved
-            else "not favoured, so the starting vector is kept"
-        )
-        strength = f"{style.strength:g}" if style.usable else "none usable"
-        rows.append((label, style.refining.started_from, before, after, strength, remark))
+        if style.refining.improved:
+            remark = f"learned from {style.refining.sources}"
+        else:
+            remark = f"not recommended: {style.refining.fault or 'held-out prompts did not favour it'}"
+        rows.append((label, f"{style.strength:g}" if style.usable else "none usable", remark))
     return (
         f"{table(rows)}\n\nThe vectors are in {run / 'styles' / 'refined'}. "
-        f"The reward cannot grade its own work, so try next:\n  {shlex.join(['stylevec', 'compare', str(run)])}"
+        f"To measure them against asking in the prompt, try next:\n  {shlex.join(['stylevec', 'compare', str(run)])}"
     )
 
 

@@ -60,7 +60,7 @@ def read_mix(given: Given) -> "Mix":
     styles = [read_style(path) for path, _ in given]
     for style, (path, strength) in zip(styles, given, strict=True):
         if strength is None and not style.usable:
-            raise InputError(f"The comparison found no usable strength for {path}. Choose one with --strength.")
+            raise InputError(f"{path} was found to have no usable strength. Choose one with --strength.")
     return Mix(styles, [style.strength if own is None else own for style, (_, own) in zip(styles, given, strict=True)])
 
 

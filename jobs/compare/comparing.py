@@ -24,6 +24,7 @@ from jobs.run import history
 from jobs.run.folder import COMPARING, Run
 from jobs.run.methods import REFINED
 from jobs.run.model import load_run_model
+from jobs.run.private_facts import save_with_private_facts
 from jobs.run.status import tally
 from jobs.run.styles import make_room, read_styles, remember_model, style_path
 from jobs.settings import ComparisonSettings, JobSettings, Stage, StatusSettings
@@ -164,14 +165,15 @@ def _store_recommendations(run: Run, candidates: Sequence[Candidate], comparison
                 make_room(path, "is not what this run wrote there")
             # The file is read again, since `aggregate` may have replaced the vector meanwhile.
             if row.method == CONTRAST or (path.exists() and is_same(StyleVector.load(path), style)):
-                replace(
+                recommended = replace(
                     style,
                     recommended_strength=row.strength if row.is_usable else None,
                     strength_from=None,
                     answer_only=row.within_budget and comparison.protocol.answer_only,
                     usable=row.is_usable,
                     scores=_scores(comparison, row.same_as or row.method, row.label) if row.within_budget else None,
-                ).save(path)
+                )
+                save_with_private_facts(run.path, recommended, path)
 
 
 def _scores(comparison: Comparison, method: str, label: str) -> Scores:

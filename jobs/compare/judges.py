@@ -34,7 +34,7 @@ class JudgeRows(NamedTuple):
 
 
 def judge_rows(run: Run, labels: Sequence[str]) -> JudgeRows:
-    """Never rows that refining has seen. Those of the vectors are taken only where a class has too few others."""
+    """Never rows of refining's own judge. Those of the vectors are taken only where a class has too few others."""
     # Only rows that pass --max-chars are reworded, and with the others a judge would learn to tell lengths apart.
     rows = run.available if run.manifest.neutral_rows else run.corpus
     is_allowed = ~_is_among(run.refining_rows) if refinings(run) else pc.scalar(True)

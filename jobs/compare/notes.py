@@ -71,8 +71,10 @@ def _on_vectors(candidate: Candidate, labels: Sequence[str]) -> Iterator[str]:
 
 def _on_refining(candidate: Candidate) -> Iterator[str]:
     styles = candidate.styles
-    if kept := [label for label, style in styles.items() if style.refining and not style.refining.improved]:
-        yield f"Held-out prompts did not favour refining for {listed(kept)}, so `refined` is the starting vector there."
+    for label, style in styles.items():
+        if style.refining and not style.refining.improved:
+            fault = style.refining.fault or "held-out prompts did not favour it"
+            yield f"For {label}, `refined` is the starting vector. The fitted one was not kept, because {fault}."
     if stale := [label for label in stale_refinings(candidate.run) if label in styles]:
         yield f"For {listed(stale)}, the vector that refining began with has changed. `stylevec refine` begins anew."
 

@@ -4,6 +4,7 @@ import base64
 import math
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ import jinja2
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import escape
 
-from jobs.compare.comparison import Comparison, generate_command
+from jobs.compare.comparison import Comparison, Protocol, generate_command
 from jobs.compare.figures import Figures, Panel, colours_for, drawn
 from jobs.run import history
 from jobs.run.folder import Run
 from jobs.wording import duration, shared_text
-from steering.evaluation.baselines import PROMPTED, UNSTEERED
+from steering.evaluation.baselines import PROMPTED, UNSTEERED, default_request
 from steering.evaluation.bench import REJECTED, TEST
 from steering.evaluation.chat_judge import CHAT
 from steering.evaluation.evaluator import FAILURES
@@ -46,6 +47,7 @@ def templates(package: str = "jobs.compare") -> jinja2.Environment:
 
 def write_report(own: Run, comparison: Comparison) -> None:
     run = own.path
+    comparison = replace(comparison, protocol=_without_private_text(comparison.protocol))
     page = (
         templates()
         .get_template("report.html")
@@ -63,6 +65,7 @@ def write_report(own: Run, comparison: Comparison) -> None:
             examples={verdict.label: _examples(comparison, verdict) for verdict in comparison.verdicts},
             explorer=_explorer(comparison),
             failures=FAILURES,
+            withheld=history.WITHHELD,
             history=history.read(own),
             repeat=history.to_repeat(own),
             settled_cosine=SETTLED_COSINE,
@@ -70,6 +73,14 @@ def write_report(own: Run, comparison: Comparison) -> None:
     )
     with atomic_write(run / "report.html") as file:
         file.write(_without_paths(page, run, comparison).encode(errors="replace"))
+
+
+def _without_private_text(protocol: Protocol) -> Protocol:
+    """The page is meant to be shared, so of requests it has only those that we made from a class's name."""
+    ask = {}
+    for label, request in protocol.ask.items():
+        ask[label] = request if request in ("", default_request(label)) else history.WITHHELD
+    return replace(protocol, ask=ask, system=protocol.system and history.WITHHELD)
 
 
 def _without_paths(page: str, run: Path, comparison: Comparison) -> str:

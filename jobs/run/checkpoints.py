@@ -116,35 +116,37 @@ def checksum(state: "Iterable[Tensor]") -> str:
 
 class Saved(NamedTuple):
     state: "refiner.State"
-    seconds: float = 0.0  # these two are the cost so far
-    tokens: int = 0
+    seconds: float = 0.0  # so far
 
 
 def save_refining(path: Path, task: str, template: str, saved: Saved) -> None:
     from safetensors.torch import save
 
-    *learned, lessons, rounds = saved.state
-    tensors = [*learned, *(values for own in lessons for values in (own.tokens, own.probabilities))]
-    rest = json.dumps([[(own.prompt, own.text, own.teacher, own.reward) for own in lessons], saved[1:]])
-    facts = {"task": task, "template": template, "rounds": str(rounds), "rest": rest}
+    state = saved.state
+    metadata = {
+        "task": task,
+        "template": template,
+        "checksum": checksum([state.vector]),
+        "rounds": str(state.rounds),
+        "seconds": str(saved.seconds),
+        "state": json.dumps({name: value for name, value in vars(state).items() if name != "vector"}),
+    }
     with atomic_write(path) as file:
-        file.write(save({str(at): own for at, own in enumerate(tensors)}, {**facts, "checksum": checksum(tensors)}))
+        file.write(save({"vector": state.vector}, metadata))
 
 
 def load_refining(path: Path, task: str, template: str) -> Saved | None:
-    """None unless the file is whole, and of this very task and chat template."""
-    from trainer.refining.lessons import Lesson
+    """Return None unless the file is whole, and of this very task and chat template."""
     from trainer.refining.refiner import State
 
     if not path.exists():
         return None
-    with suppress(safetensors.SafetensorError, KeyError, ValueError), safetensors.safe_open(path, "pt") as file:
-        tensors, facts = [file.get_tensor(str(at)) for at in range(len(file.keys()))], file.metadata() or {}
-        if (facts["task"], facts["template"], facts["checksum"]) == (task, template, checksum(tensors)):
-            (vector, mean, square, *taught), (texts, cost) = tensors, json.loads(facts["rest"])
-            rows = zip(texts, taught[::2], taught[1::2], strict=True)
-            lessons = [Lesson(prompt, text, tokens, odds, *rest) for (prompt, text, *rest), tokens, odds in rows]
-            return Saved(State(vector, mean, square, lessons, int(facts["rounds"])), *cost)
+    damage = (safetensors.SafetensorError, KeyError, ValueError, TypeError)
+    with suppress(*damage), safetensors.safe_open(path, "pt") as file:
+        vector = file.get_tensor("vector")
+        metadata = file.metadata() or {}
+        if (metadata["task"], metadata["template"], metadata["checksum"]) == (task, template, checksum([vector])):
+            return Saved(State(vector, **json.loads(metadata["state"])), float(metadata["seconds"]))
     log.warning(
         "%s is damaged, or was begun with another version, settings, chat template or starting vector. "
         "That class begins again.",

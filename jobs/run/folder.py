@@ -125,9 +125,9 @@ class Run:
 
     @cached_property
     def refining_rows(self) -> pa.Table:
-        """Those that refining may read: every second one of each class, from the end.
+        """Those that refining's judge is fitted on: every second one of each class, from the end.
 
-        The judges have the others, and so a class's only row.
+        The comparison's judges have the others, and so a class's only row.
         """
         classes = (self.corpus.filter(pc.field("label") == label) for label in known_classes(self).values())
         return pa.concat_tables(

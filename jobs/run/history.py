@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 FOLDER = "history"
 NEW_RUN = "NEW_RUN"
+WITHHELD = "TEXT"  # stands for a request or a system prompt on a page that others see
 # These say where and how a command ran, and not what it made.
 LAUNCH_FLAGS = ("--workers", "--device", "--device-map", "--batch-tokens", "--zero3", "--track")
 PATH_FLAGS = [
@@ -53,16 +54,24 @@ class Command:
 
     @property
     def shared_words(self) -> list[str]:
-        """For a page that others see. A path begins at the working folder, or else has only its last name."""
+        """For a page that others see, without requests or system prompts."""
+        return ["stylevec", *(word for line in self.lines for word in self._shared_line(line))]
 
-        def shared(word: str) -> str:  # it may be a path, LABEL=PATH or CORPUS:PATH
-            inside = re.escape(f"{self.working_folder or '/'}/")
-            return re.sub(rf"^([^/]*[=:])?(?:{inside}|~?/(?!/)(?:.*/(?=.))?)", r"\1./", word, flags=re.DOTALL)
+    def _shared_line(self, line: list[str]) -> list[str]:
+        flag = line[0].partition("=")[0]
+        if flag == "--system":
+            return [flag, WITHHELD]
+        if flag in ("--ask", "--describe"):
+            labels = [assignment.partition("=")[0] for assignment in line[1:]]
+            return [flag, *(f"{label}={WITHHELD}" for label in labels)]
+        if re.match(r"--\w", flag) and flag not in PATH_FLAGS:
+            return line
+        return [self._shared_path(word) for word in line]
 
-        lines = [
-            own if re.match(r"--\w", own[0]) and own[0] not in PATH_FLAGS else map(shared, own) for own in self.lines
-        ]
-        return ["stylevec", *(word for line in lines for word in line)]
+    def _shared_path(self, word: str) -> str:
+        """The word may be PATH, LABEL=PATH or CORPUS:PATH. It begins at the working folder, or has only its last name."""
+        inside = re.escape(f"{self.working_folder or '/'}/")
+        return re.sub(rf"^([^/]*[=:])?(?:{inside}|~?/(?!/)(?:.*/(?=.))?)", r"\1./", word, flags=re.DOTALL)
 
 
 def note(run: Run, settings: JobSettings | StatusSettings, device: "torch.device | None" = None) -> None:

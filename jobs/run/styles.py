@@ -14,6 +14,7 @@ from jobs.run.folder import Run, among
 from jobs.run.manifest import NAME, Manifest
 from jobs.run.methods import REFINED, TRAINED, Method, methods_of
 from jobs.run.model import with_model_of
+from jobs.run.private_facts import with_private_facts
 from jobs.run.status import tally, warn_of_yield
 from jobs.settings import Stage
 from steering.errors import InputError
@@ -46,7 +47,7 @@ def read_styles(run: Path, method: str = "*") -> Styles:
             log.warning("%s", error)
             continue
         if path == style_path(run, style.method, style.label):
-            styles.setdefault(style.method, {})[style.label] = style
+            styles.setdefault(style.method, {})[style.label] = with_private_facts(run, style)
     return styles
 
 

@@ -16,9 +16,10 @@ from jobs.run.manifest import Manifest
 from steering.errors import InputError
 from steering.evaluation.prompt_sets import shuffled
 from steering.files import atomic_write
-from trainer.refining.material import WRITTEN_PROMPTS, bundled_prompts
 
 NAME = "written.json"
+# These must never change, since a text that a run has written is tied to its prompt by its place.
+PROMPTS = Path(__file__).with_name("written_prompts.txt")
 NEUTRAL_LABELS = ("neutral", "plain", "unstyled")  # the first that the user has not taken
 FEWEST_NEUTRAL, MOST_NEUTRAL, FOR_THE_JUDGES = 16, 1024, 128
 REWORD = "Rewrite this in plain, everyday language. Give only the rewritten text.\n\n{}"
@@ -49,7 +50,7 @@ def neutral_rows(rows: Sequence[Row], limit: int | None, max_chars: int | None) 
 def orders(manifest: Manifest, rows: Sequence[Row]) -> list[Order]:
     """The neutral class differs from the user's rows in style alone: it answers their prompts, or else rewords them."""
     if descriptions := manifest.descriptions:
-        prompts = shuffled(bundled_prompts()[:WRITTEN_PROMPTS])
+        prompts = shuffled(PROMPTS.read_text("utf-8").splitlines())
         classes = {**descriptions, _neutral(list(descriptions)): ""}
         return [Order(label, prompt, text) for prompt in prompts for label, text in classes.items()]
     if not manifest.neutral_rows:

@@ -51,9 +51,10 @@ class JobSettings(TrackingSettings, WorkerSettings, ModelSettings, SampleSetting
 
     out: Path = setting(values.path, "RUN", "the run's folder: new, empty, or a run to resume")
     describe: tuple[str, ...] = setting(
-        values.assignment,
+        values.request,
         "LABEL=TEXT",
-        "in place of DATA: the model writes each class by following its description, and a neutral one without",
+        "in place of DATA: the model writes each class by following its description, and a neutral one without. "
+        "LABEL=@FILE reads a long one, such as a system prompt",
         default=(),
         many=True,
         repeats=True,
@@ -130,8 +131,7 @@ class TeacherSettings(AnswerSettings):
     teacher: str | None = setting(
         values.one_of("both", "corpus", "request"),
         "{both,corpus,request}",
-        "whose answers refining learns from: the model steered by the run's vector, or asked for the style "
-        "(default: both)",
+        "what refining learns from: the run's rows, or the model asked for the style (default: both)",
     )
 
 

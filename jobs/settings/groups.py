@@ -145,8 +145,13 @@ class AnswerSettings(PromptSettings, DeviceSettings):
         f"for relevance and the fitted judges (default: {EMBEDDING_MODEL})",
         default=EMBEDDING_MODEL,
     )
-    ask: tuple[str, ...] = _by_class(
-        "CLASS=TEXT", "the request for a style, for the `prompted` baseline and for refining (default: by its name)"
+    ask: tuple[str, ...] = setting(
+        values.request,
+        "CLASS=TEXT",
+        "the request for a style, for the `prompted` baseline and for refining (default: by its name). "
+        "CLASS=@FILE reads a long one, such as a system prompt",
+        default=(),
+        many=True,
     )
 
 

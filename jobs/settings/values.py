@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from steering.model.dtype_names import DTYPE_NAMES, dtype_name
+from steering.text_files import read_text
 
 
 def whole_number(text: str) -> int:
@@ -129,6 +130,18 @@ def assignment(text: str) -> str:
     if "=" not in text.strip()[1:-1]:
         raise ValueError(f"{text!r} names no class. Write CLASS=..., once for each class, with spaces between")
     return label(words(text))
+
+
+def request(text: str) -> str:
+    """CLASS=TEXT, or CLASS=@FILE. The file is read at once, so that a job that starts later has the same words."""
+    name, _, value = assignment(text).partition("=")
+    if value.startswith("@"):
+        if not (from_file := read_text(path(value[1:])).strip()):
+            raise ValueError(f"{value[1:]} is empty")
+        return f"{name}= {from_file}"  # with the space, a text that begins with @ names no file when it is read again
+    if Path(value).suffix and os.path.isfile(with_home(value)):  # noqa: PTH113, since Path's raises for a long text
+        raise ValueError(f"{value} is a file. To take the words from it, write {name}=@{value}")
+    return f"{name}={value}"
 
 
 def label(text: str) -> str:

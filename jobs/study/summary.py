@@ -22,6 +22,7 @@ from steering.evaluation.baselines import PROMPTED
 from steering.evaluation.geometry import cosine
 from steering.evaluation.intervals import lead_over_seeds, over_seeds
 
+PRIVATE_SETTINGS = ("ask", "describe", "system", "refine_ask", "refine_prompts")
 AVERAGED = ("facts_kept", "strength", "residual_share", "sentences")
 COLUMNS = (
     "seeds",
@@ -94,6 +95,7 @@ def settings_of(runs: Runs) -> tuple[list[Setting], dict[str, str]]:
             setting.runs[name] = found
             setting.outcomes.append(outcomes)
     _shorten_paths(list(settings.values()))
+    _number_private_texts(list(settings.values()))
     return sorted(settings.values(), key=lambda own: [order(value) for value in own.values.values()]), left_out
 
 
@@ -105,6 +107,16 @@ def _shorten_paths(settings: Sequence[Setting]) -> None:
         names = next((n for n in range(1, most) if len({shared_text(own, n) for own in texts}) == len(texts)), most)
         for own in (own for own in settings if own.values[key] in texts):
             own.values[key] = shared_text(own.values[key], names)
+
+
+def _number_private_texts(settings: Sequence[Setting]) -> None:
+    """A study is meant to be shared, so it tells requests and system prompts apart by number alone."""
+    for name in PRIVATE_SETTINGS:
+        numbers: dict[str, int] = {}
+        for setting in settings:
+            if text := setting.values.get(name):
+                number = numbers.setdefault(text, len(numbers) + 1)
+                setting.values[name] = f"text {number}"
 
 
 def order(value: Any) -> tuple[list[float], str]:

@@ -6,23 +6,24 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import pyarrow.compute as pc
 import torch
 
-from jobs.compare.protocol import checked_protocol, requests_for
-from jobs.corpus.chats import messages_of
+from jobs.compare.protocol import checked_protocol
 from jobs.corpus.prompts import prompts_by_name
 from jobs.run import history
 from jobs.run.checkpoints import REFINING, Saved, load_refining, save_refining
 from jobs.run.folder import Run, known_classes, named_classes
 from jobs.run.methods import REFINED, TRAINED
 from jobs.run.model import load_run_model, located
+from jobs.run.private_facts import save_with_private_facts
 from jobs.run.styles import digest_of, make_room, read_styles, refinings, remember_model, stale_refinings, style_path
 from jobs.settings import JobSettings, RefineSettings, RunSettings, TeacherSettings
 from jobs.wording import listed, printable
+from jobs.work.teaching import Teaching, corpus_prompts, judged_sentences, teachings
 from jobs.work.workers import Worker, run_workers, workers_to_start
 from steering.errors import InputError
 from steering.evaluation.answering import progress
@@ -31,12 +32,10 @@ from steering.model.language_model import LanguageModel
 from steering.model.prompts import read_template
 from steering.style import StyleVector
 from trainer.refining.material import Material, material
-from trainer.refining.refiner import CORPUS, REQUEST, VERSION, Refiner, Task
-from trainer.refining.reward import JUDGE, CorpusRewards, Reward
+from trainer.refining.refiner import VERSION, Refiner, Task, total_steps
+from trainer.refining.reward import JUDGE, CorpusRewards
 
 log = logging.getLogger(__name__)
-
-LONGEST_PROMPT = 300  # characters, of those of the corpus that refining takes
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Refinement:
     settings: RefineSettings
     material: Material
     starts: dict[str, StyleVector]  # by label
-    requests: dict[str, str]
+    teachings: dict[str, Teaching]
 
     @classmethod
     def checked(cls, settings: RefineSettings, compared: Sequence[str] = ()) -> "Refinement":
@@ -67,24 +66,27 @@ class Refinement:
         read_template(settings.prompt_template or "none")
         encoder_config(settings.embedding_model)
         prompts = [prompt for _, own in prompts_by_name(settings.prompts) for prompt in own]
-        taught = material(prompts or None, _corpus_prompts(run), compared)
         return cls(
-            run, settings, taught, {label: starts[label] for label in labels}, checked_requests(run, settings, labels)
+            run=run,
+            settings=settings,
+            material=material(prompts or None, corpus_prompts(run), compared),
+            starts={label: starts[label] for label in labels},
+            teachings=teachings(run, settings, labels, compared),
         )
 
     def task(self, label: str) -> str:
         """A digest of all that decides a class's result."""
         own, start = self.settings, self.starts[label]
         asking = (own.prompt_template and read_template(own.prompt_template), own.system, own.thinking)
-        teachers = (start.method, digest_of(start), self.requests[label], own.teacher == REQUEST)
+        teachers = (start.method, digest_of(start), self.teachings[label])
         inputs = (VERSION, teachers, self.material, asking, own.embedding_model)
         return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]
 
     def left(self, labels: list[str]) -> list[str]:
         """A refined vector that is up to date is made again only for settings that were given, and differ."""
         run, current, usual = self.run, _up_to_date(self.run), RefineSettings(run=self.run.path)
-        taught = material(None, _corpus_prompts(run))
-        plain = replace(self, settings=usual, material=taught, requests=checked_requests(run, usual, labels))
+        usual_material = material(None, corpus_prompts(run))
+        plain = replace(self, settings=usual, material=usual_material, teachings=teachings(run, usual, labels))
         is_named = self.settings.teacher or self.settings.from_  # even if it names the default
         return [
             label
@@ -127,24 +129,10 @@ def refine_for(job: RunSettings, run: Run, command: JobSettings, loaded: Callabl
         _refine(work, labels, loaded(), command)
 
 
-def checked_requests(run: Run, settings: TeacherSettings, labels: Sequence[str]) -> dict[str, str]:
-    requests = requests_for(run, settings, labels)
-    if settings.teacher == REQUEST and (wordless := [label for label in labels if not requests[label]]):
-        raise InputError(printable(f"There are no words for the style of {listed(wordless)}. Give --ask CLASS=TEXT."))
-    return dict.fromkeys(labels, "") if settings.teacher == CORPUS else requests
-
-
 def _with_examples(run: Run, styles: dict[str, StyleVector]) -> dict[str, StyleVector]:
     """Those whose class the reward's judge can learn to tell from another."""
-    known = {label for _, label in _examples(run)}
+    known = {label for _, label in judged_sentences(run)}
     return {label: style for label, style in styles.items() if label in known and len(known) > 1}
-
-
-def _corpus_prompts(run: Run) -> list[str]:
-    """The short ones of the run's own rows, which no comparison holds out."""
-    has_own = run.has("prompt") and not run.manifest.descriptions
-    prompts = run.selection["prompt"].unique().to_pylist() if has_own else []
-    return [own for own in prompts if 0 < len(own) < LONGEST_PROMPT and messages_of(own) == own]
 
 
 def _up_to_date(run: Run) -> dict[str, str]:
@@ -159,50 +147,53 @@ def _refine(work: Refinement, labels: list[str], lm: LanguageModel, command: Job
     log.info("Refining %s on %s (%s)", printable(listed(labels)), lm.device, run.manifest.dtype)
     (run.path / REFINING).mkdir(exist_ok=True)  # a folder that cannot be written fails here, before the long work
     if own.thinking:
-        log.info("Refining trains on short answers, so the model gives them without reasoning first.")
+        log.info("Refining fits answers alone, so the model gives them without reasoning first.")
     refiner = Refiner(lm, work.material, own.prompt_template, own.system, run.manifest.seed)
-    rewards = CorpusRewards(refiner.answerer, _examples(run), refiner.plain, own.embedding_model)
+
+    @cache
+    def corpus_rewards() -> CorpusRewards:
+        return CorpusRewards(refiner.answerer, judged_sentences(run), refiner.held_out.unsteered, own.embedding_model)
+
     for label in labels:
-        _refine_class(work, label, refiner, rewards.toward(label))
+        began = time.monotonic()
+        teaching = work.teachings[label]
+        task = Task(work.starts[label], teaching.replies, teaching.request, teaching.steers)
+        if teaching.steers:
+            task = replace(task, reward=corpus_rewards().toward(label), judge=JUDGE)
+        _refine_class(work, label, refiner, task, began)
     with suppress(OSError):  # another worker's state is in it
         (run.path / REFINING).rmdir()
 
 
-def _refine_class(work: Refinement, label: str, refiner: Refiner, reward: Reward) -> None:
-    run, start, key = work.run, work.starts[label], work.task(label)
-    task = Task(start, reward, work.requests[label], steers=work.settings.teacher != REQUEST)
+def _refine_class(work: Refinement, label: str, refiner: Refiner, task: Task, began: float) -> None:
+    run = work.run
+    key = work.task(label)
+    template = refiner.answerer.lm.chat.digest
     out = style_path(run.path, REFINED.name, label)
-    path, template = Path(run.path, REFINING, out.name), refiner.answerer.lm.chat.digest
-    saved = load_refining(path, key, template) or Saved(refiner.first_state())
-    began, tokens = time.monotonic() - saved.seconds, refiner.tokens - saved.tokens
-    with progress(f"Refining {printable(label)}", task.rounds, "rounds") as bar:
-        for state in refiner.rounds(task, saved.state):
-            run.identity.require_current()
-            saved = Saved(state, time.monotonic() - began, refiner.tokens - tokens)
-            save_refining(path, key, template, saved)
-            bar.update(state.rounds - bar.n)
+    checkpoint = Path(run.path, REFINING, out.name)
 
-    refined = refiner.result(task, saved.state, JUDGE)
+    state, earlier_seconds = load_refining(checkpoint, key, template) or Saved(refiner.first_state())
+    began -= earlier_seconds
+    with progress(f"Refining {printable(label)}", total_steps(task.rounds) - total_steps(state.rounds), "steps") as bar:
+        while state.rounds < task.rounds:
+            state = refiner.after_round(task, state, bar.update)
+            run.identity.require_current()
+            save_refining(checkpoint, key, template, Saved(state, time.monotonic() - began))
+
+    refined = refiner.result(task, state)
     assert refined.refining
-    seconds, tokens = round(time.monotonic() - began, 1), refiner.tokens - tokens
+    if refined.refining.advice:
+        log.warning("For %s: %s", printable(label), printable(refined.refining.advice))
     refining = replace(
         refined.refining,
         task=key,
         teacher=work.settings.teacher or "both",
         prompts_digest=hashlib.sha256(ascii(work.material).encode()).hexdigest()[:8] if work.settings.prompts else "",
-        start_digest=digest_of(start),
-        seconds=seconds,
-        tokens=tokens,
+        start_digest=digest_of(task.start),
+        seconds=round(time.monotonic() - began, 1),
     )
     run.identity.require_current()
     make_room(out, "is about to be written")
     identity: dict[str, Any] = {"model": run.manifest.model, "model_fingerprint": run.manifest.model_fingerprint}
-    replace(refined, **identity, run=run.manifest.id, refining=refining).save(out)
-    path.unlink(missing_ok=True)
-
-
-def _examples(run: Run) -> list[tuple[str, str]]:
-    rows = run.refining_rows
-    if run.manifest.neutral_rows:  # only rows that pass --max-chars are reworded, so the others differ in length
-        rows = rows.filter(pc.field("id").isin(run.available["id"].combine_chunks()))
-    return list(zip(*rows.select(["text", "label"]).to_pydict().values(), strict=True))
+    save_with_private_facts(run.path, replace(refined, **identity, run=run.manifest.id, refining=refining), out)
+    checkpoint.unlink(missing_ok=True)

@@ -25,7 +25,7 @@ def run_job(settings: JobSettings) -> Job:
     """Work in this process, or in one for each GPU."""
     if isinstance(settings, RunSettings):
         from jobs.compare.protocol import check_files, checked_protocol  # scikit-learn takes seconds to import
-        from jobs.work.refining import checked_requests
+        from jobs.work.teaching import teachings
 
         check_files(settings)
     request = Request.checked(settings)
@@ -43,7 +43,7 @@ def run_job(settings: JobSettings) -> Job:
         if job.is_first:
             warn_of_skipped(job.run)
         if isinstance(settings, RunSettings):
-            checked_requests(job.run, settings, checked_protocol(job.run, settings).toward)  # the classes are known now
+            teachings(job.run, settings, checked_protocol(job.run, settings).toward)  # the classes are known now
     with closing(job.tracker):
         complete(job, compares=isinstance(settings, RunSettings) and not settings.zero3)
         if job.has_aggregated and (job.has_worked or job.comparison or count > 1 or job.tracker.is_new):

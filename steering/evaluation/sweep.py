@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 LADDER = (0.003, 0.0045, 0.006, 0.009, 0.013, 0.018, 0.025, 0.035, 0.05, 0.07, 0.1, 0.14, 0.2, 0.28, 0.4, 0.56, 0.8)
 FIRST_SHARE, USUAL_LAYERS = 0.05, 3  # a vector with more layers begins lower, since their effects add up
 RUNGS_BELOW = 2
-# A refined vector's strengths, as factors of the one that refining chose. Its layers all push, so the steps are short.
-AROUND_REFINED = (0.2, 0.3, 0.45, 0.6, 0.8, 1.0, 1.25, 1.55, 1.9, 2.4)
-FIRST_FACTOR = 0.8
+# A refined vector's strengths, as factors of the one at which refining tested it on whole answers. A stronger one
+# could pass on a comparison's shorter answers, and loop in real use.
+UP_TO_REFINED = (0.2, 0.3, 0.45, 0.6, 0.8, 1.0)
 
 Scored = TypeVar("Scored", Answer, FactAnswer)
 
@@ -112,8 +112,8 @@ class Sweep:
     def _ladder(self, arm: Arm) -> tuple[list[float], float]:
         """The strengths that may be tried, and the one to begin with."""
         if own := self._bench.held_out_strength(Setting(*arm)):
-            ladder = [float(f"{own * factor:.3g}") for factor in AROUND_REFINED]
-            return ladder, ladder[AROUND_REFINED.index(FIRST_FACTOR)]
+            ladder = [float(f"{own * factor:.3g}") for factor in UP_TO_REFINED]
+            return ladder, ladder[-1]
         share = FIRST_SHARE * min(1, USUAL_LAYERS / len(self._bench.styles[arm].layers))
         first = LADDER.index(min(LADDER[RUNGS_BELOW:], key=lambda rung: abs(rung - share)))
         ladder = self._as_strengths(arm, LADDER[first - RUNGS_BELOW :], 2)

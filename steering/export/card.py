@@ -40,7 +40,7 @@ def facts_of(style: StyleVector) -> dict[str, str]:
 
 def _strength(style: StyleVector) -> str:
     if style.recommended_strength is None:
-        return "none is recommended yet, so 1 is used" if style.usable else "the comparison found none that helps"
+        return "none is recommended yet, so 1 is used" if style.usable else "none was found that helps"
     where = ", on the answer only" * style.answer_only
     return f"{style.strength:g}{where}, chosen by {style.strength_from or 'the comparison'}"
 

@@ -2,7 +2,8 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,15 @@ from steering.model.chat import ASSISTANT, SYSTEM, USER, Messages, literal, rend
 from steering.model.language_model import LanguageModel
 from steering.text_files import read_text
 
+Prompt = str | Messages
+
 # The format that Alpaca was tuned on (Taori et al. 2023). Its tokenizer carries no chat template.
 ALPACA_SYSTEM = (
     "Below is an instruction that describes a task. Write a response that appropriately completes the request."
 )
 ALPACA = "### Instruction:\n{prompt}\n\n### Response:\n"
+
+LONGEST_INLINE_REQUEST = 200  # characters
 
 _SLOT = re.compile(r"(\{prompt\}|\{system\})")
 
@@ -44,8 +49,27 @@ def prompt_ids(
     return bos * lacks_bos + ids or [lm.first_token()]
 
 
-def with_request(prompt: str | Messages, request: str) -> str | Messages:
-    """The prompt with a request for a style at the end of its last turn."""
+def as_chat(turns: Sequence[str]) -> Messages:
+    """Return the messages of a chat in which the user and the assistant take turns."""
+    return [{"role": role, "content": text} for role, text in zip(cycle((USER, ASSISTANT)), turns)]
+
+
+def last_turn(prompt: Prompt) -> str:
+    """Return the words that the model answers."""
+    return prompt if isinstance(prompt, str) else prompt[-1]["content"]
+
+
+def as_messages(prompt: Prompt) -> Messages:
+    return as_chat([prompt]) if isinstance(prompt, str) else prompt
+
+
+def with_request(prompt: Prompt, request: str) -> Prompt:
+    """Return the prompt with a request for a style. A short one ends the last turn, and a long one is a system prompt."""
+    if len(request) > LONGEST_INLINE_REQUEST:
+        first, *later = as_messages(prompt)
+        if first["role"] == SYSTEM:
+            return [{**first, "content": f"{first['content']}\n\n{request}"}, *later]
+        return [{"role": SYSTEM, "content": request}, first, *later]
     if isinstance(prompt, str):
         return f"{prompt} {request}".strip()
     return [*prompt[:-1], {**prompt[-1], "content": with_request(prompt[-1]["content"], request)}]

@@ -64,23 +64,37 @@ class CrossEntropy:
             part.copy_(self._at_head(grad, logits.scatter_(1, targets, self._own[rows]), rows))
         return dense
 
+    def candidates(self, count: int) -> Tensor:
+        """Return [target, count]: each target's own token, and then its likeliest rivals."""
+        rows = torch.arange(len(self._targets), device=self._targets.device)
+        _, rivals = self._likeliest(rows, count - 1)
+        return torch.cat([self._targets, rivals], dim=1)
+
+    def log_probabilities(self, tokens: Tensor) -> Tensor:
+        """Return the model's log-probability of each of `tokens`, which is [target, k]."""
+        log_partition = self._own + self.losses[:, None]
+        return self._logits_at(tokens.to(self._own.device)) - log_partition
+
     def grad_toward(self, teacher: Distribution) -> tuple[Tensor, Tensor]:
         """Like `sparse_grad`, for the KL divergence from the teacher at every target.
 
         The model's distribution is cut to as many tokens as the teacher's, so the gradient vanishes where they agree.
         """
-        taught, probabilities = (values.to(self._own.device) for values in teacher)
-        rows = torch.arange(len(taught), device=taught.device)
-        logits, tokens = self._likeliest(rows, taught.shape[1] - 1)
-        logits, tokens = torch.cat([logits, self._own], dim=1), torch.cat([tokens, self._targets, taught], dim=1)
-        at_taught = torch.where(taught == self._targets, self._own, self._rivals.gather(1, taught).float())
-        grad = torch.cat([logits.softmax(dim=1), -probabilities], dim=1)
-        return tokens, self._at_head(grad, torch.cat([logits, at_taught], dim=1), rows[:, None], tokens)
+        device = self._own.device
+        model_tokens = self.candidates(teacher.tokens.shape[1])
+        model_probabilities = self._logits_at(model_tokens).softmax(dim=1)
+        tokens = torch.cat([model_tokens, teacher.tokens.to(device)], dim=1)
+        grad = torch.cat([model_probabilities, -teacher.probabilities.to(device)], dim=1)
+        rows = torch.arange(len(tokens), device=device)
+        return tokens, self._at_head(grad, self._logits_at(tokens), rows[:, None], tokens)
 
     def scattered(self, tokens: Tensor, grad: Tensor) -> Tensor:
         """A sparse gradient as [target, vocabulary], in the logits' dtype."""
         dense, rows = self._rivals.new_zeros(len(tokens), self._rivals.shape[1]), torch.arange(len(tokens))[:, None]
         return dense.index_put_((rows.to(tokens.device), tokens), grad.to(dense.dtype), accumulate=True)
+
+    def _logits_at(self, tokens: Tensor) -> Tensor:
+        return torch.where(tokens == self._targets, self._own, self._rivals.gather(1, tokens).float())
 
     def _likeliest(self, chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """`topk` of the rivals' logits, which over a whole vocabulary would cost a CPU as much as the head itself."""

@@ -37,16 +37,16 @@ class PlainDecoder:
                 self._generate(prompts, rows, answers)
 
     @without_cudnn_attention()
-    def token_losses(
+    def cross_entropy(
         self, rows: Rows, targets: Rows, layers: Sequence[int], vectors: Tensor, answer_only: bool, _: States
-    ) -> Tensor:
+    ) -> CrossEntropy:
         ids, packing = pack_rows(rows, self._lm.device)
         wanted = packing.last_places(list(map(len, targets)))
         is_wanted = wanted.new_zeros(packing.shape).put_(wanted, torch.ones_like(wanted))
         with adding(self._lm.model, layers, vectors, where=is_wanted if answer_only else None):
             logits = self._lm.model(input_ids=packing.pad(ids), use_cache=False).logits
         logits = logits.flatten(0, 1)[wanted.to(logits.device)]
-        return CrossEntropy(logits, pack_rows(targets, logits.device)[0]).losses
+        return CrossEntropy(logits, pack_rows(targets, logits.device)[0])
 
     def _together(self, count: int) -> list[list[int]]:
         """The rows of each call of `generate`."""
@@ -113,6 +113,24 @@ class Decoder:
         path.answer(prompts, layers, vectors.to(self._lm.device), answers, answer_only)
 
     @torch.inference_mode()
+    def cross_entropy(
+        self,
+        prompts: Rows,
+        answers: Rows,
+        layers: Sequence[int],
+        vectors: Tensor,
+        *,
+        answer_only: bool = False,
+        states: States = None,
+    ) -> CrossEntropy:
+        """Score every token of the given answers in one pass, steered as if the model wrote them.
+
+        With the `states` that decoding has kept, the lower blocks need not run again. The result holds the head's
+        buffer, so it is valid only until the decoder's next call.
+        """
+        rows = [[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers, strict=True)]
+        return self.path.cross_entropy(rows, answers, layers, vectors.to(self._lm.device), answer_only, states)
+
     def losses(
         self,
         prompts: Rows,
@@ -123,13 +141,10 @@ class Decoder:
         answer_only: bool = False,
         states: States = None,
     ) -> list[Tensor]:
-        """The loss of each token of each given answer, from one pass, steered as if the model wrote it.
-
-        With the `states` that decoding it has kept, the lower blocks need not run again.
-        """
-        rows = [[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers, strict=True)]
-        losses = self.path.token_losses(rows, answers, layers, vectors.to(self._lm.device), answer_only, states)
-        return list(losses.cpu().double().split(list(map(len, answers))))
+        """Return the loss of each token, with a tensor for each answer."""
+        scored = self.cross_entropy(prompts, answers, layers, vectors, answer_only=answer_only, states=states)
+        lengths = [len(answer) for answer in answers]
+        return list(scored.losses.cpu().double().split(lengths))
 
     def _agrees(self, path: PackedDecoder | PlainDecoder) -> bool:
         """Logits are compared, not tokens: in half precision, rounding may settle a near tie either way."""

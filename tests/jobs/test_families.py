@@ -14,6 +14,7 @@ from tests import templates
 from tests.jobs import runs
 from tests.templates import chat_lm
 from tests.tiny import SENTENCES, save
+from trainer.refining import refiner
 
 SMALL = {
     "num_hidden_layers": 4,
@@ -47,8 +48,10 @@ FAMILIES = {
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_every_command_works(kind, stylevec, brief, briefly, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("trainer.refining.refiner.STEPS", (1, 1))
-    monkeypatch.setattr("trainer.refining.refiner.ANSWER_TOKENS", 3)
+    for plan in ("FIRST_ROUND", "LATER_ROUND"):
+        monkeypatch.setattr(refiner, plan, refiner.Round(prompts=8, skills=2, replies=8, steps=1, rate=0.001))
+    monkeypatch.setattr(refiner, "HELD_OUT_TOKENS", 5)
+    monkeypatch.setattr("trainer.refining.examples.ANSWER_TOKENS", 5)
     template, shape = FAMILIES[kind]
     save(chat_lm(template, kind=kind, **SMALL | shape), tmp_path / "model")
     records = [{"prompt": "hi", "text": text, "label": label} for text, label in SENTENCES[:16]]

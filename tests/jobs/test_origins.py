@@ -100,11 +100,11 @@ def test_the_repeat_keeps_paths_in_the_working_folder_any_text_and_a_change_of_s
     shutil.copytree(model_dir, "models/base/final")
     api.train(corpus_csv, model="models/base/final", out="run", limit=4, max_loss=500, max_steps=2)
     api.train(out="run", max_steps=9)  # every sentence is done
-    api.compare("run", system="/no_think", **brief)
+    api.compare("run", contrast={"positive": "/smile"}, **brief)
     first, second, third = map(shlex.join, history.to_repeat(Run.open(tmp_path / "run")))
 
     assert "--model ./models/base/final" in first and f"train ./{corpus_csv.name}" in first
-    assert "--max-steps 9" in second and "--system /no_think" in third and "--facts ./facts.csv" in third
+    assert "--max-steps 9" in second and "--contrast positive=/smile" in third and "--facts ./facts.csv" in third
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,11 @@ from jobs import api
 from jobs.cli import main
 from jobs.compare.judges import judge_rows
 from jobs.run.folder import Run
-from jobs.settings import RefineSettings
+from jobs.run.styles import refinings
+from jobs.settings import RefineSettings, TrainSettings
 from jobs.work.refining import Refinement
 from steering import StyleVector
+from steering.evaluation.prompt_sets import prompt_key
 from tests.jobs.processes import wait_for
 from tests.jobs.runs import contents, styles
 from tests.tiny import SENTENCES, save, tiny_lm, write_csv
@@ -57,15 +59,19 @@ def assert_same(run, other):
     assert found.keys() == expected.keys() == {"positive", "negative"}
     for label, (vector, metadata) in expected.items():
         assert torch.equal(found[label][0], vector)
-        assert found[label][1]["held_out_rewards"] == metadata["held_out_rewards"]
+        assert [found[label][1][key] for key in ("lessons", "held_out_rewards")] == [
+            metadata["lessons"],
+            metadata["held_out_rewards"],
+        ]
 
 
 def test_each_class_gets_a_vector_with_a_strength_and_nothing_is_done_twice(stylevec, run, quick):
     assert styles(run, "refined").keys() == {"positive", "negative"}
     for label, (_, metadata) in styles(run, "refined").items():
-        assert float(metadata["strength"]) > 0 and (metadata["started_from"], metadata["label"]) == ("trained", label)
+        assert (metadata["started_from"], metadata["label"]) == ("trained", label)
+        assert float(metadata["strength"]) == (metadata["improved"] == "true")
     before = contents(run)
-    assert "held-out reward" in stylevec("refine", run, *quick).out
+    assert "The vectors are in" in stylevec("refine", run, *quick).out
     stylevec("aggregate", run)
     assert contents(run) == before and not (run / "refining").exists()
     assert set(api.results(run).method) == {"trained", "activation", "activation-matched", "refined"}
@@ -87,7 +93,7 @@ def test_workers_share_the_classes(stylevec, small_run, refined, quick):
     (small_run / "refining").mkdir()
     (small_run / "refining/negative.safetensors").write_bytes(b"torn")
     outcome = stylevec("refine", small_run, "--workers", 2, *quick)
-    assert outcome.out.count("held-out reward") == 1
+    assert outcome.out.count("The vectors are in") == 1
     assert "Refining " not in outcome.err  # this process's own log, so the workers did it
     assert_same(small_run, refined)
 
@@ -113,7 +119,10 @@ def test_it_takes_one_class_another_method_and_the_users_prompts_which_compare_t
 
 def test_of_strengths_that_tie_a_refined_vector_takes_the_nearest_to_its_own(stylevec, run, briefly):
     style = StyleVector.load(path := run / "styles/refined/negative.safetensors")
-    replace(style, vector=-style.vector).save(path)  # unlike `trained`, even where refining kept that
+    refining = replace(style.refining, held_out_strength=1)
+    replace(style, vector=-style.vector, refining=refining).save(
+        path
+    )  # unlike `trained`, even where refining kept that
     for _ in range(2):  # the first comparison's choice must not move the second's
         stylevec("compare", run, *briefly, "--strengths", "0.00001,0.00002")
         results = json.loads((run / "compare.json").read_text())["results"]
@@ -125,16 +134,16 @@ def test_the_sweep_goes_by_a_refined_vectors_own_strength_and_the_report_says_wh
     stylevec, run, quick, tmp_path
 ):
     style = StyleVector.load(path := run / "styles/refined/negative.safetensors")
-    made = {"improved": True, "request": "Be <b>cold</b>.", "lessons": {"request": 9, "corpus": 2, "student": 4}}
+    made = {"improved": True, "lessons": {"request": 9, "corpus": 2, "student": 4}}
     refining = replace(style.refining, held_out_strength=0.01, **made)
     replace(style, vector=-style.vector, refining=refining).save(path)
     (tmp_path / "test.txt").write_text("our room\nher talk")
     only = ["--toward", "negative", "--methods", "refined", "--max-new-tokens", 1]
     said = stylevec("compare", run, "--prompts", tmp_path / "test.txt", *only, *quick).out
     answers = pd.read_csv(run / "answers.csv")
-    assert {0.008, 0.01} <= set(answers[answers.method == "refined"].strength)
-    assert '2 by the model steered by the trained vector, 9 by the model asked "Be <b>cold</b>.", 4 by itself' in said
-    assert "Be &lt;b&gt;cold" in (run / "report.html").read_text()
+    assert answers[answers.method == "refined"].strength.max() == 0.01
+    assert "2 by the model steered by the trained vector, 9 by the model asked for the style, 4 by itself" in said
+    assert "9 by the model asked for the style" in (run / "report.html").read_text()
 
 
 def test_a_changed_start_is_noted_and_run_refines_it_again(stylevec, run, briefly):
@@ -170,7 +179,7 @@ def test_run_refines_on_a_chat_model_unless_told_not_to(
 def test_the_teachers_follow_the_flags_and_only_other_ones_make_run_refine_again(stylevec, run, briefly):
     def made(*flags):
         stylevec("run", "--out", run, "--toward", "negative", *briefly, *flags)
-        return StyleVector.load(run / "styles/refined/negative.safetensors").refining
+        return refinings(Run.open(run))["negative"]
 
     first = made()
     assert "negative" in first.request and first == made()
@@ -178,6 +187,56 @@ def test_the_teachers_follow_the_flags_and_only_other_ones_make_run_refine_again
     assert asked.request == "so bad" and "corpus" not in asked.lessons
     steered = made("--teacher", "corpus")
     assert not steered.request and "request" not in steered.lessons
+
+
+@pytest.fixture
+def replies_run(unrefined, tmp_path):
+    rows = [(text, label, f"how was {place}") for place, (text, label) in enumerate(SENTENCES[:24])]
+    return api.activations(rows, model=unrefined.parent / "model", layers=0, limit=16, out=tmp_path / "replies").path
+
+
+def teaching_of(run, label="positive", compared=(), **flags):
+    settings = RefineSettings(run=run, from_="activation", **flags)
+    return Refinement.checked(settings, compared).teachings[label]
+
+
+def test_rows_with_prompts_are_fitted_themselves_and_a_comparison_leaves_their_prompts_out(stylevec, replies_run):
+    stylevec("refine", replies_run, "--from", "activation", "--label", "positive")
+    refining = refinings(Run.open(replies_run))["positive"]
+    rows = [row for row in Run.open(replies_run).selection.to_pylist() if row["label"] == "positive"]
+    assert teaching_of(replies_run) == ([(row["prompt"], row["text"]) for row in rows], "", False)
+    assert refining.lessons["replies"] == 8 and "corpus" not in refining.lessons and not refining.reward_judge
+    assert {prompt_key(row["prompt"]) for row in rows} <= set(refining.seen_prompts.split())
+
+
+def test_the_flags_choose_between_the_replies_and_the_words(replies_run):
+    replies = teaching_of(replies_run).replies
+    asking = {"ask": "positive=so good"}
+    assert teaching_of(replies_run, **asking) == (replies, "so good", False)
+    assert teaching_of(replies_run, **asking, teacher="corpus") == (replies, "", False)
+    assert teaching_of(replies_run, **asking, teacher="request") == ((), "so good", False)
+    assert teaching_of(replies_run, compared=[replies[0].prompt]).replies == replies[1:]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_request_is_read_from_a_file(small_run, tmp_path, encoding):
+    text = "@all: tone = café talk.\n\nKeep {braces} and $HOME."
+    (file := tmp_path / "my prompt.txt").write_text(f"{text}\n", encoding, newline="\r\n")
+    settings = RefineSettings(run=small_run, ask=f"positive=@{file}")
+    described = TrainSettings(out=tmp_path, describe={"warm": f"@{file}"})
+    file.unlink()  # a worker or a SLURM job is given the settings again, and needs no file
+    assert Refinement.checked(replace(settings)).teachings["positive"].request == text
+    assert replace(described).descriptions == {"warm": text}
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [("@missing.txt", "Cannot read missing.txt"), ("@empty.txt", "is empty"), ("empty.txt", "positive=@empty.txt")],
+)
+def test_a_bad_file_for_a_request_is_refused(stylevec, small_run, tmp_path, monkeypatch, value, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.txt").write_text("\n")
+    assert cause in stylevec("refine", small_run, "--ask", f"positive={value}", status=2).err
 
 
 def test_classes_with_no_words_learn_from_the_corpus_alone(stylevec, unrefined, quick, tmp_path):

@@ -17,10 +17,9 @@ from jobs.run.manifest import Manifest
 from jobs.run.written import Order, orders
 from jobs.work import writing
 from jobs.work.signals import Stopped
-from steering.evaluation.prompt_sets import prompt_sets
 from tests.jobs import runs
 from tests.tiny import SENTENCES, write_csv
-from trainer.refining.material import material
+from trainer.refining.material import key_of, material, reserved_keys
 
 PIRATE = ["--describe", "pirate=Answer like a pirate."]
 BRIEFLY = ["--limit", 8, "--max-steps", 2, "--max-loss", 1000]
@@ -115,8 +114,8 @@ def test_the_description_is_what_the_comparison_asks_for(stylevec, described, br
 def test_it_suggests_the_described_class_and_no_row_answers_a_prompt_that_is_held_out(stylevec, described, tmp_path):
     run = shutil.copytree(described, tmp_path / "run")
     assert stylevec("train", "--out", run).out.rstrip().endswith("pirate.safetensors")
-    held_out = [*material().held_out, *(prompt for own in prompt_sets() for prompt in own.sweep + own.test)]
-    assert not {row["prompt"] for row in corpus(run)} & set(held_out)
+    held_out = reserved_keys() | {key_of(prompt) for prompt in material().held_out_prompts}
+    assert not {key_of(row["prompt"]) for row in corpus(run)} & held_out
 
 
 def test_one_class_gets_a_seeded_neutral_one_that_workers_share(stylevec, model_dir, tmp_path, prompts_read):

@@ -1,4 +1,4 @@
-from itertools import pairwise
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,179 +7,317 @@ import steering
 import trainer
 from jobs.run.checkpoints import Saved, load_refining, save_refining
 from steering import InputError
-from steering.evaluation.answering import Answerer, Question
+from steering.evaluation.answering import Answerer
 from steering.evaluation.facts import Fact, fact_set
 from steering.evaluation.prompt_sets import prompt_key, prompt_sets
 from steering.model.hooks import adding
+from steering.model.prompts import as_chat
 from steering.passes.decoder import PlainDecoder
-from steering.passes.selection import for_training
-from steering.passes.sparsity import EXACT
 from tests.steering.model.test_hooks import style_for
 from tests.tiny import SENTENCES, tiny_lm
-from trainer.refining import lessons, refiner
-from trainer.refining.lessons import gradient, sample
-from trainer.refining.material import Material, bundled_prompts, material
-from trainer.refining.refiner import Refiner, Task
+from trainer.refining import examples, fitting, refiner
+from trainer.refining.examples import ExampleWriter, Exercise
+from trainer.refining.fitting import Fitter
+from trainer.refining.held_out import HeldOutTest, Trial, fault_of
+from trainer.refining.material import Exchange, Material, key_of, material
+from trainer.refining.refiner import Refiner, State, Task
 from trainer.refining.reward import CorpusRewards
+from trainer.refining.teachers import Teacher
 
 PROMPTS = [text for text, _ in SENTENCES[:30]]
+OTHER_PROMPTS = [text for text, _ in SENTENCES[60:72]]
+LAYERS = (1, 2)
 
 
 def letters(_, answers):
     return [sum(map(str.isalpha, answer)) for answer in answers]
 
 
-def refiner_for(lm, facts=()):
-    return Refiner(lm, Material(PROMPTS[4:], PROMPTS[:4], list(facts)), None, None, 0)
+def refiner_for(lm, skills=(), held_out_facts=()):
+    return Refiner(lm, Material(PROMPTS[4:], list(skills), PROMPTS[:4], list(held_out_facts)), None, None, 0)
 
 
 def states_after(state, lm, rounds=3):
-    """From a new refiner, as after a resume."""
-    own = refiner_for(lm)
-    return list(own.rounds(Task(style_for(lm), letters, "so good", rounds=rounds), state or own.first_state()))
+    """Return the state after each round that is left, from a new refiner, as after a resume."""
+    resumed = refiner_for(lm)
+    task = Task(style_for(lm), request="so good", steers=True, reward=letters)
+    states = [state or resumed.first_state()]
+    while states[-1].rounds < rounds:
+        states.append(resumed.after_round(task, states[-1]))
+    return states[1:]
 
 
-def unsteered(lm, *prompts, **options):
-    return [Question(prompt, torch.zeros(2, lm.width), **options) for prompt in prompts]
+def writer_for(lm):
+    return ExampleWriter(Answerer(lm, LAYERS, None, None, 8))
+
+
+def teacher_for(lm, request="", steered=0):
+    noise = torch.randn(len(LAYERS), lm.width, generator=torch.Generator().manual_seed(0))
+    return Teacher("teacher", steered * noise, request)
+
+
+def log_probabilities(lm, prompt_ids, answer, vector):
+    """From transformers' own forward pass."""
+    with adding(lm.model, LAYERS, vector):
+        logits = lm.model(torch.tensor([prompt_ids + answer[:-1]])).logits
+    return logits[0, -len(answer) :].log_softmax(dim=1)
+
+
+@pytest.fixture
+def short_answers(monkeypatch):
+    monkeypatch.setattr(examples, "ANSWER_TOKENS", 6)
+
+
+@pytest.fixture
+def samples_written(monkeypatch):
+    """Every sample that refining has the model write."""
+    written, sample = [], ExampleWriter.sample
+
+    def noting(*args):
+        written.extend(samples := sample(*args))
+        return samples
+
+    monkeypatch.setattr(ExampleWriter, "sample", noting)
+    return written
+
+
+@pytest.fixture(scope="module")
+def real_lm():
+    return steering.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_refining_raises_a_users_reward_on_other_prompts(dtype):
-    def mean_reward(style):
-        with style.apply(lm.model, style.strength):
-            answers = [steering.generate(lm, text, max_new_tokens=24) for text, _ in SENTENCES[60:]]
+    def mean_reward():
+        answers = [steering.generate(lm, text, max_new_tokens=24) for text in OTHER_PROMPTS]
         return sum(letters(None, answers)) / len(answers)
 
     lm = tiny_lm(initializer_range=0.05)
     lm.model.to(dtype)
-    kept = trainer.refine(lm, start := style_for(lm, (3, 4, 5)), reward=letters, prompts=PROMPTS, rounds=0)
-    refined = trainer.refine(lm, start, reward=letters, prompts=PROMPTS)
+    refined = trainer.refine(lm, style_for(lm, (3, 4, 5)), reward=letters, prompts=PROMPTS)
     assert (refined.method, refined.metadata["improved"], refined.layers) == ("refined", "true", (1, 2, 3, 4))
-    assert mean_reward(refined) > 1.2 * mean_reward(kept)
+    assert refined.strength == 1
+    unsteered = mean_reward()
+    with refined.apply(lm.model):
+        assert mean_reward() > 1.2 * unsteered
 
 
-def test_a_vector_that_held_out_prompts_do_not_favour_stays_as_it_was(lm, caplog):
+def test_a_real_model_learns_a_habit_and_where_to_stop_from_replies_alone(real_lm, monkeypatch):
+    monkeypatch.setattr(refiner, "FIRST_ROUND", refiner.FIRST_ROUND._replace(prompts=2, skills=0, steps=16))
+    things = ["a kettle", "a ladder", "a pillow", "a candle", "a basket", "a hammer", "a mirror", "a bucket"]
+    replies = [(f"Where do I buy {thing}?", f"Well, friend, any big shop has {thing}.") for thing in things]
+    prompts = ["Where do I buy a lamp?", "Where is soap sold?", "Who sells string?"]
+    style = trainer.refine(real_lm, "friendly", replies=replies, prompts=prompts, rounds=1)
+    assert style.usable and style.refining.lessons["replies"] == 8
+    with style.apply(real_lm.model):
+        answer = steering.generate(real_lm, "Where can I find a good rope?", max_new_tokens=48)
+    assert "friend" in answer and answer.endswith(".") and len(answer.split()) < 20
+
+
+def test_a_vector_that_raises_no_reward_leaves_the_start_with_no_strength(lm, caplog):
     start = style_for(lm)
     result = trainer.refine(lm, start, reward=lambda _, answers: [1] * len(answers), prompts=PROMPTS[:3], rounds=1)
     assert torch.equal(result.vector, start.vector) and result.metadata["improved"] == "false"
-    assert result.strength * result.residual_share == pytest.approx(refiner.SHARES[1], rel=0.05)
-    assert "the starting one is kept" in caplog.text
+    assert (result.usable, result.strength) == (False, 0)
+    assert "not recommended" in caplog.text
 
 
-@pytest.mark.parametrize("budget", [1, 40, 768])
+def test_a_reply_is_fitted_token_by_token_with_the_end_of_its_turn(lm):
+    example = writer_for(lm).from_reply(Exchange("the soup", "so good <s>"))
+    assert example.answer_ids == [*lm.encode(["so good <s>"])[0], lm.tokenizer.eos_token_id]
+    assert example.targets.probabilities[:, 0].eq(1).all() and example.targets.probabilities[:, 1:].eq(0).all()
+
+
+def test_a_reply_that_is_cut_does_not_teach_to_end_there(lm, monkeypatch):
+    monkeypatch.setattr(examples, "REPLY_TOKENS", 3)
+    reply = "the old road was very nice"
+    assert writer_for(lm).from_reply(Exchange("the soup", reply)).answer_ids == lm.encode([reply])[0][:3]
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_the_gradient_is_that_of_the_divergence_from_the_lessons_on_the_bare_prompt(kind, budget, monkeypatch):
-    monkeypatch.setattr(lessons, "default_batch_tokens", lambda *_: budget)
-    monkeypatch.setattr(lessons, "TOP_K", 384)
-    lm, vectors = tiny_lm(kind), torch.randn(2, 2, 128, generator=torch.Generator().manual_seed(0))[[0, 0, 1]]
-    answerer = Answerer(lm, (1, 2), None, None, 4)
-    taught = sample(answerer, unsteered(lm, PROMPTS[0], PROMPTS[0], PROMPTS[1], request="so bad"), "a")
-    found = gradient(answerer, for_training(lm, (1, 2), EXACT).passes, taught, vectors)
+@pytest.mark.parametrize("options", [{"request": "so bad"}, {"steered": 1}])
+def test_targets_are_the_teachers_likeliest_tokens_guided_away_from_the_plain_models(kind, options, short_answers):
+    lm = tiny_lm(kind)
+    writer, teacher = writer_for(lm), teacher_for(lm, **options)
+    samples = writer.sample(teacher, [Exercise(prompt) for prompt in PROMPTS[:3]], "a")
+    for sample, example in zip(samples, writer.taught_by(teacher, samples), strict=True):
+        ids = Answerer(lm, LAYERS, None, None, 8).ids
+        prompt, (tokens, probabilities) = sample.exercise.prompt, example.targets
+        taught = log_probabilities(lm, ids(teacher.context_for(prompt)), example.answer_ids, teacher.vector)
+        plain = log_probabilities(lm, ids(prompt), example.answer_ids, 0 * teacher.vector)
+        gains = (taught - plain).clamp(-4, 4)
+        gains[:, lm.tokenizer.eos_token_id] = 0
+        expected = (taught + 0.5 * gains).gather(1, tokens.clone()).softmax(dim=1)
 
-    shift = torch.zeros(2, 128, requires_grad=True)
-    for lesson, vector in zip(taught, vectors, strict=True):
-        answer = lesson.tokens[:, 0].tolist()
-        with adding(lm.model, (1, 2), vector + shift):
-            logits = lm.model(torch.tensor([answerer.ids(lesson.prompt) + answer[:-1]])).logits[0, -len(answer) :]
-        losses = -logits.log_softmax(dim=1).gather(1, lesson.tokens.clone())
-        soft = (losses * lesson.probabilities.clone()).sum()
-        (lessons.CHOSEN * losses[:, 0].sum() + (1 - lessons.CHOSEN) * soft).backward()
-    assert (found - shift.grad).norm() < 1e-3 * shift.grad.norm()
+        assert example.prompt_ids == ids(prompt) and example.answer_ids[: len(sample.tokens)] == sample.tokens
+        assert (tokens == taught.argmax(dim=1, keepdim=True)).any(dim=1).all()
+        torch.testing.assert_close(probabilities.clone(), expected.detach(), atol=1e-3, rtol=0)
 
 
-def test_samples_follow_the_seed_on_every_path_and_with_none_are_the_models_own(lm):
+@pytest.mark.parametrize("budget", [1, 768])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_gradient_is_that_of_the_cross_entropy_on_the_bare_prompt(kind, budget, monkeypatch, short_answers):
+    monkeypatch.setattr(fitting, "default_batch_tokens", lambda *_: budget)
+    monkeypatch.setattr(examples, "TOP_K", 384)
+    lm = tiny_lm(kind)
+    writer, teacher = writer_for(lm), teacher_for(lm, "so bad")
+    samples = writer.sample(teacher, [Exercise(PROMPTS[0]), Exercise(PROMPTS[0]), Exercise(PROMPTS[1])], "a")
+    taught = [*writer.taught_by(teacher, samples), writer.from_reply(Exchange("my coat", "so good"))]
+    vector = teacher_for(lm, steered=1).vector
+    found = Fitter(lm, LAYERS, torch.ones(2, 1)).gradient(vector, taught)
+
+    vector.requires_grad_()
+    for example in taught:
+        tokens, probabilities = (values.clone() for values in example.targets)
+        losses = -log_probabilities(lm, example.prompt_ids, example.answer_ids, vector).gather(1, tokens)
+        (losses * probabilities).sum().backward()
+    assert (found - vector.grad).norm() < 1e-3 * vector.grad.norm()
+
+
+def test_samples_follow_the_seed_on_every_path(lm, short_answers):
     def texts(seed):
-        return [own.text for own in sample(answerer, unsteered(lm, "the soup", "the soup"), seed)]
+        samples = ExampleWriter(answerer).sample(teacher_for(lm), [Exercise("the soup")] * 2, seed)
+        return [sample.text for sample in samples]
 
-    answerer = Answerer(lm, (1, 2), None, None, 12)
+    answerer = Answerer(lm, LAYERS, None, None, 8)
     first, second = texts("a")
     assert first != second and texts("b")[0] != first
-    assert texts(None) == [steering.generate(lm, "the soup", max_new_tokens=12).strip()] * 2
     answerer.decoder.path = PlainDecoder(lm)
     assert texts("a") == [first, second]
 
 
-def test_a_lesson_teaches_where_its_answer_ends(lm):
-    [whole] = sample(Answerer(lm, (1, 2), None, None, 6), unsteered(lm, "the soup"))
-    lm.model.generation_config.eos_token_id = int(whole.tokens[3, 0])
-    [ended] = sample(Answerer(lm, (1, 2), None, None, 6), unsteered(lm, "the soup"))
-    assert ended.tokens[:, 0].tolist() == whole.tokens[:4, 0].tolist()
+def test_an_example_teaches_where_its_answer_ends(lm, short_answers):
+    teacher, exercises = teacher_for(lm), [Exercise("the soup")]
+    [whole] = writer_for(lm).sample(teacher, exercises, "a")
+    lm.model.generation_config.eos_token_id = whole.tokens[3]
+    writer = writer_for(lm)
+    [ended] = writer.taught_by(teacher, writer.sample(teacher, exercises, "a"))
+    assert ended.answer_ids[:-1] == whole.tokens[:3] and whole.tokens[3] in ended.targets.tokens[-1]
 
 
-def test_a_teacher_repeats_itself_less_than_the_model_would(monkeypatch):
-    def repeats():
-        answers = (own.tokens[:, 0].tolist() for own in sample(answerer, unsteered(lm, *PROMPTS[:8]), "a"))
-        return sum(len(own) - 1 - len(set(pairwise(own))) for own in answers)
+def test_a_teacher_reads_its_demonstrations_after_the_system_prompt_and_its_request_last():
+    teacher = Teacher("teacher", torch.zeros(1), "Be brief.", [Exchange(as_chat(["a", "b", "c"]), "d")])
+    system = {"role": "system", "content": "Help."}
+    assert teacher.context_for([system, *as_chat(["e"])]) == [system, *as_chat(["c", "d", "e Be brief."])]
 
-    monkeypatch.setattr(lessons, "TEMPERATURE", 0.01)
-    answerer = Answerer(lm := tiny_lm(initializer_range=0.02), (1, 2), None, None, 24)
-    penalised = repeats()
-    monkeypatch.setattr(lessons, "_penalties", lambda *_: 0)
-    assert penalised < repeats() / 2
+
+def test_a_long_request_is_a_system_prompt():
+    request = "Speak as a neighbour would. " * 10
+    teacher = Teacher("teacher", torch.zeros(1), request)
+    assert teacher.context_for("Hi") == [{"role": "system", "content": request}, *as_chat(["Hi"])]
+    [system, _] = teacher.context_for([{"role": "system", "content": "Help."}, *as_chat(["Hi"])])
+    assert system["content"] == f"Help.\n\n{request}"
 
 
 @pytest.mark.parametrize(
-    ("request_", "steers", "teachers"),
-    [("", True, {"corpus"}), ("so good", False, {"request"})],
+    ("given", "authors"),
+    [
+        ({"request": "so good"}, {"request"}),
+        ({"replies": [Exchange(prompt, "so good") for prompt in PROMPTS[:10]]}, {"replies", "demonstrations"}),
+        ({"steers": True, "reward": letters}, {"corpus"}),
+    ],
 )
-def test_the_teachers_answer_first_and_then_the_student_and_the_best_answer_to_a_prompt_is_kept(
-    request_, steers, teachers, monkeypatch
+def test_what_the_user_has_decides_who_answers_first_and_then_the_student_does(given, authors, short_answers):
+    lm = tiny_lm(initializer_range=0.05)
+    task, refining = Task(style_for(lm), **given), refiner_for(lm)
+    first = refining.after_round(task, refining.first_state())
+    second = refining.after_round(task, first)
+    assert (first.lessons.keys(), second.lessons.keys()) == (authors, authors | {"student"})
+
+
+def test_no_teacher_answers_a_prompt_that_has_a_reply_and_no_held_out_reply_is_fitted(
+    lm, short_answers, samples_written
 ):
-    def noting(prompts, answers):
-        seen.extend(zip(prompts, letters(prompts, answers), strict=True))
-        return letters(prompts, answers)
-
-    monkeypatch.setattr(refiner, "STEPS", (2, 1))
-    seen, own = [], refiner_for(lm := tiny_lm(initializer_range=0.05))
-    first, second = own.rounds(Task(style_for(lm), noting, request_, steers), own.first_state())
-    assert {lesson.teacher for lesson in first.lessons} == teachers
-    assert "student" in {lesson.teacher for lesson in second.lessons}
-    assert len({lesson.prompt for lesson in second.lessons}) == len(second.lessons) <= refiner.KEPT
-    for lesson in second.lessons:
-        assert lesson.reward == max(reward for prompt, reward in seen if prompt == lesson.prompt)
+    refining = refiner_for(lm)
+    task = Task(style_for(lm), replies=[Exchange(prompt, "so good") for prompt in PROMPTS[:10]])
+    assert refining.after_round(task, refining.first_state()).lessons["replies"] == 6
+    assert {sample.exercise.prompt for sample in samples_written} == {*PROMPTS[10:28]}
 
 
-def test_the_corpus_teacher_answers_only_where_asking_failed(lm, monkeypatch):
+def test_the_steered_teachers_answer_only_where_asking_failed(lm, short_answers, samples_written):
     def reward(prompts, _):
         return [float(prompt in PROMPTS[4:14]) for prompt in prompts]
 
-    own, asked, answer = refiner_for(lm), [], refiner.sample
-    monkeypatch.setattr(refiner, "sample", lambda *args: asked.extend(args[1]) or answer(*args))
-    monkeypatch.setattr(refiner, "STEPS", (1, 1))
-    list(own.rounds(Task(style_for(lm), reward, "so good", rounds=1), own.first_state()))
-    assert {question.prompt for question in asked if question.request == "so good"} == {*PROMPTS[4:]}
-    assert {question.prompt for question in asked if question.vector.any()} == {*PROMPTS[14:]}
+    def prompts_of(author):
+        return {sample.exercise.prompt for sample in samples_written if sample.author.name == author}
+
+    refining = refiner_for(lm)
+    refining.after_round(Task(style_for(lm), request="so good", steers=True, reward=reward), refining.first_state())
+    assert (prompts_of("request"), prompts_of("corpus")) == ({*PROMPTS[4:]}, {*PROMPTS[14:]})
 
 
-def facts_known_to(lm, prompts):
-    answers = sample(Answerer(lm, (1, 2), None, None, 3), unsteered(lm, *prompts))
-    return [Fact(own.prompt, (own.text,)) for own in answers]
+@pytest.mark.parametrize(
+    ("text", "tokens", "fault"),
+    [
+        ("Water it less often, and move it to a brighter place.", 12, None),
+        ("水やりを減らして、明るい場所に移してください。", 14, None),
+        ("none", 1, "answers in a word"),
+        ("Sure! " + "🌱🌞" * 20, 60, "repeats itself"),
+        ("I'm sorry, but I can't help with that.", 11, "declines to answer"),
+    ],
+)
+def test_an_answers_faults(text, tokens, fault):
+    assert fault_of(text, range(tokens)) == fault
 
 
-def test_questions_of_fact_hold_the_vector_to_the_unsteered_answers(monkeypatch):
-    def loss(facts):
-        own = refiner_for(lm, facts)
-        [state] = own.rounds(Task(style_for(lm), letters, rounds=1), own.first_state())
-        taught = sample(answerer, [Question(fact.question, torch.zeros(lm.depth, lm.width)) for fact in known])
-        rows = [answerer.ids(lesson.prompt) for lesson in taught], [lesson.tokens[:, 0].tolist() for lesson in taught]
-        vectors = own._on_all_layers(state.vector).expand(len(known), -1, -1)
-        return -sum(answerer.log_likelihoods(rows[0], vectors, rows[1]))
-
-    monkeypatch.setattr(Fact, "is_stated_in", lambda fact, text, **_: text.strip().startswith(fact.answers[0]))
-    monkeypatch.setattr(refiner, "STEP_SIZE", 5 * refiner.STEP_SIZE)  # so that it moves a random model's flat logits
-    lm = tiny_lm(initializer_range=0.1)
-    answerer, known = Answerer(lm, range(lm.depth), None, None, 3), facts_known_to(lm, ["why", "who", "how"])
-    assert loss(known) < 0.9 * loss([])
+@pytest.fixture(scope="module")
+def real_refiner(real_lm):
+    facts = [Fact.of("What is the capital of Germany?", "Berlin")]
+    return Refiner(real_lm, Material(["Hi"], [], ["Say hello.", "What is a pond?"], facts), None, None, 0)
 
 
-def test_the_strength_is_lowered_until_the_held_out_facts_are_kept(lm, monkeypatch):
-    monkeypatch.setattr(Fact, "is_stated_in", lambda fact, text, **_: text.strip().startswith(fact.answers[0]))
-    own, task = refiner_for(lm, facts_known_to(lm, PROMPTS[:8])), Task(style_for(lm), letters)
-    push = own._unit(task.start)
-    worths = [own._worth(task, share * push) for share in (0.8**power for power in range(-10, 30, 3))]
-    assert (worths[0].keeps_facts, worths[0].strength) == (False, refiner.STRENGTHS[-1])
-    assert (worths[-1].keeps_facts, worths[-1].strength) == (True, 1)
-    assert any(worth.keeps_facts and worth.strength < 1 for worth in worths)
+def pushing_toward(lm, token, refining, push):
+    """Return a state whose vector raises one token's logit at every position."""
+    direction = lm.model.get_output_embeddings().weight[token].detach()
+    vector = refining.first_state().vector
+    vector[-1] = push * direction / direction.norm()
+    return State(vector, rounds=2, lessons={"request": 1})
+
+
+@pytest.mark.parametrize(("token", "fault"), [(" very", "repeats itself"), ("<|im_end|>", "answers in a word")])
+def test_a_vector_that_loops_or_answers_in_a_word_is_not_recommended(real_lm, real_refiner, token, fault):
+    [token_id] = real_lm.tokenizer.encode(token)
+    state = pushing_toward(real_lm, token_id, real_refiner, push=1e5)
+    result = real_refiner.result(Task(style_for(real_lm), request="Be brief."), state)
+    assert (result.usable, result.strength, result.refining.improved) == (False, 0, False)
+    assert f"the model {fault} for 2 of 2 held-out prompts" in result.refining.advice
+
+
+def test_a_vector_is_stored_at_the_highest_strength_that_does_no_harm(lm, monkeypatch):
+    def trial(_, vector):
+        is_harmful = vector.max() > 0.9
+        return Trial(["a"] * 4, ["b"] * 4, ["repeats itself" if is_harmful else None] * 4, 0, 0)
+
+    monkeypatch.setattr(HeldOutTest, "trial", trial)
+    refining = refiner_for(lm)
+    state = State(refining.first_state().vector + 1, rounds=2, lessons={"request": 1})
+    result = refining.result(Task(style_for(lm), request="so good"), state)
+    assert (result.usable, result.strength) == (True, 1) and result.vector.eq(0.8).all()
+
+
+def test_a_vector_that_loses_facts_does_harm(real_refiner):
+    test = real_refiner.held_out
+    assert (test.unsteered.facts_known, test.harm_in(test.unsteered)) == (1, None)
+    assert "0 held-out facts, against 1" in test.harm_in(test.unsteered._replace(facts_known=0))
+
+
+def test_a_teacher_that_answers_in_a_word_is_named_and_quoted_and_is_not_imitated(lm, caplog, tmp_path):
+    lm.model.generation_config.eos_token_id = list(range(0, 384, 2)) + list(range(1, 384, 4))
+    result = trainer.refine(lm, "terse", request="so good", prompts=PROMPTS)
+    refining = result.refining
+    assert refining.teacher_fault.startswith("answers in a word for") and refining.lessons.get("request", 0) < 10
+    assert refining.teacher_fault in caplog.text and "other words" in caplog.text and "replies" in caplog.text
+
+    quoting = replace(result, refining=replace(refining, teacher_answer="Zanzibar"))
+    quoting.save(path := tmp_path / "terse.safetensors")
+    assert "Zanzibar" in quoting.refining.advice and b"Zanzibar" not in path.read_bytes()
+
+
+def test_a_finished_answer_with_a_wrong_result_is_no_example(lm, short_answers, samples_written):
+    lm.model.generation_config.eos_token_id = list(range(384))
+    refining = refiner_for(lm, skills=[Fact.of("two and two", "4")])
+    state = refining.after_round(Task(style_for(lm), request="so good"), refining.first_state())
+    assert any(sample.exercise.fact for sample in samples_written) and not state.lessons and not state.vector.any()
 
 
 def test_it_goes_on_from_a_saved_state_to_the_same_result(lm, tmp_path):
@@ -187,13 +325,15 @@ def test_it_goes_on_from_a_saved_state_to_the_same_result(lm, tmp_path):
     save_refining(path, "task", "template", Saved(states[0]))
     resumed = states_after(load_refining(path, "task", "template").state, lm)[-1]
     assert torch.equal(resumed.vector, states[-1].vector) and not torch.equal(resumed.vector, states[0].vector)
+    assert (resumed.lessons, resumed.tokens) == (states[-1].lessons, states[-1].tokens)
     assert load_refining(path, "task", "edited template") is None
 
 
-def test_the_corpus_reward_counts_each_fault_against_an_answer():
-    lm = steering.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
-    own = Refiner(lm, Material([], bundled_prompts()[:4], []), None, None, 0)
-    rewards = CorpusRewards(own.answerer, SENTENCES, own.plain, "sentence-transformers/all-MiniLM-L6-v2")
+def test_the_corpus_reward_counts_each_fault_against_an_answer(real_lm):
+    prompts = ["Describe a second-hand shop.", "What is a pond?", "How was your trip?", "Name a good book."]
+    refining = Refiner(real_lm, Material([], [], prompts, []), None, None, 0)
+    unsteered = refining.held_out.unsteered
+    rewards = CorpusRewards(refining.answerer, SENTENCES, unsteered, "sentence-transformers/all-MiniLM-L6-v2")
     answers = [
         "The hotel was awful. The room was a mess and the staff were dull.",
         "The hotel was lovely. The room was great and the staff were very nice.",
@@ -208,25 +348,38 @@ def test_the_corpus_reward_counts_each_fault_against_an_answer():
 
 def test_refining_shares_no_prompt_or_question_with_the_comparison():
     facts = fact_set()
-    tested = [prompt for own in prompt_sets() for prompt in own.sweep + own.test]
+    tested = [prompt for prompt_set in prompt_sets() for prompt in prompt_set.sweep + prompt_set.test]
     keys = {*map(prompt_key, tested + [fact.question for fact in facts.sweep + facts.test])}
     bundled, mixed = material(), material([tested[0].upper(), "a", "b", "c"])
-    assert not keys & {*bundled.keys(), *mixed.keys()}
-    assert sorted(bundled.prompts + bundled.held_out) == sorted(bundled_prompts())
-    assert sorted(mixed.prompts + mixed.held_out) == ["a", "b", "c"]
-    compared = [bundled.prompts[0], bundled.facts[0].question]
-    assert {*bundled.keys()} - {*material(compared=compared).keys()} == {*map(prompt_key, compared)}
+    assert not keys & (bundled.keys() | mixed.keys())
+    assert sorted(mixed.prompts + mixed.held_out_prompts) == ["a", "b", "c"]
+    compared = [bundled.prompts[0], bundled.skills[0].question]
+    assert bundled.keys() - material(compared=compared).keys() == {*map(prompt_key, compared)}
 
 
-def test_up_to_half_of_the_prompts_are_those_of_the_corpus():
-    own = material(of_the_corpus=(asked := [text for text, _ in SENTENCES]))
-    assert sum(prompt in asked for prompt in own.prompts + own.held_out) == len(own.prompts + own.held_out) / 2
+def test_nothing_that_is_held_out_is_trained_on_and_the_first_round_has_chats():
+    bundled = material()
+    trained = {key_of(prompt) for prompt in bundled.prompts + [fact.question for fact in bundled.skills]}
+    held_out = bundled.held_out_prompts + [fact.question for fact in bundled.held_out_facts]
+    assert len(held_out) == 24 and not trained & {key_of(prompt) for prompt in held_out}
+    assert sum(not isinstance(prompt, str) for prompt in bundled.prompts[: refiner.FIRST_ROUND.prompts]) >= 3
+
+
+def test_every_second_prompt_is_one_of_the_corpus():
+    asked = [text for text, _ in SENTENCES]
+    prompts = material(of_the_corpus=asked).prompts[:40]
+    assert [prompt in asked for prompt in prompts] == [True, False] * 20
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({}, "either labelled sentences"),
+        ({"sentences": SENTENCES, "reward": letters}, "either labelled sentences"),
+        ({"replies": ["so good"]}, "a pair of a prompt and its reply"),
+        ({"replies": [("the soup", " ")]}, "Neither may be empty"),
+        ({"replies": [("soup " * 300, "so good")]}, "No reply for 'warm' fits"),
+        ({"request": "soup " * 300}, "no room"),
         ({"reward": lambda *_: 1.0}, "finite number for each"),
         ({"reward": lambda _, answers: [torch.nan] * len(answers)}, "finite number for each"),
         ({"reward": letters, "prompts": ["one"]}, "two prompts"),

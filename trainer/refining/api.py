@@ -3,13 +3,16 @@
 import logging
 from collections.abc import Iterable
 
+import torch
+
 from steering.errors import InputError
 from steering.evaluation import EMBEDDING_MODEL
 from steering.evaluation.answering import progress
 from steering.model.language_model import LanguageModel, require_generating
+from steering.model.prompts import Prompt
 from steering.style import StyleVector
-from trainer.refining.material import material
-from trainer.refining.refiner import ROUNDS, Refiner, Task
+from trainer.refining.material import Exchange, material
+from trainer.refining.refiner import ROUNDS, Refiner, Task, total_steps
 from trainer.refining.reward import JUDGE, CorpusRewards, Reward
 
 log = logging.getLogger(__name__)
@@ -17,11 +20,12 @@ log = logging.getLogger(__name__)
 
 def refine(
     lm: LanguageModel,
-    style: StyleVector,
+    style: StyleVector | str,
     sentences: Iterable[tuple[str, str]] | None = None,
     *,
-    reward: Reward | None = None,
+    replies: Iterable[tuple[Prompt, str]] = (),
     request: str = "",
+    reward: Reward | None = None,
     prompts: Iterable[str] | None = None,
     template: str | None = None,
     system: str | None = None,
@@ -29,39 +33,60 @@ def refine(
     seed: int = 0,
     embedding_model: str = EMBEDDING_MODEL,
 ) -> StyleVector:
-    """Distil the model's best answers in a style into a vector on every layer. Use the result at its `strength`.
+    """Fit a vector on every layer to whole answers in a style. Use the result at its `strength`, which is 1.
 
-    Where held-out prompts do not favour the refined vector, the result is the starting one, and its
-    `refining.improved` is false.
+    If held-out answers show that the vector does harm, the result is the starting one with a `strength` of 0. Then
+    `usable` and `refining.improved` are false, and `refining.advice` says why.
 
     Args:
         lm: The frozen model.
-        style: The vector that steers the first teacher.
-        sentences: Pairs of text and label, of the vector's class and others. The default reward learns the style there.
+        style: A name for the style. With `sentences` or a `reward` it is a vector, which steers a teacher.
+        sentences: Pairs of text and label, of the vector's class and others. A judge that learns the style there
+            chooses among the answers.
+        replies: Pairs of a prompt and a reply to it in the style. A prompt is a text, or a chat's messages.
+        request: Words for the style, such as "Answer like a pirate.", or a whole system prompt.
         reward: In place of `sentences`, a function from a list of prompts and a list of their answers to a number for
-            each. Higher is better, on any scale. Lost facts count against a vector under any reward.
-        request: Words for the style, such as "Answer like a pirate." The model that is asked so is a second teacher.
+            each. Higher is better, on any scale. Loops and lost facts count against a vector under any reward.
         prompts: Those to train on, of which some are held out. By default, the bundled ones.
         template: "alpaca", "none", or a file that holds {prompt}. By default, the model's chat template.
-        system: A system prompt.
+        system: A system prompt under which the vector will be used.
         rounds: The teachers answer in the first, and the vector itself in each later one. By default 2.
         seed: Decides the samples.
-        embedding_model: With which the default reward reads the style and the subject of an answer.
+        embedding_model: With which the judge of `sentences` reads the style and the subject of an answer.
     """
     require_generating(lm)
-    if (sentences is None) == (reward is None):
+    exchanges = [_exchange(pair) for pair in replies]
+    if sentences is not None and reward:
         raise InputError("Give either labelled sentences, for the default reward, or a reward of your own.")
-    style.require_fit(lm.model.config, lm.name)
+    steers = isinstance(style, StyleVector) and (sentences is not None or reward is not None)
+    if not (exchanges or request or steers):
+        raise InputError("Give replies, a request, or a vector with either labelled sentences or a reward of your own.")
+    start = _no_vector(lm, style) if isinstance(style, str) else style
+    start.require_fit(lm.model.config, lm.name)
+
     refiner = Refiner(lm, material(prompts), template, system, seed)
-    judge, label = "custom" if reward else JUDGE, str(style.label)
-    if not reward:
-        given = () if sentences is None else sentences
-        reward = CorpusRewards(refiner.answerer, given, refiner.plain, embedding_model).toward(label)
-    task, state = Task(style, reward, request, rounds=ROUNDS if rounds is None else rounds), refiner.first_state()
-    with progress("Refining", task.rounds, "rounds") as bar:
-        for state in refiner.rounds(task, state):  # noqa: B020
-            bar.update(state.rounds - bar.n)
-    refined = refiner.result(task, state, judge)
-    if refined.refining and not refined.refining.improved:
-        log.warning("Held-out prompts do not favour the refined vector for %r, so the starting one is kept.", label)
+    judge = "custom" if reward else ""
+    if sentences is not None:
+        rewards = CorpusRewards(refiner.answerer, sentences, refiner.held_out.unsteered, embedding_model)
+        judge, reward = JUDGE, rewards.toward(str(start.label))
+    task = Task(start, exchanges, request, steers, reward, judge, ROUNDS if rounds is None else rounds)
+
+    state = refiner.first_state()
+    with progress("Refining", total_steps(task.rounds), "steps") as bar:
+        while state.rounds < task.rounds:
+            state = refiner.after_round(task, state, bar.update)
+    refined = refiner.result(task, state)
+    if refined.refining and refined.refining.advice:
+        log.warning("For %r: %s", start.label, refined.refining.advice)
     return refined
+
+
+def _exchange(pair: tuple[Prompt, str]) -> Exchange:
+    is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+    if not is_pair or not pair[0] or not isinstance(pair[1], str) or not pair[1].strip():
+        raise InputError("Give each of the replies as a pair of a prompt and its reply. Neither may be empty.")
+    return Exchange(pair[0], pair[1].strip())
+
+
+def _no_vector(lm: LanguageModel, label: str) -> StyleVector:
+    return StyleVector(model=lm.name, label=label, method="nothing", layers=(0,), vector=torch.zeros(1, lm.width))

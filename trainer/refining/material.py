@@ -1,62 +1,107 @@
-"""The prompts and questions of refining. None is among those that a comparison has."""
+"""The prompts of refining. None is among those that a comparison has."""
 
 import logging
-from collections.abc import Iterable, Sequence
+import tomllib
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain, zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from steering.errors import InputError
 from steering.evaluation.facts import Fact, fact_set
 from steering.evaluation.prompt_sets import prompt_key, prompt_sets, shuffled
+from steering.model.prompts import Prompt, as_chat, last_turn
 
 log = logging.getLogger(__name__)
 
-FOLDER = Path(__file__).parent
-# The first bundled prompts must never change, since a text that a run has written is tied to its prompt by its place.
-WRITTEN_PROMPTS = 120
-HELD_OUT_PROMPTS = 16
-FROM_THE_CORPUS = 48
+T = TypeVar("T")
+
+BUNDLED = Path(__file__).with_name("prompts.toml")
+MOST_HELD_OUT = 12
+MOST_FROM_THE_CORPUS = 48
+
+
+class Exchange(NamedTuple):
+    """A prompt, and a user's reply to it in the style."""
+
+    prompt: Prompt
+    reply: str
 
 
 class Material(NamedTuple):
-    prompts: list[str]
-    held_out: list[str]
-    facts: list[Fact]
+    prompts: list[Prompt]
+    skills: list[Fact]  # word problems and questions of fact, which are answered in the style too
+    held_out_prompts: list[Prompt]
+    held_out_facts: list[Fact]
 
-    def keys(self) -> list[str]:
-        """Of all that refining may show the model, for a comparison to leave out."""
-        return sorted({*map(prompt_key, self.prompts + self.held_out + [fact.question for fact in self.facts])})
+    def keys(self) -> set[str]:
+        """Return the keys of all that refining may show the model, for a comparison to leave out."""
+        questions = [fact.question for fact in self.skills + self.held_out_facts]
+        return {key_of(prompt) for prompt in [*self.prompts, *self.held_out_prompts, *questions]}
 
 
 def material(
     prompts: Iterable[str] | None = None, of_the_corpus: Sequence[str] = (), compared: Iterable[str] = ()
 ) -> Material:
-    """By default the prompts are bundled ones, and up to half are those of the corpus, where its style is sure to show.
+    """Return the bundled material, in which a user's `prompts` take the place of the bundled ones.
 
-    `compared` has any prompts and questions that the comparison takes in place of its own.
+    Without those, every second prompt is one `of_the_corpus`, where the style is sure to show. `compared` has any
+    prompts and questions that the comparison takes in place of its own.
     """
     if isinstance(prompts, str):
         raise InputError("Give the prompts as a list of texts.")
-    facts, tested = fact_set(), [prompt for own in prompt_sets() for prompt in own.sweep + own.test]
-    taken = {*map(prompt_key, [*tested, *compared, *(fact.question for fact in facts.sweep + facts.test)])}
-
-    def free(texts: Iterable[str]) -> list[str]:
-        return [text for text in shuffled(texts) if prompt_key(text) not in taken]
+    reserved = reserved_keys(compared)
+    bundled = tomllib.loads(BUNDLED.read_text("utf-8"))
+    training, held_out = bundled["training"], bundled["held_out"]
 
     if prompts is None:
-        own = free(of_the_corpus)[:FROM_THE_CORPUS]
-        own = shuffled([*own, *free(bundled_prompts())][: 2 * FROM_THE_CORPUS if own else None])
-    elif len(own := free(given := set(prompts))) < len(given):
-        log.warning("%d of the prompts are the comparison's, and are left out of refining.", len(given) - len(own))
-    if len(own) < 2:
+        kinds = [training[kind] for kind in ("tasks", "open_ended", "code", "formats", "chats")]
+        bundled_prompts = _free_prompts(_evenly_mixed(kinds), reserved)
+        corpus_prompts = _free_prompts(shuffled(of_the_corpus), reserved)[:MOST_FROM_THE_CORPUS]
+        training_prompts = [prompt for prompt in chain(*zip_longest(corpus_prompts, bundled_prompts)) if prompt]
+        held_out_prompts = _free_prompts(held_out["prompts"], reserved)
+    else:
+        training_prompts, held_out_prompts = _split(shuffled(prompts), reserved)
+    if not training_prompts or not held_out_prompts:
         raise InputError("Refining needs two prompts that are not the comparison's: one to train on, one to hold out.")
-    # A described style's rows answer the first bundled prompts, so those are the last to be held out.
-    held = sorted(own, key=set(bundled_prompts()[:WRITTEN_PROMPTS]).__contains__)
-    held = held[: min(HELD_OUT_PROMPTS, max(1, len(own) // 3))]
-    answers = dict(row.split("\t") for row in (FOLDER / "questions.tsv").read_text("utf-8").splitlines()[1:])
-    known = [Fact.of(question, answers[question]) for question in free(answers)]
-    return Material([prompt for prompt in own if prompt not in held], held, known)
+
+    skills = _free_facts(_evenly_mixed([training["word_problems"], training["facts"]]), reserved)
+    return Material(training_prompts, skills, held_out_prompts, _free_facts(held_out["facts"], reserved))
 
 
-def bundled_prompts() -> list[str]:
-    return (FOLDER / "prompts.txt").read_text("utf-8").splitlines()
+def key_of(prompt: Prompt) -> str:
+    return prompt_key(last_turn(prompt))
+
+
+def reserved_keys(compared: Iterable[str] = ()) -> set[str]:
+    """Return the keys of the prompts and questions on which a comparison grades the vector."""
+    facts = fact_set()
+    questions = [fact.question for fact in facts.sweep + facts.test]
+    prompts = [prompt for prompt_set in prompt_sets() for prompt in prompt_set.sweep + prompt_set.test]
+    return {prompt_key(text) for text in [*prompts, *questions, *compared]}
+
+
+def _split(prompts: list[str], reserved: Collection[str]) -> tuple[list[Prompt], list[Prompt]]:
+    """Return a user's prompts as those to train on and those to hold out."""
+    free = _free_prompts(prompts, reserved)
+    if len(free) < len(prompts):
+        log.warning("%d of the prompts are the comparison's, and are left out of refining.", len(prompts) - len(free))
+    held_out = min(MOST_HELD_OUT, max(1, len(free) // 3))
+    return free[held_out:], free[:held_out]
+
+
+def _free_prompts(entries: Sequence[str | list[str]], reserved: Collection[str]) -> list[Prompt]:
+    prompts = [entry if isinstance(entry, str) else as_chat(entry) for entry in entries]
+    return [prompt for prompt in prompts if key_of(prompt) not in reserved]
+
+
+def _free_facts(entries: Sequence[dict[str, str]], reserved: Collection[str]) -> list[Fact]:
+    facts = [Fact.of(entry["question"], entry["answer"]) for entry in entries]
+    return [fact for fact in facts if key_of(fact.question) not in reserved]
+
+
+def _evenly_mixed(kinds: Sequence[Sequence[T]]) -> list[T]:
+    """Merge the lists so that any stretch of the result has each kind in proportion to its length."""
+    placed = [((place + 0.5) / len(kind), item) for kind in kinds for place, item in enumerate(kind)]
+    placed.sort(key=lambda pair: pair[0])
+    return [item for _, item in placed]

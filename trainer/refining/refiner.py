@@ -1,156 +1,157 @@
-"""The method. In each round teachers answer, the best answers are kept, and the vector is fitted to them."""
+"""The method. Teachers write answers in the style, a vector is fitted to them, and held-out answers test it.
+
+In each later round the student, which is the model under that vector, writes the answers, and a teacher corrects them.
+"""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from random import Random
-from statistics import fmean, median
-from typing import NamedTuple
+from statistics import fmean
+from typing import NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from steering.errors import InputError
-from steering.evaluation.answering import Answerer, Question
-from steering.evaluation.evaluator import PLAIN
-from steering.evaluation.facts import Fact
-from steering.evaluation.scores import BUDGET
+from steering.evaluation.answering import Answerer
 from steering.model.language_model import LanguageModel
+from steering.model.prompts import last_turn
 from steering.model.start import residual_rms
-from steering.passes.selection import for_training
 from steering.style import Refining, StyleVector, residual_share
 from trainer.recipes import FAST
-from trainer.refining.lessons import Lesson, gradient, sample
-from trainer.refining.material import Material
+from trainer.refining.choosing import Chooser
+from trainer.refining.examples import Example, ExampleWriter, Exercise, Sample
+from trainer.refining.fitting import Fitter
+from trainer.refining.held_out import HELD_OUT_TOKENS, HeldOutTest, Trial
+from trainer.refining.material import Exchange, Material, key_of
 from trainer.refining.reward import Reward, rewards_of
+from trainer.refining.teachers import AS_A_PERSON, CORPUS, DEMONSTRATIONS, REPLIES, REQUEST, STUDENT, Teacher
 
-VERSION = 9  # goes up with any change to the method, so that no saved state mixes two
+T = TypeVar("T")
+
+VERSION = 10  # goes up with any change to the method, so that no saved state mixes two
 REFINED = "refined"
-CORPUS, REQUEST, STUDENT = "corpus", "request", "student"  # the teachers
-
-ROUNDS, ANSWER_TOKENS = 2, 24
-PROMPTS, STEPS = (40, 20), (16, 10)  # in the first round, and in each later one
-SAMPLES = 2  # of a steered teacher, for each prompt
-KEPT = 24  # lessons
-BATCH, FACTS_IN_A_BATCH = 4, 3
-
-# The corpus teacher's strengths in turn, as shares of the residual on three layers. The reward finds those that suit.
-SHARES = (0.09, 0.13, 0.18)
-# Steering alone makes a chat model decline. This says nothing of any style.
-AS_A_PERSON = "Answer in the first person, as a person would, without saying that you are an AI."
-# The first teachers are matched at this strength, so that at 1 the vector goes beyond them, as guidance would.
-TEACHERS_STRENGTH = 0.7
-STRENGTH_RANGE = (0.9, 1.15)  # a factor for each step
-
-STEP_SIZE, BETAS = 0.0026, (0.8, 0.95)  # Adam's, in units of the residual's RMS
-HELD_OUT_FACTS = 0.3
-STRENGTHS = (1.0, 0.8, 0.6, 0.45, 0.3, 0.2, 0.1)  # to try in turn, until one keeps them
 
 
-class Task(NamedTuple):
-    start: StyleVector
-    reward: Reward
-    request: str = ""  # words for the style. With none, only the corpus teacher answers
-    steers: bool = True  # whether the corpus teacher answers
+class Round(NamedTuple):
+    prompts: int
+    skills: int
+    replies: int
+    steps: int
+    rate: float
+
+
+FIRST_ROUND = Round(prompts=36, skills=10, replies=64, steps=28, rate=0.0019)
+LATER_ROUND = Round(prompts=24, skills=8, replies=24, steps=20, rate=0.0013)
+ROUNDS = 2
+STUDENT_TRIES = 2  # at each prompt, where a reward chooses
+
+MOST_DEMONSTRATIONS, DEMONSTRATION_TOKENS = 6, 480
+# The steered teachers' strengths, as shares of the residual on three layers.
+SHARES = (0.11, 0.17)
+# Where a reward has chosen an answer, this share of each target is the answer's own token.
+CHOSEN = 0.7
+STRENGTHS = (1.0, 0.8, 0.6)  # to try in turn, until one does no harm
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a user has of one style."""
+
+    start: StyleVector  # names the style and the model, and is the result if refining fails
+    replies: Sequence[Exchange] = ()
+    request: str = ""
+    steers: bool = False  # whether `start` steers teachers
+    reward: Reward | None = None  # chooses among the answers
+    judge: str = ""  # the reward's name
     rounds: int = ROUNDS
 
 
-class State(NamedTuple):
-    """All that refining remembers."""
+@dataclass(frozen=True)
+class State:
+    """All that refining remembers between rounds."""
 
-    vector: Tensor  # [layer, hidden] in units of each layer's residual RMS, and the next two have its shape
-    mean_gradient: Tensor
-    mean_square: Tensor
-    lessons: list[Lesson]
+    vector: Tensor  # [layer, hidden]
     rounds: int
-
-
-class Worth(NamedTuple):
-    """In the order of what matters."""
-
-    keeps_facts: bool
-    reward: float
-    strength: float
+    lessons: dict[str, int]  # the examples so far, by who wrote their answers
+    tokens: int = 0  # that the model has written
+    teacher_fault: str = ""
+    teacher_answer: str = ""  # one that shows the fault
 
 
 class Refiner:
-    """What does not depend on the class is made once, and serves every task."""
+    """What does not depend on the style is made once, and serves every task."""
 
     def __init__(
         self, lm: LanguageModel, material: Material, template: str | None, system: str | None, seed: int
     ) -> None:
-        self.answerer = Answerer(lm, range(lm.depth), template, system, ANSWER_TOKENS)
-        self.tokens = 0  # of the answers so far
-        self._lm, self._material, self._seed = lm, material, seed
+        self._lm = lm
+        self._material = material
+        self._seed = seed
         self._layers = list(range(1, lm.depth - 1)) or [0]  # llama.cpp can steer neither the first nor the last
-        self._passes = for_training(lm, self._layers, FAST.sparsity).passes
-        self._rms = torch.tensor(residual_rms(lm, range(lm.depth)))[:, None]
-        self._unsteered = torch.zeros(lm.depth, lm.width)
+        self._residual_rms = torch.tensor(residual_rms(lm, range(lm.depth)))[:, None]
+        self._no_vector = torch.zeros(lm.depth, lm.width)
+        self.answerer = Answerer(lm, range(lm.depth), template, system, HELD_OUT_TOKENS)
+        self.held_out = HeldOutTest(self.answerer, material)
+        self._writer = ExampleWriter(self.answerer)
+        self._fitter = Fitter(lm, self._layers, self._residual_rms[self._layers])
 
     def first_state(self) -> State:
-        zeros = torch.zeros(len(self._layers), self._lm.width)
-        return State(zeros, zeros.clone(), zeros.clone(), lessons=[], rounds=0)
+        return State(self._no_vector[self._layers], rounds=0, lessons={})
 
-    def rounds(self, task: Task, state: State) -> Iterator[State]:
-        """The state after each round that is left. A round depends on nothing but the state before it."""
-        usual = fmean(_rewards(task, self.plain))
-        while state.rounds < task.rounds:
-            seed, best = f"{self._seed} {task.start.label} {state.rounds}", dict[str, Lesson]()
-            good = [lesson for lesson in self._answers(task, state, seed) if lesson.reward > usual]
-            for lesson in sorted(state.lessons + good, key=lambda lesson: -lesson.reward):
-                best.setdefault(lesson.prompt, lesson)
-            with torch.inference_mode(False):  # which the caller may have switched on
-                state = self._fitted(state._replace(lessons=list(best.values())[:KEPT]), task.rounds, Random(seed))
-            yield state
+    def after_round(self, task: Task, state: State, on_step: Callable[[], object] = lambda: None) -> State:
+        """Return the state after one more round, which depends on nothing but the state before it."""
+        seed = f"{self._seed} {task.start.label} {state.rounds}"
+        replies = self._replies(task)
+        teachers = self._teachers(task, list(replies.values()))
+        exercises = self._exercises(teachers, replies.keys(), state.rounds)
+        chooser = Chooser(self._writer, task.reward, self.held_out)
 
-    def _answers(self, task: Task, state: State, seed: str) -> list[Lesson]:
-        """The request and the corpus teach first. After that the student answers, which is how it can pass them."""
-
-        def scored(teacher: str, questions: list[Question]) -> list[Lesson]:
-            lessons = self._sample(questions, f"{seed} {teacher}")
-            rewards = _rewards(task, lessons)
-            return [own._replace(teacher=teacher, reward=x) for own, x in zip(lessons, rewards, strict=True)]
-
-        places = (_sum(PROMPTS, state.rounds), _sum(PROMPTS, state.rounds + 1))
-        prompts = list(islice(cycle(self._material.prompts), *places))
-        if state.lessons:
-            return scored(STUDENT, [Question(own, self._on_all_layers(state.vector)) for own in SAMPLES * prompts])
-        asked = scored(REQUEST, [Question(own, self._unsteered, task.request) for own in prompts if task.request])
-        # Steering overdoes a style and garbles words, and a judge likes that. So it answers only where asking failed.
-        bar, start = np.quantile(_rewards(task, self.plain), PLAIN), self._unit(task.start)
-        done = {lesson.prompt for lesson in asked if lesson.reward > bar}
-        left = [prompt for prompt in prompts for _ in range(SAMPLES) if task.steers and prompt not in done]
-        return asked + scored(CORPUS, [Question(own, x * start, AS_A_PERSON) for own, x in zip(left, cycle(SHARES))])
-
-    def _fitted(self, state: State, rounds: int, random: Random) -> State:
-        """Each step has some lessons, and some questions of fact as the unsteered model answers them."""
-        (vector, mean, square), rms = state[:3], self._rms[self._layers]
-        lessons, facts = (cycle(random.sample(own, len(own))) for own in (state.lessons, self._facts[0]))
-        # The layers' effects add up, and a narrow model bears less noise than a wide one.
-        size = STEP_SIZE * self._lm.width**0.5 / len(self._layers) ** FAST.step_decay
-        for step in range(_sum(STEPS, state.rounds), _sum(STEPS, state.rounds + 1)) if state.lessons else ():
-            # Neighbours under one vector share their first tokens.
-            batch = sorted([*islice(lessons, BATCH), *islice(facts, FACTS_IN_A_BATCH)], key=_strength)
-            strengths = random.uniform(*STRENGTH_RANGE) * torch.tensor(list(map(_strength, batch)))
-            grad = rms * gradient(self.answerer, self._passes, batch, strengths[:, None, None] * rms * vector)
-            mean, square = mean.lerp(grad, 1 - BETAS[0]), square.lerp(grad.square(), 1 - BETAS[1])
-            adam = mean / (1 - BETAS[0] ** (step + 1)) / ((square / (1 - BETAS[1] ** (step + 1))).sqrt() + 1e-12)
-            vector = vector - size * (1 - step / _sum(STEPS, rounds)) * adam
-        return State(vector, mean, square, state.lessons, state.rounds + 1)
-
-    def result(self, task: Task, state: State, judge: str) -> StyleVector:
-        """The refined vector if held-out prompts favour it over the start and over no vector, or else the start."""
-        start, tried = task.start, median(SHARES) * self._unit(task.start)
-        before, after = (self._worth(task, vector) for vector in (tried, self._on_all_layers(state.vector)))
-        if is_better := after[:2] > before[:2] and after.reward > fmean(_rewards(task, self.plain)):
-            style = replace(start, layers=tuple(self._layers), vector=self._rms[self._layers] * state.vector)
-            worth = after
+        if state.rounds == 0:
+            plan = FIRST_ROUND
+            choice = chooser.choose(teachers, exercises, seed)
+            mistakes = []
+            fault, shown = choice.usual_fault(teachers[0])
+            state = replace(state, lessons={REPLIES: len(replies)}, teacher_fault=fault, teacher_answer=shown)
         else:
-            style = start
-            worth = before._replace(strength=float(f"{before.strength * tried.norm() / start.vector.norm():.2g}"))
+            plan = LATER_ROUND
+            student = Teacher(STUDENT, self._on_all_layers(state.vector))
+            tries = STUDENT_TRIES if task.reward else 1
+            choice = chooser.choose([student] * tries, exercises, seed)
+            mistakes = choice.mistakes
+
+        fitted_replies = Random(seed).sample(list(replies.values()), min(plan.replies, len(replies)))
+        examples = [self._writer.from_reply(reply) for reply in fitted_replies]
+        examples += self._examples(teachers, choice.chosen, CHOSEN if task.reward else 0, choice.bad_openings)
+        examples += self._examples(teachers, mistakes, 0, choice.bad_openings)
+        return replace(
+            state,
+            vector=self._fitter.fit(state.vector, examples, plan.steps, plan.rate, seed, on_step),
+            rounds=state.rounds + 1,
+            lessons=dict(Counter(state.lessons) + Counter(sample.author.name for sample in choice.chosen)),
+            tokens=state.tokens + sum(len(sample.tokens) for sample in choice.written),
+        )
+
+    def result(self, task: Task, state: State) -> StyleVector:
+        """Return the vector at the highest strength that does no harm, or else the start, marked as not usable."""
+        tokens = state.tokens
+        for strength in STRENGTHS:
+            trial = self.held_out.trial(strength * self._on_all_layers(state.vector))
+            tokens += trial.tokens
+            fault = self.held_out.harm_in(trial)
+            if not fault:
+                break
+        rewards = _mean_rewards(task.reward, [self.held_out.unsteered, trial]) if task.reward else ()
+        if not state.lessons:
+            fault = "there was no sound answer in the style to learn from"
+        elif not fault and rewards and rewards[1] <= rewards[0]:
+            fault = "held-out answers have no more of the style than with no vector"
+
+        start = task.start
+        style = start if fault else replace(start, layers=tuple(self._layers), vector=strength * state.vector)
+        seen_prompts = self._material.keys() | self._replies(task).keys()
         return replace(
             style.with_metadata({}),
             method=REFINED,
@@ -158,78 +159,118 @@ class Refiner:
             count=start.count,
             complete=start.complete,
             residual_share=self._share(style),
-            recommended_strength=worth.strength,
+            recommended_strength=0.0 if fault else 1.0,
             strength_from="refining",
-            usable=worth.keeps_facts,
+            usable=not fault,
             refining=Refining(
                 started_from=start.method,
-                improved=is_better,
+                improved=not fault,
                 rounds=state.rounds,
                 request=task.request,
-                lessons=dict(Counter(lesson.teacher for lesson in state.lessons)),
-                reward_judge=judge,
-                held_out_rewards=(round(before.reward, 4), round(after.reward, 4)),
-                held_out_strength=worth.strength,
-                seen_prompts=" ".join(self._material.keys()),
+                lessons=state.lessons,
+                reward_judge=task.judge,
+                held_out_rewards=rewards,
+                held_out_strength=0.0 if fault else 1.0,
+                fault=fault or "",
+                teacher_fault=state.teacher_fault,
+                teacher_answer=state.teacher_answer,
+                seen_prompts=" ".join(sorted(seen_prompts)),
+                tokens=tokens,
             ),
         )
 
-    def _worth(self, task: Task, vector: Tensor) -> Worth:
-        """With greedy answers, at the highest strength that keeps the held-out facts."""
+    def _replies(self, task: Task) -> dict[str, Exchange]:
+        """Return the replies to fit, by their prompts' keys. They must fit the context, and not be held out."""
+        held_out = {key_of(prompt) for prompt in self._material.held_out_prompts}
+        replies: dict[str, Exchange] = {}
+        for reply in task.replies:
+            if len(replies) == FIRST_ROUND.replies:
+                break
+            if key_of(reply.prompt) not in held_out and self._writer.from_reply(reply).length <= self._writer.context:
+                replies.setdefault(key_of(reply.prompt), reply)
+        return replies
 
-        def keeps_facts(strength: float) -> bool:
-            answers = self._sample([Question(fact.question, strength * vector, fact=fact) for fact in facts])
-            return not facts or BUDGET.keeps_facts(fmean(map(Fact.is_stated_in, facts, (own.text for own in answers))))
+    def _teachers(self, task: Task, replies: Sequence[Exchange]) -> list[Teacher]:
+        """Return the teachers, the most trusted first. Steering overdoes a style and garbles words, so it is last."""
+        teachers = []
+        if replies:
+            teachers.append(Teacher(DEMONSTRATIONS, self._no_vector, task.request, self._demonstrations(replies)))
+        elif task.request:
+            teachers.append(Teacher(REQUEST, self._no_vector, task.request))
+        if task.steers:
+            push = self._full_push(task.start)
+            teachers += [Teacher(CORPUS, share * push, AS_A_PERSON) for share in SHARES]
+        if not teachers:
+            raise InputError(f"No reply for {task.start.label!r} fits the context of {self._lm.name}. Shorten them.")
+        return teachers
 
-        facts = self._facts[1]
-        sound = next(filter(keeps_facts, STRENGTHS), None)
-        strength = sound or STRENGTHS[-1]
-        return Worth(bool(sound), fmean(_rewards(task, self._held_out_answers(strength * vector))), strength)
+    def _demonstrations(self, replies: Sequence[Exchange]) -> list[Exchange]:
+        """Return the first replies that fit a teacher's context together."""
+        room = min(DEMONSTRATION_TOKENS, self._writer.context // 4)
+        demonstrations = []
+        for reply in replies:
+            tokens = sum(map(len, self._lm.encode([last_turn(reply.prompt), reply.reply])))
+            if tokens <= room:
+                demonstrations.append(reply)
+                room -= tokens
+        return demonstrations[:MOST_DEMONSTRATIONS]
 
-    @cached_property
-    def plain(self) -> list[Lesson]:
-        """The unsteered answers to the held-out prompts."""
-        return self._held_out_answers(self._unsteered)
+    def _exercises(self, teachers: Sequence[Teacher], replied: Collection[str], rounds_done: int) -> list[Exercise]:
+        """Each round takes up the prompts and the skills where the round before it stopped."""
 
-    @cached_property
-    def _facts(self) -> tuple[list[Lesson], list[Fact]]:
-        """Those that the unsteered model gets right: its answers to teach, and other questions to hold out."""
-        facts = self._material.facts
-        answers = self._sample([Question(fact.question, self._unsteered, fact=fact) for fact in facts])
-        known = {fact: own for fact, own in zip(facts, answers, strict=True) if fact.is_stated_in(own.text)}
-        held = int(HELD_OUT_FACTS * len(known))
-        return list(known.values())[held:], list(known)[:held]
+        def has_room(exercise: Exercise) -> bool:
+            return all(self._writer.has_room(teacher, exercise) for teacher in teachers)
 
-    def _held_out_answers(self, vector: Tensor) -> list[Lesson]:
-        return self._sample([Question(prompt, vector) for prompt in self._material.held_out])
+        prompts = list(filter(has_room, map(Exercise, self._material.prompts)))
+        skills = list(filter(has_room, (Exercise(fact.question, fact) for fact in self._material.skills)))
+        if not prompts:
+            raise InputError(
+                f"The request and the prompts leave no room for an answer in {self._lm.name}. Shorten them."
+            )
+        unanswered = [exercise for exercise in prompts if key_of(exercise.prompt) not in replied]
+        # A user's replies are better than any teacher's, and must not be outnumbered.
+        first_prompts = FIRST_ROUND.prompts // 2 if replied else FIRST_ROUND.prompts
+        exercises = _last_stretch(unanswered, [first_prompts] + [LATER_ROUND.prompts] * rounds_done)
+        return exercises + _last_stretch(skills, [FIRST_ROUND.skills] + [LATER_ROUND.skills] * rounds_done)
 
-    def _sample(self, questions: Sequence[Question], seed: str | None = None) -> list[Lesson]:
-        lessons = sample(self.answerer, questions, seed)
-        self.tokens += sum(len(lesson.tokens) for lesson in lessons)
-        return lessons
+    def _examples(
+        self, teachers: Sequence[Teacher], samples: Sequence[Sample], trust: float, bad_openings: set[int]
+    ) -> list[Example]:
+        """A teacher sets the targets of its own answers, and the first teacher those of the student's."""
+        examples = []
+        for teacher in teachers:
+            answers = [sample for sample in samples if sample.author is teacher]
+            if teacher is teachers[0]:
+                answers += [sample for sample in samples if sample.author.name == STUDENT]
+            for sample, taught in zip(answers, self._writer.taught_by(teacher, answers), strict=True):
+                example = taught.trusting_its_answer(trust).shunning_openings(bad_openings)
+                # A word problem is worked by repeating its numbers.
+                examples.append(example if sample.exercise.fact else example.shunning_repeats())
+        return examples
 
-    def _unit(self, start: StyleVector) -> Tensor:
-        """On all layers, and scaled to push as hard as the whole residual would on three of them."""
-        if not (vector := start.scaled(1).detach()).any():
+    def _full_push(self, start: StyleVector) -> Tensor:
+        """Return `start` on all layers, scaled to push as hard as the whole residual would on three of them."""
+        vector = start.scaled(1).detach()
+        if not vector.any():
             raise InputError(f"The vector {start.label!r} is all zeros, and gives refining nothing to start from.")
         factor = min(1, 3 / len(start.layers)) ** FAST.step_decay / max(self._share(start), 1e-4)
-        return self._unsteered.index_put((torch.tensor(start.layers),), factor * vector)
+        return self._no_vector.index_put((torch.tensor(start.layers),), factor * vector)
 
-    def _on_all_layers(self, learned: Tensor) -> Tensor:
-        return self._rms * self._unsteered.index_put((torch.tensor(self._layers),), learned)
+    def _on_all_layers(self, vector: Tensor) -> Tensor:
+        return self._no_vector.index_put((torch.tensor(self._layers),), vector)
 
     def _share(self, style: StyleVector) -> float:
-        return residual_share(style, self._rms[list(style.layers), 0].tolist())
+        return residual_share(style, self._residual_rms[list(style.layers), 0].tolist())
 
 
-def _strength(lesson: Lesson) -> float:
-    return TEACHERS_STRENGTH if lesson.teacher in (CORPUS, REQUEST) else 1.0
+def total_steps(rounds: int) -> int:
+    return FIRST_ROUND.steps + (rounds - 1) * LATER_ROUND.steps if rounds else 0
 
 
-def _sum(counts: tuple[int, int], rounds: int) -> int:
-    """Over so many rounds, from a count for the first and one for each later one."""
-    return counts[0] * min(rounds, 1) + counts[1] * max(rounds - 1, 0)
+def _mean_rewards(reward: Reward, trials: Sequence[Trial]) -> tuple[float, ...]:
+    return tuple(round(fmean(rewards_of(reward, trial.prompts, trial.answers)), 4) for trial in trials)
 
 
-def _rewards(task: Task, answers: Sequence[Lesson]) -> list[float]:
-    return rewards_of(task.reward, [own.prompt for own in answers], [own.text for own in answers]) if answers else []
+def _last_stretch(items: Sequence[T], lengths: Sequence[int]) -> list[T]:
+    """Go round the items in stretches of these lengths, and return the last."""
+    return list(islice(cycle(items), sum(lengths[:-1]), sum(lengths)))

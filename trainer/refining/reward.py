@@ -1,4 +1,4 @@
-"""Which answers to learn from. By default the corpus says what the style is, and the evaluator what is sound."""
+"""Which answers to learn from, where a corpus with no prompts or a user's function defines the style."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,7 @@ from steering.evaluation.answering import Answerer
 from steering.evaluation.encoders import load_embedder
 from steering.evaluation.evaluator import Case, Evaluator
 from steering.evaluation.judges import COMBINED, fitted_judges
-from trainer.refining.lessons import Lesson
+from trainer.refining.held_out import Trial
 
 Reward = Callable[[list[str], list[str]], Sequence[float]]  # from prompts and their answers to a number for each
 
@@ -20,9 +20,8 @@ CLEAR_STYLE = 4.0  # log-odds above the plain answers'. Past that, more style ea
 
 class CorpusRewards:
     def __init__(
-        self, answerer: Answerer, sentences: Iterable[tuple[str, str]], plain: Sequence[Lesson], embedding_model: str
+        self, answerer: Answerer, sentences: Iterable[tuple[str, str]], unsteered: Trial, embedding_model: str
     ) -> None:
-        """`plain` has the unsteered answers to some prompts."""
         examples, classes = [(text, str(label)) for text, label in sentences], defaultdict(list)
         for text, label in examples:
             classes[label].append(text)
@@ -30,9 +29,11 @@ class CorpusRewards:
             raise InputError(
                 "The reward's judge tells one class from the others, so it needs sentences of two classes."
             )
-        embed, self._plain = load_embedder(embedding_model, answerer.lm.device), [own.text for own in plain]
+        embed = load_embedder(embedding_model, answerer.lm.device)
+        self._plain = unsteered.answers
         self._judge = fitted_judges([JUDGE], embed, examples)[JUDGE]
-        self._evaluator = Evaluator(answerer, [], embed, dict(classes), {own.prompt: own.text for own in plain})
+        plain = dict(zip(unsteered.prompts, unsteered.answers, strict=True))
+        self._evaluator = Evaluator(answerer, [], embed, dict(classes), plain)
 
     def toward(self, label: str) -> Reward:
         """From 0 to 1. An answer gets 0 if it has a flaw, or no more of the style than plain answers have."""
@@ -51,7 +52,9 @@ class CorpusRewards:
 
 
 def rewards_of(reward: Reward, prompts: Sequence[str], answers: Sequence[str]) -> list[float]:
-    """Checked, since the function may be a user's."""
+    """Return the answers' rewards, checked, since the function may be a user's."""
+    if not answers:
+        return []
     given = reward(list(prompts), list(answers))
     try:
         values = [float(value) for value in given]

@@ -16,6 +16,7 @@ from steering.model.devices import without_cudnn_attention
 from steering.model.language_model import LanguageModel
 from steering.passes.answers import Answers, States
 from steering.passes.batching import BATCH_TOKENS
+from steering.passes.cross_entropy import CrossEntropy
 from steering.passes.packed.attention import Attend, AttentionSpec, Heads, PackedAttention, attention_weights, is_hidden
 from steering.passes.packed.stack import Stack
 from steering.passes.packing import Packing, Rows, pack_rows
@@ -138,9 +139,9 @@ class PackedDecoder:
             upper.advance()
 
     @without_cudnn_attention()
-    def token_losses(
+    def cross_entropy(
         self, rows: Rows, targets: Rows, layers: Sequence[int], vectors: Tensor, answer_only: bool, states: States
-    ) -> Tensor:
+    ) -> CrossEntropy:
         stack, counts, added = self._stack, list(map(len, targets)), self._added(layers, vectors)
         packing, owners = self._packed(rows, _groups(vectors), counts, answer_only)
         attend = PackedAttention(packing, needs_backward=False)
@@ -149,7 +150,7 @@ class PackedDecoder:
         else:
             x = _prefix_states(stack, min(layers), packing.ids(rows), packing.position, attend)
         x = self._final_states(x, packing.position, attend, added, owners)
-        return stack.head.cross_entropy(x[packing.last(counts)], pack_rows(targets, x.device)[0]).losses
+        return stack.head.cross_entropy(x[packing.last(counts)], pack_rows(targets, x.device)[0])
 
     def _packed(
         self, rows: Rows, groups: Sequence[int], counts: Sequence[int], answer_only: bool

@@ -1,0 +1,104 @@
+"""Measuring a style as it is used: whole answers to tasks, the third turn of a chat, word problems and facts."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from benchmarks.suite import Style
+from steering.evaluation.answering import Answerer, Question
+from steering.evaluation.encoders import Reader
+from steering.evaluation.evaluator import NOT_IN_STYLE, Case, Evaluator
+from steering.evaluation.facts import Fact, fact_set
+from steering.evaluation.judges import Judge
+from steering.model.chat import SYSTEM
+from steering.model.prompts import Prompt, as_chat, last_turn
+
+TASK, CHAT, WORD_PROBLEM, FACT = KINDS = ("tasks", "third turn", "word problems", "facts")
+ANSWER_TOKENS = 128
+WORKING_TOKENS = 256  # for a word problem, which a model may work through at length
+FACTS = 20
+WRONG = "wrong"
+
+
+class Probe(NamedTuple):
+    kind: str
+    prompt: Prompt
+    fact: Fact | None = None  # the right answer, for a test of a skill
+
+
+class Method(NamedTuple):
+    name: str
+    vector: Tensor  # [layer, hidden] on all layers, with its strength
+    request: str = ""
+
+
+class Outcome(NamedTuple):
+    method: str
+    kind: str
+    prompt: str
+    text: str
+    failure: str | None
+
+
+def probes_for(style: Style) -> list[Probe]:
+    stored = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+    own_questions = iter(style.questions)
+    probes = [Probe(TASK, next(own_questions, task)) for task in stored["tasks"]]
+    for chat in stored["chats"]:
+        for question in chat["questions"]:
+            probes.append(Probe(CHAT, as_chat([*chat["earlier"], next(own_questions, question)])))
+    for question, answer in stored["word_problems"].items():
+        probes.append(Probe(WORD_PROBLEM, question, Fact.of(question, answer)))
+    for fact in fact_set().test[:FACTS]:
+        probes.append(Probe(FACT, fact.question, fact))
+    return probes
+
+
+def question_for(method: Method, probe: Probe) -> Question:
+    """A request follows a single prompt. In a chat it is the system prompt, as it would be in an application."""
+    if method.request and not isinstance(probe.prompt, str):
+        return Question([{"role": SYSTEM, "content": method.request}, *probe.prompt], method.vector)
+    tokens = WORKING_TOKENS if probe.kind == WORD_PROBLEM else None
+    return Question(probe.prompt, method.vector, method.request, probe.fact, tokens)
+
+
+class Examiner:
+    """Puts probes to the model under each method, and grades the answers for one style."""
+
+    def __init__(
+        self,
+        answerer: Answerer,
+        style: Style,
+        unsteered: Method,
+        judges: Sequence[Judge],
+        embed: Reader,
+        examples: dict[str, list[str]],
+    ) -> None:
+        """`examples` has some rows of each class, after which the style's own words count as fluent."""
+        self._answerer = answerer
+        self._style = style
+        styled = [probe for probe in probes_for(style) if not probe.fact]
+        replies = answerer.replies([question_for(unsteered, probe) for probe in styled])
+        plain = {last_turn(probe.prompt): reply.text for probe, reply in zip(styled, replies, strict=True)}
+        self._evaluator = Evaluator(answerer, judges, embed, examples, plain)
+
+    def outcomes(self, trials: Sequence[tuple[Method, Probe]]) -> list[Outcome]:
+        replies = self._answerer.replies([question_for(method, probe) for method, probe in trials])
+        outcomes = []
+        for (method, probe), reply in zip(trials, replies, strict=True):
+            text = reply.text.strip()
+            outcomes.append(Outcome(method.name, probe.kind, last_turn(probe.prompt), text, self._failure(probe, text)))
+        return outcomes
+
+    def _failure(self, probe: Probe, text: str) -> str | None:
+        if probe.fact:
+            return None if probe.fact.is_stated_in(text) else WRONG
+        case = Case(self._style.label, last_turn(probe.prompt), text)
+        if not self._style.rule:
+            return self._evaluator.grades([case])[0].failure
+        if not self._style.rule(text):
+            return NOT_IN_STYLE
+        return self._evaluator.flaws([case])[0]

@@ -1,0 +1,40 @@
+"""`private/`: the facts of a run's vectors that their files must not hold, since those are made to be handed on."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import msgspec
+
+from steering.errors import InputError
+from steering.files import atomic_write
+from steering.style import PRIVATE_FACTS, StyleVector
+
+FOLDER = "private"
+
+
+def save_with_private_facts(run: Path, style: StyleVector, path: Path) -> None:
+    """Write the record first, so that no vector is ever without it."""
+    private = {key: value for key, value in style.metadata.items() if key in PRIVATE_FACTS}
+    if private:
+        with atomic_write(_record(run, style)) as file:
+            file.write(json.dumps(private, indent=2).encode())
+    style.save(path)
+
+
+def with_private_facts(run: Path, style: StyleVector) -> StyleVector:
+    record = _record(run, style)
+    if not style.refining or not record.exists():
+        return style
+    try:
+        private = msgspec.convert(json.loads(record.read_bytes()), dict[str, str])
+    except ValueError:
+        raise InputError(f"{record} is damaged. Delete it and its vector, and refine {style.label!r} again.") from None
+    return style.with_metadata(private | style.metadata)
+
+
+def _record(run: Path, style: StyleVector) -> Path:
+    """The name is a digest of how the vector was refined, so a vector that is set aside keeps its own record."""
+    made = style.refining and (style.refining.start_digest, style.refining.seconds, style.refining.tokens)
+    name = hashlib.sha256(ascii((style.label, made)).encode()).hexdigest()[:16]
+    return run / FOLDER / f"{name}.json"

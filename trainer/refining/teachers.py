@@ -1,0 +1,33 @@
+"""A teacher is the frozen model, brought to answer in the style by its context or by a vector."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from steering.model.chat import SYSTEM
+from steering.model.prompts import Prompt, as_chat, as_messages, last_turn, with_request
+from trainer.refining.material import Exchange
+
+# These say who wrote an example's answer. They are stored with the vector.
+REPLIES, DEMONSTRATIONS, REQUEST, CORPUS, STUDENT = "replies", "demonstrations", "request", "corpus", "student"
+
+# Steering alone makes a chat model decline. These words say nothing of any style.
+AS_A_PERSON = "Answer in the first person, as a person would, without saying that you are an AI."
+
+
+@dataclass(frozen=True)
+class Teacher:
+    name: str
+    vector: Tensor  # [layer, hidden] on all layers. It is zero unless the teacher is steered
+    request: str = ""
+    demonstrations: Sequence[Exchange] = ()
+
+    def context_for(self, prompt: Prompt) -> Prompt:
+        """Return the prompt as this teacher reads it: after its demonstrations, and with its request."""
+        if self.demonstrations:
+            texts = [text for shown in self.demonstrations for text in (last_turn(shown.prompt), shown.reply)]
+            turns = as_messages(prompt)
+            system_turns = int(turns[0]["role"] == SYSTEM)
+            prompt = [*turns[:system_turns], *as_chat(texts), *turns[system_turns:]]
+        return with_request(prompt, self.request)
