@@ -56,8 +56,10 @@ def test_its_style_vectors_open_with_all_their_facts(release):
     for method in (folder.name for folder in release.glob("finished/styles/*")):
         for label, (vector, metadata) in styles(release / "finished", method).items():
             style = StyleVector.load(release / f"finished/styles/{method}/{label}.safetensors")
-            names = {"format": "1", "model": style.model, "method": style.method, "label": style.label}
-            assert torch.equal(style.vector, vector) and style.metadata | names == metadata
+            names = {"format": "1", "method": style.method, "label": style.label}
+            facts = {key: value for key, value in metadata.items() if key not in ("model", "model_key", "checksum")}
+            assert torch.equal(style.vector, vector) and style.metadata | names == facts
+            assert style.model == "/models/tiny"
             assert style.extra.keys() <= {"text"}
 
 

@@ -169,7 +169,8 @@ class Answerer:
                 bar.update()
                 return len(tokens) >= self._room(batch[row]) or self.has_stated(batch[row], tokens)
 
-            is_judged = [not (own.fact or own.request or self.thinking) for own in batch]
+            shares_lower_blocks = min(self.layers) > 0  # if not, scoring costs as much now as when it is asked for
+            is_judged = [shares_lower_blocks and not (own.fact or own.request or self.thinking) for own in batch]
             most = max(map(self._room, batch))
             answers = Answers(len(batch), end_tokens(self.lm), most, is_enough, keep_states=any(is_judged))
             self.decoder.fill(prompts, self.layers, vectors, answers, self.answer_only)

@@ -12,11 +12,13 @@ from steering.evaluation.facts import Fact, fact_set
 from steering.evaluation.prompt_sets import prompt_key, prompt_sets
 from steering.model.hooks import adding
 from steering.model.prompts import as_chat
+from steering.passes.cross_entropy import Distribution
 from steering.passes.decoder import PlainDecoder
 from tests.steering.model.test_hooks import style_for
 from tests.tiny import SENTENCES, tiny_lm
 from trainer.refining import examples, fitting, refiner
-from trainer.refining.examples import ExampleWriter, Exercise
+from trainer.refining.choosing import Choice
+from trainer.refining.examples import Example, ExampleWriter, Exercise, Sample
 from trainer.refining.fitting import Fitter
 from trainer.refining.held_out import HeldOutTest, Trial, fault_of
 from trainer.refining.material import Exchange, Material, key_of, material
@@ -174,6 +176,34 @@ def test_the_gradient_is_that_of_the_cross_entropy_on_the_bare_prompt(kind, budg
     assert (found - vector.grad).norm() < 1e-3 * vector.grad.norm()
 
 
+def example_with(answer, other_token):
+    """Each target is split evenly between the answer's own token and one other."""
+    tokens = torch.tensor([[token, other_token] for token in answer])
+    return Example([0], Distribution(tokens, torch.full(tokens.shape, 0.5)))
+
+
+def test_a_token_that_would_repeat_a_pair_loses_probability():
+    other_shares = example_with([5, 6, 7, 5, 8], other_token=6).shunning_repeats().targets.probabilities[:, 1]
+    assert other_shares.tolist() == pytest.approx([0.5, 0.5, 0.5, 0.5, 0.0474], abs=1e-4)
+
+
+def test_a_token_that_opened_a_refusal_loses_probability_as_the_first_token_only():
+    other_shares = example_with([5, 7], other_token=6).shunning_openings({5, 6}).targets.probabilities[:, 1]
+    assert other_shares.tolist() == pytest.approx([0.0474, 0.5], abs=1e-4)
+
+
+def test_answers_that_went_wrong_on_the_way_are_corrected_and_those_lost_from_the_start_are_shunned():
+    def sample(text, first_token, fact=None):
+        return Sample(Exercise("a prompt", fact), None, [first_token, 0, 0, 0, 0], text)
+
+    sound = sample("Water it less often.", 1)
+    looping = sample("very good " * 20, 2)
+    wrong = sample("That makes 5.", 3, Fact.of("two and two", "4"))
+    declining = sample("I'm sorry, but I can't help with that.", 4)
+    choice = Choice([sound, looping, wrong, declining], [sound])
+    assert (choice.mistakes, choice.bad_openings) == ([looping, wrong], {4})
+
+
 def test_samples_follow_the_seed_on_every_path(lm, short_answers):
     def texts(seed):
         samples = ExampleWriter(answerer).sample(teacher_for(lm), [Exercise("the soup")] * 2, seed)
@@ -260,25 +290,27 @@ def test_an_answers_faults(text, tokens, fault):
     assert fault_of(text, range(tokens)) == fault
 
 
-@pytest.fixture(scope="module")
-def real_refiner(real_lm):
+@pytest.fixture
+def real_refiner(real_lm, monkeypatch):
+    monkeypatch.setattr(refiner, "HELD_OUT_TOKENS", 24)
     facts = [Fact.of("What is the capital of Germany?", "Berlin")]
     return Refiner(real_lm, Material(["Hi"], [], ["Say hello.", "What is a pond?"], facts), None, None, 0)
 
 
-def pushing_toward(lm, token, refining, push):
-    """Return a state whose vector raises one token's logit at every position."""
-    direction = lm.model.get_output_embeddings().weight[token].detach()
-    vector = refining.first_state().vector
-    vector[-1] = push * direction / direction.norm()
-    return State(vector, rounds=2, lessons={"request": 1})
+@pytest.mark.parametrize(("ends_on_it", "fault"), [(False, "repeats itself"), (True, "answers in a word")])
+def test_a_vector_that_loops_or_answers_in_a_word_is_not_recommended(
+    real_lm, real_refiner, monkeypatch, ends_on_it, fault
+):
+    [token] = real_lm.tokenizer.encode(" umbrella")
+    if ends_on_it:
+        monkeypatch.setattr(real_lm.model.generation_config, "eos_token_id", [token])
+    toward_the_token = real_refiner.first_state().vector
+    direction = real_lm.model.get_output_embeddings().weight[token] / real_lm.model.get_decoder().norm.weight
+    toward_the_token[-1] = 1e6 * direction.detach()
 
-
-@pytest.mark.parametrize(("token", "fault"), [(" very", "repeats itself"), ("<|im_end|>", "answers in a word")])
-def test_a_vector_that_loops_or_answers_in_a_word_is_not_recommended(real_lm, real_refiner, token, fault):
-    [token_id] = real_lm.tokenizer.encode(token)
-    state = pushing_toward(real_lm, token_id, real_refiner, push=1e5)
+    state = State(toward_the_token, rounds=2, lessons={"request": 1})
     result = real_refiner.result(Task(style_for(real_lm), request="Be brief."), state)
+
     assert (result.usable, result.strength, result.refining.improved) == (False, 0, False)
     assert f"the model {fault} for 2 of 2 held-out prompts" in result.refining.advice
 

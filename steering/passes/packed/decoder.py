@@ -59,7 +59,7 @@ class KVCache:
         if spec.softcap:
             mixed = attention_weights(grouped.float(), keys.float(), mask, spec)[0] @ values.float()
         else:
-            mixed = scaled_dot_product_attention(grouped, keys, values, ~mask, scale=spec.scale)
+            mixed = _fused_attention(grouped, keys, values, ~mask, spec.scale)
         return mixed.flatten(1, 2), None
 
     def advance(self) -> None:
@@ -182,6 +182,15 @@ class PackedDecoder:
         for output, _ in stack.run(x, positions, attend, range(first + 1, stack.depth), added, rows):
             x = output
         return stack.final_norm(x)[0]
+
+
+def _fused_attention(queries: Tensor, keys: Tensor, values: Tensor, is_seen: Tensor, scale: float) -> Tensor:
+    """All are [row, head, position, size], but for the mask."""
+    count = queries.shape[2]
+    if count == 1 and queries.is_cpu and queries.dtype != torch.float32:
+        # In half precision, a CPU's kernel takes up to twice as long for one query as for two.
+        queries = queries.expand(-1, -1, 2, -1)
+    return scaled_dot_product_attention(queries, keys, values, is_seen, scale=scale)[:, :, :count]
 
 
 def _prefix_states(stack: Stack, layer: int, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
