@@ -216,6 +216,12 @@ def test_samples_follow_the_seed_on_every_path(lm, short_answers):
     assert texts("a") == [first, second]
 
 
+def test_at_no_temperature_a_sample_is_the_answer_that_a_user_gets(lm, short_answers):
+    greedy = replace(teacher_for(lm), temperature=0)
+    [sample] = writer_for(lm).sample(greedy, [Exercise("the soup")], "a")
+    assert sample.text == steering.generate(lm, "the soup", max_new_tokens=6).strip()
+
+
 def test_an_example_teaches_where_its_answer_ends(lm, short_answers):
     teacher, exercises = teacher_for(lm), [Exercise("the soup")]
     [whole] = writer_for(lm).sample(teacher, exercises, "a")
@@ -282,7 +288,10 @@ def test_the_steered_teachers_answer_only_where_asking_failed(lm, short_answers,
         ("Water it less often, and move it to a brighter place.", 12, None),
         ("水やりを減らして、明るい場所に移してください。", 14, None),
         ("none", 1, "answers in a word"),
-        ("Sure! " + "🌱🌞" * 20, 60, "repeats itself"),
+        ("Water it less 💧, and give it more sun 🌞🌱.", 18, None),
+        ('{"a": [1, 2], "b": {"c": 3 + 4}}', 20, None),
+        ("Sure! 🌱🌞💧🪴🌿🍃🌻🌷", 24, "writes symbols in place of words"),
+        ("Water it, water it, " * 10, 60, "repeats itself"),
         ("I'm sorry, but I can't help with that.", 11, "declines to answer"),
     ],
 )
@@ -305,8 +314,8 @@ def test_a_vector_that_loops_or_answers_in_a_word_is_not_recommended(
     if ends_on_it:
         monkeypatch.setattr(real_lm.model.generation_config, "eos_token_id", [token])
     toward_the_token = real_refiner.first_state().vector
-    direction = real_lm.model.get_output_embeddings().weight[token] / real_lm.model.get_decoder().norm.weight
-    toward_the_token[-1] = 1e6 * direction.detach()
+    head = real_lm.model.get_output_embeddings().weight.detach()
+    toward_the_token[-1] = 1e6 * (head[token] - head.mean(dim=0))
 
     state = State(toward_the_token, rounds=2, lessons={"request": 1})
     result = real_refiner.result(Task(style_for(real_lm), request="Be brief."), state)
@@ -325,6 +334,18 @@ def test_a_vector_is_stored_at_the_highest_strength_that_does_no_harm(lm, monkey
     state = State(refining.first_state().vector + 1, rounds=2, lessons={"request": 1})
     result = refining.result(Task(style_for(lm), request="so good"), state)
     assert (result.usable, result.strength) == (True, 1) and result.vector.eq(0.8).all()
+
+
+@pytest.mark.parametrize(
+    ("unsteered", "steered", "is_harm"), [(0, 1, False), (0, 2, True), (4, 5, False), (4, 6, True)]
+)
+def test_two_more_faulty_answers_in_twelve_are_harm(lm, unsteered, steered, is_harm):
+    def trial(faulty):
+        return Trial([], [], ["repeats itself"] * faulty + [None] * (12 - faulty), 0, 0)
+
+    test = HeldOutTest(Answerer(lm, LAYERS, None, None, 8), Material([], [], PROMPTS[:12], []))
+    test.unsteered = trial(unsteered)
+    assert bool(test.harm_in(trial(steered))) == is_harm
 
 
 def test_a_vector_that_loses_facts_does_harm(real_refiner):

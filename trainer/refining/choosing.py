@@ -11,7 +11,7 @@ import numpy as np
 from steering.evaluation.evaluator import PLAIN
 from steering.model.prompts import last_turn
 from trainer.refining.examples import ExampleWriter, Exercise, Sample
-from trainer.refining.held_out import DECLINES, LOOPS, ONE_WORD, HeldOutTest, fault_of
+from trainer.refining.held_out import DECLINES, LOOPS, ONE_WORD, SYMBOLS, HeldOutTest, fault_of
 from trainer.refining.reward import Reward, rewards_of
 from trainer.refining.teachers import Teacher
 
@@ -31,7 +31,7 @@ class Choice(NamedTuple):
     @property
     def bad_openings(self) -> set[int]:
         """Return the first tokens of the answers that were lost from their start."""
-        lost = [sample for sample in self.written if fault_in(sample) in (DECLINES, ONE_WORD)]
+        lost = [sample for sample in self.written if fault_in(sample) in (DECLINES, ONE_WORD, SYMBOLS)]
         return {sample.tokens[0] for sample in lost if sample.tokens}
 
     def usual_fault(self, teacher: Teacher) -> tuple[str, str]:

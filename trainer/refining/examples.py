@@ -20,7 +20,7 @@ from steering.passes.packed.decoder import PackedDecoder
 from trainer.refining.material import Exchange
 from trainer.refining.teachers import Teacher
 
-ANSWER_TOKENS, TEMPERATURE, TOP_K = 64, 0.7, 32
+ANSWER_TOKENS, TOP_K = 64, 32
 REPLY_TOKENS = 256  # of a user's reply. The rest of a longer one is not fitted
 # A target goes past its teacher, by this share of the nats that the teacher's context or vector adds to each token.
 GUIDANCE, MOST_GUIDED_NATS = 0.5, 4.0
@@ -117,7 +117,7 @@ class ExampleWriter:
     def sample(self, author: Teacher, exercises: Sequence[Exercise], seed: str) -> list[Sample]:
         """Have `author` answer each exercise. The answers depend on the seed, and not on how they are batched."""
         contexts = [self._context_ids(author, exercise) for exercise in exercises]
-        noise = TEMPERATURE * gumbel_noise((len(exercises), ANSWER_TOKENS, TOP_K), seed)
+        noise = author.temperature * gumbel_noise((len(exercises), ANSWER_TOKENS, TOP_K), seed)
 
         def answer(rows: list[int]) -> list[list[int]]:
             prompts = [contexts[row] for row in rows]

@@ -1,5 +1,6 @@
 """Whether a vector does harm, judged on whole answers to prompts that it was not fitted on."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -16,20 +17,34 @@ from steering.model.prompts import Prompt, last_turn
 from trainer.refining.material import Material
 
 HELD_OUT_TOKENS = 128
-KEPT = 0.8  # of the unsteered model's sound answers, and of its facts
+MORE_FAULTS = 0.1  # the share of the prompts by which a vector may have more faulty answers than no vector
+FACTS_KEPT = 0.8  # of those that the unsteered model states
 ONE_WORD_TOKENS = 3  # tokens are counted since not every script has spaces
-ONE_WORD, LOOPS, DECLINES = "answers in a word", "repeats itself", "declines to answer"
+
+ONE_WORD = "answers in a word"
+SYMBOLS = "writes symbols in place of words"
+LOOPS = "repeats itself"
+DECLINES = "declines to answer"
 
 
 def fault_of(text: str, tokens: Sequence[int]) -> str | None:
     """Return what a model does wrong in this answer, whatever its style, or None if the answer is sound."""
     if len(tokens) <= ONE_WORD_TOKENS or not text:
         return ONE_WORD
+    if _is_mostly_symbols(text):
+        return SYMBOLS
     if loops(text):
         return LOOPS
     if is_refusal(text):
         return DECLINES
     return None
+
+
+def _is_mostly_symbols(text: str) -> bool:
+    """Count bytes, since an emoji takes the room of a short word. Punctuation and operators are no such symbols."""
+    text = text.replace("\N{REPLACEMENT CHARACTER}", "")  # which stands for part of a character, of any kind
+    symbols = "".join(char for char in text if unicodedata.category(char) == "So")
+    return 2 * len(symbols.encode()) > len(text.encode())
 
 
 class Trial(NamedTuple):
@@ -42,8 +57,8 @@ class Trial(NamedTuple):
     tokens: int
 
     @property
-    def sound(self) -> int:
-        return self.faults.count(None)
+    def faulty(self) -> int:
+        return len(self.faults) - self.faults.count(None)
 
 
 class HeldOutTest:
@@ -81,9 +96,11 @@ class HeldOutTest:
 
         A trial that is nearly perfect passes whatever the unsteered model does, which spares asking that.
         """
-        if trial.sound < KEPT * len(self._prompts) and trial.sound < KEPT * self.unsteered.sound:
+        allowed = MORE_FAULTS * len(self._prompts)
+        if trial.faulty > allowed and trial.faulty > self.unsteered.faulty + allowed:
             [(fault, count)] = Counter(filter(None, trial.faults)).most_common(1)
             return f"the model {fault} for {count} of {len(self._prompts)} held-out prompts"
-        if trial.facts_known < KEPT * len(self._facts) and trial.facts_known < KEPT * self.unsteered.facts_known:
-            return f"the model states {trial.facts_known} held-out facts, against {self.unsteered.facts_known}"
+        known = trial.facts_known
+        if known < FACTS_KEPT * len(self._facts) and known < FACTS_KEPT * self.unsteered.facts_known:
+            return f"the model states {known} held-out facts, against {self.unsteered.facts_known}"
         return None

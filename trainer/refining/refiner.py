@@ -16,6 +16,7 @@ from torch import Tensor
 
 from steering.errors import InputError
 from steering.evaluation.answering import Answerer
+from steering.model.continuation import end_tokens
 from steering.model.language_model import LanguageModel
 from steering.model.prompts import last_turn
 from steering.model.start import residual_rms
@@ -46,7 +47,6 @@ class Round(NamedTuple):
 FIRST_ROUND = Round(prompts=36, skills=10, replies=64, steps=28, rate=0.0019)
 LATER_ROUND = Round(prompts=24, skills=8, replies=24, steps=20, rate=0.0013)
 ROUNDS = 2
-STUDENT_TRIES = 2  # at each prompt, where a reward chooses
 
 MOST_DEMONSTRATIONS, DEMONSTRATION_TOKENS = 6, 480
 # The steered teachers' strengths, as shares of the residual on three layers.
@@ -118,8 +118,9 @@ class Refiner:
         else:
             plan = LATER_ROUND
             student = Teacher(STUDENT, self._on_all_layers(state.vector))
-            tries = STUDENT_TRIES if task.reward else 1
-            choice = chooser.choose([student] * tries, exercises, seed)
+            # A reward needs two tries to choose from. One is greedy, and so shows the loops that sampling hides.
+            tries = [replace(student, temperature=0), student] if task.reward else [student]
+            choice = chooser.choose(tries, exercises, seed)
             mistakes = choice.mistakes
 
         fitted_replies = Random(seed).sample(list(replies.values()), min(plan.replies, len(replies)))
@@ -237,6 +238,7 @@ class Refiner:
         self, teachers: Sequence[Teacher], samples: Sequence[Sample], trust: float, bad_openings: set[int]
     ) -> list[Example]:
         """A teacher sets the targets of its own answers, and the first teacher those of the student's."""
+        bad_openings = bad_openings | set(end_tokens(self._lm))  # an empty answer is never a good one
         examples = []
         for teacher in teachers:
             answers = [sample for sample in samples if sample.author is teacher]

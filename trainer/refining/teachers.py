@@ -22,6 +22,7 @@ class Teacher:
     vector: Tensor  # [layer, hidden] on all layers. It is zero unless the teacher is steered
     request: str = ""
     demonstrations: Sequence[Exchange] = ()
+    temperature: float = 0.7
 
     def context_for(self, prompt: Prompt) -> Prompt:
         """Return the prompt as this teacher reads it: after its demonstrations, and with its request."""
