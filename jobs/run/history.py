@@ -69,7 +69,7 @@ class Command:
         return [self._shared_path(word) for word in line]
 
     def _shared_path(self, word: str) -> str:
-        """The word may be PATH, LABEL=PATH or CORPUS:PATH. It begins at the working folder, or has only its last name."""
+        """The word may be PATH, LABEL=PATH or CORPUS:PATH. It begins at the working folder, or is only a name."""
         inside = re.escape(f"{self.working_folder or '/'}/")
         return re.sub(rf"^([^/]*[=:])?(?:{inside}|~?/(?!/)(?:.*/(?=.))?)", r"\1./", word, flags=re.DOTALL)
 

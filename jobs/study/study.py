@@ -97,7 +97,7 @@ def write_study(runs: Runs, out: Path) -> Study:
 
 
 def _replace_study(out: Path, files: dict[str, bytes]) -> None:
-    """Write the files, and delete an earlier study's other figures. A file is ours only if the record has its digest."""
+    """Write the files, and delete an earlier study's other figures. A file is ours if the record has its digest."""
     record = out / RECORD
     recorded = record.read_text("ascii", "replace").split() if record.exists() else []
     present = {*out.glob(FIGURES), *(out / name for name in files if (out / name).exists())}

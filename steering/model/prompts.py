@@ -64,7 +64,7 @@ def as_messages(prompt: Prompt) -> Messages:
 
 
 def with_request(prompt: Prompt, request: str) -> Prompt:
-    """Return the prompt with a request for a style. A short one ends the last turn, and a long one is a system prompt."""
+    """Return the prompt with a request. A short one ends the last turn, and a long one is a system prompt."""
     if len(request) > LONGEST_INLINE_REQUEST:
         first, *later = as_messages(prompt)
         if first["role"] == SYSTEM:

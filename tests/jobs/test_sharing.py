@@ -20,7 +20,8 @@ PROMPTS = ["my coat", "the band", "a day out"]
 def assert_has_none(texts, *paths):
     files = {path: path.read_bytes() for path in paths if path.is_file()}
     for folder in (path for path in paths if not path.is_file()):
-        assert (found := contents(folder))
+        found = contents(folder)
+        assert found
         files |= found
     assert not [(path, text) for path, content in files.items() for text in texts if text.encode() in content]
 

@@ -84,7 +84,7 @@ class Chooser:
         return Choice(written, list(best.values()))
 
     def _rewards(self, samples: Sequence[Sample]) -> list[float]:
-        """With no reward, every sound answer is a good one. So is a right answer under any reward, to keep its skill."""
+        """With no reward, every sound answer is good. So is a right answer under any reward, to keep its skill."""
         if not self._reward:
             return [inf] * len(samples)
         prompts = [last_turn(sample.exercise.prompt) for sample in samples]
