@@ -10,9 +10,9 @@ demo: .venv/installed
 	$(BIN)/stylevec train --out $(DEMO)
 	$(BIN)/stylevec refine $(DEMO)
 	@printf '\n%s\n' "$(PROMPT)"
-	@for answer in "unsteered positive --strength=0" "positive positive" "negative negative"; do \
+	@for answer in "unsteered positive 0" "positive positive 1" "negative negative 1"; do \
 		set -- $$answer; printf '\n[%s]\n' $$1; \
-		$(BIN)/stylevec generate "$(PROMPT)" --vector $(DEMO)/styles/refined/$$2.safetensors $$3 \
+		$(BIN)/stylevec generate "$(PROMPT)" --vector $(DEMO)/styles/refined/$$2.safetensors --strength $$3 \
 			--max-new-tokens 48 || exit; \
 	done
 	@printf '\nNow the comparison with activation vectors and with asking, which takes some minutes.\n\n'

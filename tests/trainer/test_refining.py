@@ -261,6 +261,18 @@ def test_what_the_user_has_decides_who_answers_first_and_then_the_student_does(g
     assert (first.lessons.keys(), second.lessons.keys()) == (authors, authors | {"student"})
 
 
+@pytest.mark.parametrize(("lessons", "trust"), [({"request": 90, "corpus": 1}, 0), ({"request": 1, "corpus": 90}, 0.7)])
+def test_the_students_chosen_answers_are_trusted_only_where_asking_mostly_failed(
+    lm, short_answers, monkeypatch, lessons, trust
+):
+    shares = set()
+    monkeypatch.setattr(Example, "trusting_its_answer", lambda example, share: shares.add(share) or example)
+    refining = refiner_for(lm)
+    task = Task(style_for(lm), request="so good", steers=True, reward=letters)
+    refining.after_round(task, State(refining.first_state().vector, rounds=1, lessons=lessons))
+    assert max(shares) == trust
+
+
 def test_no_teacher_answers_a_prompt_that_has_a_reply_and_no_held_out_reply_is_fitted(
     lm, short_answers, samples_written
 ):

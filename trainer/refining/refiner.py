@@ -51,7 +51,7 @@ ROUNDS = 2
 MOST_DEMONSTRATIONS, DEMONSTRATION_TOKENS = 6, 480
 # The steered teachers' strengths, as shares of the residual on three layers.
 SHARES = (0.11, 0.17)
-# Where a reward has chosen an answer, this share of each target is the answer's own token.
+# Where a reward knows the style better than any teacher, this share of each target is the chosen answer's own token.
 CHOSEN = 0.7
 STRENGTHS = (1.0, 0.8, 0.6)  # to try in turn, until one does no harm
 
@@ -123,15 +123,18 @@ class Refiner:
             choice = chooser.choose(tries, exercises, seed)
             mistakes = choice.mistakes
 
+        lessons = Counter(state.lessons) + Counter(sample.author.name for sample in choice.chosen)
+        # A request that mostly works gives better targets than the student's own answers, which keep the style mild.
+        trust = CHOSEN if task.reward and lessons[REQUEST] <= lessons[CORPUS] else 0
         fitted_replies = Random(seed).sample(list(replies.values()), min(plan.replies, len(replies)))
         examples = [self._writer.from_reply(reply) for reply in fitted_replies]
-        examples += self._examples(teachers, choice.chosen, CHOSEN if task.reward else 0, choice.bad_openings)
+        examples += self._examples(teachers, choice.chosen, trust, choice.bad_openings)
         examples += self._examples(teachers, mistakes, 0, choice.bad_openings)
         return replace(
             state,
             vector=self._fitter.fit(state.vector, examples, plan.steps, plan.rate, seed, on_step),
             rounds=state.rounds + 1,
-            lessons=dict(Counter(state.lessons) + Counter(sample.author.name for sample in choice.chosen)),
+            lessons=dict(lessons),
             tokens=state.tokens + sum(len(sample.tokens) for sample in choice.written),
         )
 
