@@ -105,11 +105,13 @@ def test_refining_raises_a_users_reward_on_other_prompts(dtype):
 
 
 def test_a_real_model_learns_a_habit_and_where_to_stop_from_replies_alone(real_lm, monkeypatch):
-    monkeypatch.setattr(refiner, "FIRST_ROUND", refiner.FIRST_ROUND._replace(prompts=2, skills=0, steps=16))
+    monkeypatch.setattr(refiner, "FIRST_ROUND", refiner.FIRST_ROUND._replace(prompts=2, skills=0, steps=20))
     things = ["a kettle", "a ladder", "a pillow", "a candle", "a basket", "a hammer", "a mirror", "a bucket"]
     replies = [(f"Where do I buy {thing}?", f"Well, friend, any big shop has {thing}.") for thing in things]
-    prompts = ["Where do I buy a lamp?", "Where is soap sold?", "Who sells string?"]
-    style = trainer.refine(real_lm, "friendly", replies=replies, prompts=prompts, rounds=1)
+    # With no examples of other skills the vector is for questions about shops alone, so it is tested on no facts.
+    about_shops = Material(["Where is soap sold?", "Who sells string?"], [], ["Where do I buy a lamp?"], [])
+    monkeypatch.setattr("trainer.refining.api.material", lambda _: about_shops)
+    style = trainer.refine(real_lm, "friendly", replies=replies, rounds=1)
     assert style.usable and style.refining.lessons["replies"] == 8
     with style.apply(real_lm.model):
         answer = steering.generate(real_lm, "Where can I find a good rope?", max_new_tokens=48)
@@ -255,7 +257,8 @@ def test_a_long_request_is_a_system_prompt():
 )
 def test_what_the_user_has_decides_who_answers_first_and_then_the_student_does(given, authors, short_answers):
     lm = tiny_lm(initializer_range=0.05)
-    task, refining = Task(style_for(lm), **given), refiner_for(lm)
+    task = Task(style_for(lm), **given)
+    refining = refiner_for(lm, skills=[Fact.of("two and two", "4")])
     first = refining.after_round(task, refining.first_state())
     second = refining.after_round(task, first)
     assert (first.lessons.keys(), second.lessons.keys()) == (authors, authors | {"student"})
@@ -280,6 +283,25 @@ def test_no_teacher_answers_a_prompt_that_has_a_reply_and_no_held_out_reply_is_f
     task = Task(style_for(lm), replies=[Exchange(prompt, "so good") for prompt in PROMPTS[:10]])
     assert refining.after_round(task, refining.first_state()).lessons["replies"] == 6
     assert {sample.exercise.prompt for sample in samples_written} == {*PROMPTS[10:28]}
+
+
+def test_a_teacher_that_ignores_the_replies_teaches_nothing_but_skills(real_lm, monkeypatch, samples_written):
+    monkeypatch.setattr(refiner, "FIRST_ROUND", refiner.FIRST_ROUND._replace(prompts=8, skills=0, steps=11))
+    monkeypatch.setattr(refiner, "LATER_ROUND", refiner.LATER_ROUND._replace(skills=1, steps=1))
+    monkeypatch.setattr(refiner, "MOST_DEMONSTRATIONS", 0)  # so it is sure to
+    monkeypatch.setattr(examples, "ANSWER_TOKENS", 12)
+    prompts = ["What is a pond?", "Why is ice cold?", "What is a violin?", "How do bees fly?"]
+    refining = Refiner(real_lm, Material(prompts, [Fact.of("What is 2 + 2?", "4")], ["Hi"], []), None, None, 0)
+    things = ["KETTLE", "LADDER", "PILLOW", "CANDLE", "BASKET", "HAMMER"]
+    replies = [Exchange(f"Where do I buy a {thing.lower()}?", f"ANY BIG SHOP HAS A {thing}.") for thing in things]
+    task = Task(style_for(real_lm), replies=replies)
+
+    first = refining.after_round(task, refining.first_state())
+    samples_written.clear()
+    refining.after_round(task, first)
+
+    assert first.teacher_strays and first.lessons == {"replies": 6}
+    assert [sample.exercise.prompt for sample in samples_written] == ["What is 2 + 2?"]
 
 
 def test_the_steered_teachers_answer_only_where_asking_failed(lm, short_answers, samples_written):

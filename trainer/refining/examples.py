@@ -132,6 +132,15 @@ class ExampleWriter:
             for exercise, context, tokens in zip(exercises, contexts, answers, strict=True)
         ]
 
+    def likelier_under(self, vector: Tensor, samples: Sequence[Sample]) -> list[Sample]:
+        """Return the samples that the model finds likelier under `vector` than with none."""
+        prompts = [self._answerer.ids(sample.exercise.prompt) for sample in samples]
+        answers = [sample.tokens for sample in samples]
+        vectors = vector.expand(len(samples), -1, -1)
+        steered = self._answerer.log_likelihoods(prompts, vectors, answers)
+        plain = self._answerer.log_likelihoods(prompts, torch.zeros_like(vectors), answers)
+        return [sample for place, sample in enumerate(samples) if steered[place] > plain[place]]
+
     def taught_by(self, teacher: Teacher, samples: Sequence[Sample]) -> list[Example]:
         """Return an example for each sample, whose targets are what `teacher` would write at each of its tokens."""
         contexts = [self._context_ids(teacher, sample.exercise) for sample in samples]

@@ -47,11 +47,12 @@ class Round(NamedTuple):
 FIRST_ROUND = Round(prompts=36, skills=10, replies=64, steps=28, rate=0.0019)
 LATER_ROUND = Round(prompts=24, skills=8, replies=24, steps=20, rate=0.0013)
 ROUNDS = 2
+SKETCH_STEPS = 10  # of the first round's, in which a user's replies are fitted alone
 
 MOST_DEMONSTRATIONS, DEMONSTRATION_TOKENS = 6, 480
 # The steered teachers' strengths, as shares of the residual on three layers.
 SHARES = (0.11, 0.17)
-# Where a reward knows the style better than any teacher, this share of each target is the chosen answer's own token.
+# Where the first teacher is a poor one, this share of each target is the chosen answer's own token.
 CHOSEN = 0.7
 STRENGTHS = (1.0, 0.8, 0.6)  # to try in turn, until one does no harm
 
@@ -79,6 +80,7 @@ class State:
     tokens: int = 0  # that the model has written
     teacher_fault: str = ""
     teacher_answer: str = ""  # one that shows the fault
+    teacher_strays: bool = False  # whether most of its answers are unlike the user's replies
 
 
 class Refiner:
@@ -104,35 +106,40 @@ class Refiner:
     def after_round(self, task: Task, state: State, on_step: Callable[[], object] = lambda: None) -> State:
         """Return the state after one more round, which depends on nothing but the state before it."""
         seed = f"{self._seed} {task.start.label} {state.rounds}"
+        plan = LATER_ROUND if state.rounds else FIRST_ROUND
         replies = self._replies(task)
         teachers = self._teachers(task, list(replies.values()))
-        exercises = self._exercises(teachers, replies.keys(), state.rounds)
+        exercises = self._exercises(teachers, replies.keys(), state)
         chooser = Chooser(self._writer, task.reward, self.held_out)
+        fitted_replies = Random(seed).sample(list(replies.values()), min(plan.replies, len(replies)))
+        examples = [self._writer.from_reply(reply) for reply in fitted_replies]
+        steps = plan.steps
 
         if state.rounds == 0:
-            plan = FIRST_ROUND
             choice = chooser.choose(teachers, exercises, seed)
             mistakes = []
             fault, shown = choice.usual_fault(teachers[0])
             state = replace(state, lessons={REPLIES: len(replies)}, teacher_fault=fault, teacher_answer=shown)
+            if replies:
+                # A model often ignores the style of replies that it is shown, and would teach the student to drop it.
+                # So the replies are fitted alone at first, and that vector tells which answers are like them.
+                sketch = self._fitter.fit(state.vector, examples, SKETCH_STEPS, plan.rate, seed, on_step)
+                steps -= SKETCH_STEPS
+                alike = self._writer.likelier_under(self._on_all_layers(sketch), choice.chosen)
+                state = replace(state, vector=sketch, teacher_strays=2 * len(alike) < len(choice.chosen))
+                choice = choice._replace(chosen=alike)
         else:
-            plan = LATER_ROUND
-            student = Teacher(STUDENT, self._on_all_layers(state.vector))
-            # A reward needs two tries to choose from. One is greedy, and so shows the loops that sampling hides.
-            tries = [replace(student, temperature=0), student] if task.reward else [student]
-            choice = chooser.choose(tries, exercises, seed)
+            choice = chooser.choose(self._students(task, state), exercises, seed)
             mistakes = choice.mistakes
 
         lessons = Counter(state.lessons) + Counter(sample.author.name for sample in choice.chosen)
-        # A request that mostly works gives better targets than the student's own answers, which keep the style mild.
-        trust = CHOSEN if task.reward and lessons[REQUEST] <= lessons[CORPUS] else 0
-        fitted_replies = Random(seed).sample(list(replies.values()), min(plan.replies, len(replies)))
-        examples = [self._writer.from_reply(reply) for reply in fitted_replies]
-        examples += self._examples(teachers, choice.chosen, trust, choice.bad_openings)
+        # A teacher that mostly has the style gives better targets than the chosen answers, which keep it mild.
+        is_teacher_poor = state.teacher_strays or (task.reward and lessons[REQUEST] <= lessons[CORPUS])
+        examples += self._examples(teachers, choice.chosen, CHOSEN if is_teacher_poor else 0, choice.bad_openings)
         examples += self._examples(teachers, mistakes, 0, choice.bad_openings)
         return replace(
             state,
-            vector=self._fitter.fit(state.vector, examples, plan.steps, plan.rate, seed, on_step),
+            vector=self._fitter.fit(state.vector, examples, steps, plan.rate, seed, on_step),
             rounds=state.rounds + 1,
             lessons=dict(lessons),
             tokens=state.tokens + sum(len(sample.tokens) for sample in choice.written),
@@ -208,6 +215,11 @@ class Refiner:
             raise InputError(f"No reply for {task.start.label!r} fits the context of {self._lm.name}. Shorten them.")
         return teachers
 
+    def _students(self, task: Task, state: State) -> list[Teacher]:
+        """A reward needs two tries to choose from. One is greedy, and so shows the loops that sampling hides."""
+        student = Teacher(STUDENT, self._on_all_layers(state.vector))
+        return [replace(student, temperature=0), student] if task.reward else [student]
+
     def _demonstrations(self, replies: Sequence[Exchange]) -> list[Exchange]:
         """Return the first replies that fit a teacher's context together."""
         room = min(DEMONSTRATION_TOKENS, self._writer.context // 4)
@@ -219,8 +231,11 @@ class Refiner:
                 room -= tokens
         return demonstrations[:MOST_DEMONSTRATIONS]
 
-    def _exercises(self, teachers: Sequence[Teacher], replied: Collection[str], rounds_done: int) -> list[Exercise]:
-        """Each round takes up the prompts and the skills where the round before it stopped."""
+    def _exercises(self, teachers: Sequence[Teacher], replied: Collection[str], state: State) -> list[Exercise]:
+        """Each round takes up the prompts and the skills where the round before it stopped.
+
+        A teacher that strays from the replies could only correct the style away, so then there are just the skills.
+        """
 
         def has_room(exercise: Exercise) -> bool:
             return all(self._writer.has_room(teacher, exercise) for teacher in teachers)
@@ -234,8 +249,9 @@ class Refiner:
         unanswered = [exercise for exercise in prompts if key_of(exercise.prompt) not in replied]
         # A user's replies are better than any teacher's, and must not be outnumbered.
         first_prompts = FIRST_ROUND.prompts // 2 if replied else FIRST_ROUND.prompts
-        exercises = _last_stretch(unanswered, [first_prompts] + [LATER_ROUND.prompts] * rounds_done)
-        return exercises + _last_stretch(skills, [FIRST_ROUND.skills] + [LATER_ROUND.skills] * rounds_done)
+        prompts = _last_stretch(unanswered, [first_prompts] + [LATER_ROUND.prompts] * state.rounds)
+        skills = _last_stretch(skills, [FIRST_ROUND.skills] + [LATER_ROUND.skills] * state.rounds)
+        return skills if state.teacher_strays else prompts + skills
 
     def _examples(
         self, teachers: Sequence[Teacher], samples: Sequence[Sample], trust: float, bad_openings: set[int]
