@@ -143,15 +143,17 @@ def report(rows: Sequence[Row]) -> str:
     by_method = defaultdict(list)
     for row in rows:
         by_method[row.method].append(row.good)
-    means = [
-        Row("mean", method, {kind: fmean(good[kind] for good in shares) for kind in shares[0]})
-        for method, shares in by_method.items()
-    ]
-    cells = [
-        (row.style, row.method, *(f"{row.good[kind]:.2f}" if kind in row.good else "" for kind in KINDS), row.remark)
-        for row in [*rows, *means]
-    ]
-    return table([("style", "method", *KINDS, ""), *cells])
+    means = [Row("mean", method, _means(shares)) for method, shares in by_method.items()]
+    return table([("style", "method", *KINDS, ""), *map(_cells, [*rows, *means])])
+
+
+def _means(shares: Sequence[dict[str, float]]) -> dict[str, float]:
+    return {kind: fmean(good[kind] for good in shares) for kind in shares[0]}
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    figures = [f"{row.good[kind]:.2f}" if kind in row.good else "" for kind in KINDS]
+    return (row.style, row.method, *figures, row.remark)
 
 
 def _shares(outcomes: Sequence[Outcome], method: str) -> dict[str, float]:

@@ -10,7 +10,11 @@ from steering.model.prompts import Prompt, as_chat, as_messages, last_turn, with
 from trainer.refining.material import Exchange
 
 # These say who wrote an example's answer. They are stored with the vector.
-REPLIES, DEMONSTRATIONS, REQUEST, CORPUS, STUDENT = "replies", "demonstrations", "request", "corpus", "student"
+REPLIES = "replies"
+DEMONSTRATIONS = "demonstrations"
+REQUEST = "request"
+CORPUS = "corpus"
+STUDENT = "student"
 
 # Steering alone makes a chat model decline. These words say nothing of any style.
 AS_A_PERSON = "Answer in the first person, as a person would, without saying that you are an AI."
