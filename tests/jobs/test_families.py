@@ -48,8 +48,9 @@ FAMILIES = {
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_every_command_works(kind, stylevec, brief, briefly, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for plan in ("FIRST_ROUND", "LATER_ROUND"):
-        monkeypatch.setattr(refiner, plan, refiner.Round(prompts=8, skills=2, replies=8, steps=1, rate=0.001))
+    one_step = refiner.Round(prompts=8, skills=2, replies=8, steps=1, rate=0.001)
+    monkeypatch.setattr(refiner, "FIRST_ROUND", one_step._replace(steps=2, sketch_steps=1))
+    monkeypatch.setattr(refiner, "LATER_ROUND", one_step)
     monkeypatch.setattr(refiner, "HELD_OUT_TOKENS", 5)
     monkeypatch.setattr("trainer.refining.examples.ANSWER_TOKENS", 5)
     template, shape = FAMILIES[kind]

@@ -42,12 +42,12 @@ class Round(NamedTuple):
     replies: int
     steps: int
     rate: float
+    sketch_steps: int = 0  # of the steps, those in which a user's replies are fitted alone
 
 
-FIRST_ROUND = Round(prompts=36, skills=10, replies=64, steps=28, rate=0.0019)
+FIRST_ROUND = Round(prompts=36, skills=10, replies=64, steps=28, rate=0.0019, sketch_steps=10)
 LATER_ROUND = Round(prompts=24, skills=8, replies=24, steps=20, rate=0.0013)
 ROUNDS = 2
-SKETCH_STEPS = 10  # of the first round's, in which a user's replies are fitted alone
 
 MOST_DEMONSTRATIONS, DEMONSTRATION_TOKENS = 6, 480
 # The steered teachers' strengths, as shares of the residual on three layers.
@@ -123,8 +123,8 @@ class Refiner:
             if replies:
                 # A model often ignores the style of replies that it is shown, and would teach the student to drop it.
                 # So the replies are fitted alone at first, and that vector tells which answers are like them.
-                sketch = self._fitter.fit(state.vector, examples, SKETCH_STEPS, plan.rate, seed, on_step)
-                steps -= SKETCH_STEPS
+                sketch = self._fitter.fit(state.vector, examples, plan.sketch_steps, plan.rate, seed, on_step)
+                steps -= plan.sketch_steps
                 alike = self._writer.likelier_under(self._on_all_layers(sketch), choice.chosen)
                 state = replace(state, vector=sketch, teacher_strays=2 * len(alike) < len(choice.chosen))
                 choice = choice._replace(chosen=alike)
