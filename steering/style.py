@@ -75,6 +75,11 @@ class Refining:
         return f"answers: {', '.join(counts)}" if counts else "its own answers"
 
     @property
+    def why_not_kept(self) -> str:
+        """Return the reason where `improved` is false. Not every stored vector names its fault."""
+        return self.fault or "held-out prompts did not favour it"
+
+    @property
     def advice(self) -> str:
         """Return what went wrong and what to try, or nothing if all went well. It may quote a private answer."""
         sentences = []

@@ -94,7 +94,7 @@ def refining_summary(run: Path) -> str:
         if style.refining.improved:
             remark = f"learned from {style.refining.sources}"
         else:
-            remark = f"not recommended: {style.refining.fault or 'held-out prompts did not favour it'}"
+            remark = f"not recommended: {style.refining.why_not_kept}"
         rows.append((label, f"{style.strength:g}" if style.usable else "none usable", remark))
     return (
         f"{table(rows)}\n\nThe vectors are in {run / 'styles' / 'refined'}. "

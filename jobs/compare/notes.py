@@ -73,8 +73,8 @@ def _on_refining(candidate: Candidate) -> Iterator[str]:
     styles = candidate.styles
     for label, style in styles.items():
         if style.refining and not style.refining.improved:
-            fault = style.refining.fault or "held-out prompts did not favour it"
-            yield f"For {label}, `refined` is the starting vector. The fitted one was not kept, because {fault}."
+            reason = style.refining.why_not_kept
+            yield f"For {label}, `refined` is the starting vector. The fitted one was not kept, because {reason}."
     if stale := [label for label in stale_refinings(candidate.run) if label in styles]:
         yield f"For {listed(stale)}, the vector that refining began with has changed. `stylevec refine` begins anew."
 

@@ -49,11 +49,12 @@ FIRST_ROUND = Round(prompts=36, skills=10, replies=64, steps=28, rate=0.0019, sk
 LATER_ROUND = Round(prompts=24, skills=8, replies=24, steps=20, rate=0.0013)
 ROUNDS = 2
 
-MOST_DEMONSTRATIONS, DEMONSTRATION_TOKENS = 6, 480
+MOST_DEMONSTRATIONS = 6
+DEMONSTRATION_TOKENS = 480  # of all of them together
 # The steered teachers' strengths, as shares of the residual on three layers.
 SHARES = (0.11, 0.17)
 # Where the first teacher is a poor one, this share of each target is the chosen answer's own token.
-CHOSEN = 0.7
+OWN_TOKEN_SHARE = 0.7
 STRENGTHS = (1.0, 0.8, 0.6)  # to try in turn, until one does no harm
 
 
@@ -133,9 +134,10 @@ class Refiner:
             mistakes = choice.mistakes
 
         lessons = Counter(state.lessons) + Counter(sample.author.name for sample in choice.chosen)
-        # A teacher that mostly has the style gives better targets than the chosen answers, which keep it mild.
-        is_teacher_poor = state.teacher_strays or (task.reward and lessons[REQUEST] <= lessons[CORPUS])
-        examples += self._examples(teachers, choice.chosen, CHOSEN if is_teacher_poor else 0, choice.bad_openings)
+        # Fitting the chosen answers' own tokens keeps a style mild, so it is done only where the teacher is poor.
+        asking_mostly_failed = task.reward and lessons[REQUEST] <= lessons[CORPUS]
+        trust = OWN_TOKEN_SHARE if state.teacher_strays or asking_mostly_failed else 0
+        examples += self._examples(teachers, choice.chosen, trust, choice.bad_openings)
         examples += self._examples(teachers, mistakes, 0, choice.bad_openings)
         return replace(
             state,
