@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from collections import deque
 from contextlib import redirect_stdout
 from datetime import timedelta
 from importlib.util import find_spec
@@ -21,6 +22,10 @@ from steering.passes.batching import ALONE, Lockstep
 
 PATIENCE = timedelta(hours=1)  # the others wait while the first worker merges files
 _ADDED_VARIABLES: set[str] = set()  # left in place, they would make a later job take itself for a launched worker
+
+# DeepSpeed holds on to the process group, so gloo's threads outlive it. One that frees a poll's tensor while Python
+# shuts down aborts the process, whose work is done. So the last poll is kept here, where no thread frees it.
+_LAST_POLL: deque[dist.Work] = deque(maxlen=1)
 
 
 def require_deepspeed() -> None:
@@ -42,7 +47,9 @@ def join(worker: Worker, device: torch.device) -> Lockstep:
 
     def poll(wish: bool) -> bool:
         votes = torch.tensor([int(wish)], device=device)
-        dist.all_reduce(votes)
+        work = dist.all_reduce(votes, async_op=True)
+        work.wait()
+        _LAST_POLL.append(work)
         return bool(votes)
 
     return Lockstep(poll)

@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import sys
 from functools import partial
 
@@ -84,6 +85,13 @@ def test_a_rank_with_nothing_left_lends_its_weights_to_the_other(job, run, refer
     for worker in start_ranks(2, "train", "--out", run, "--zero3"):
         worker.ends()
     assert_same(run, reference)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's scheduler")
+def test_a_rank_that_exits_right_after_its_last_poll_does_not_abort():
+    command = [sys.executable, "-m", "tests.jobs.cluster.late_threads"]
+    ended = subprocess.run(command, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
 
 
 @pytest.mark.parametrize("before", [[], ["submit", "--dry-run", "--"]], ids=["here", "at submission"])
