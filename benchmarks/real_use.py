@@ -8,12 +8,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from benchmarks.suite import Style
-from steering.evaluation.answering import Answerer, Question
+from steering.evaluation.answering import Answerer, Question, question_in_use
 from steering.evaluation.encoders import Reader
 from steering.evaluation.evaluator import NOT_IN_STYLE, Case, Evaluator
 from steering.evaluation.facts import Fact, fact_set
 from steering.evaluation.judges import Judge
-from steering.model.chat import SYSTEM
 from steering.model.prompts import Prompt, as_chat, last_turn
 
 TASK, CHAT, WORD_PROBLEM, FACT = KINDS = ("tasks", "third turn", "word problems", "facts")
@@ -58,11 +57,8 @@ def probes_for(style: Style) -> list[Probe]:
 
 
 def question_for(method: Method, probe: Probe) -> Question:
-    """A request follows a single prompt. In a chat it is the system prompt, as it would be in an application."""
-    if method.request and not isinstance(probe.prompt, str):
-        return Question([{"role": SYSTEM, "content": method.request}, *probe.prompt], method.vector)
     tokens = WORKING_TOKENS if probe.kind == WORD_PROBLEM else None
-    return Question(probe.prompt, method.vector, method.request, probe.fact, tokens)
+    return question_in_use(probe.prompt, method.vector, method.request)._replace(fact=probe.fact, tokens=tokens)
 
 
 class Examiner:

@@ -22,7 +22,7 @@ from benchmarks.repeng_peer import Side, repeng_vectors
 from benchmarks.suite import Style
 from jobs import api
 from jobs.cli.console import logging_to_stderr, table
-from jobs.compare.judges import judge_rows
+from jobs.compare.held_out import judge_rows
 from jobs.corpus.chats import messages_of
 from jobs.run.folder import Run, known_classes
 from jobs.run.styles import refined_styles
@@ -52,7 +52,8 @@ def refined_run(style: Style, args: argparse.Namespace) -> Run:
     """Make the style's run and refine its vector, as a user would."""
     out = args.out / style.run
     make = api.train if style.is_corpus else api.activations
-    make(**style.settings, out=out, model=args.model, dtype=args.dtype)
+    # The suite has prompts of its own, and its corpora have rows to spare.
+    make(**style.settings, hold_out=0, out=out, model=args.model, dtype=args.dtype)
     if REFINED in args.methods:
         api.refine(
             out,

@@ -191,13 +191,21 @@ def refine(run: str | os.PathLike[str], *, config: str | Path | None = None, **f
 
 
 @_command(CompareSettings)
-def compare(run: str | os.PathLike[str], *, config: str | Path | None = None, **flags: Any) -> "Comparison":
-    """Compare a run's style vectors, recommend a strength for each, and write the report. The same call resumes."""
+def compare(
+    run: str | os.PathLike[str] | None = None, *, config: str | Path | None = None, **flags: Any
+) -> "Comparison":
+    """Compare a run's style vectors, recommend a strength for each, and write the report. The same call resumes.
+
+    With no `run`, it checks the files of `vector`, and writes the report in `out`.
+    """
     from jobs.compare.comparing import compare_run
+    from jobs.compare.outside import compare_files
     from jobs.run.model import located
     from jobs.work.tracking import Tracker
 
     settings = settings_from(CompareSettings, config, run=run, **flags)
+    if settings.run is None:
+        return compare_files(settings)
     folder = Run.open(settings.run)
     folder = Run(folder.path, located(folder.manifest, settings.model))
     with closing(Tracker(settings.track, folder)) as tracker:

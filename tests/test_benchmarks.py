@@ -7,9 +7,10 @@ import pytest
 
 from benchmarks import families, lengths, real_use, speed, styles, suite
 from benchmarks.random_model import random_sentences
+from steering.evaluation.prompt_sets import prompt_key
 from tests.tiny import save, tiny_lm
 from trainer.plan import make_plan
-from trainer.refining.material import key_of, material
+from trainer.refining.material import material
 
 
 def test_the_speed_benchmark_prints_all_three_ways(model_dir, corpus_csv, monkeypatch, capsys):
@@ -71,7 +72,7 @@ def test_the_suites_rules(rule, meets, fails):
 
 def test_refining_has_seen_none_of_the_suites_prompts():
     probes = real_use.probes_for(suite.described("any", "so good", bool))
-    assert len(probes) == 72 and not {key_of(probe.prompt) for probe in probes} & material().keys()
+    assert len(probes) == 72 and not {prompt_key(probe.prompt) for probe in probes} & material().keys()
 
 
 def test_the_benchmark_of_lengths_prints_each_way(model_dir, corpus_csv, monkeypatch, capsys):

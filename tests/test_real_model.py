@@ -44,8 +44,8 @@ def test_the_bundled_sample_trains_to_true_and_exact_vectors(run, real_lm):
     assert_is_mean_difference(run, "trained", [(row["label"], row["vector"]) for row in stored])
 
 
-def test_a_vector_that_helps_is_recommended_tried_at_length_and_exported(stylevec, tmp_path, monkeypatch):
-    (prompts := tmp_path / "subjective.txt").write_text("\n".join(prompt_sets()[0].test[:12]))
+def test_a_vector_that_helps_is_recommended_tried_in_chats_and_exported(stylevec, tmp_path, monkeypatch):
+    (prompts := tmp_path / "subjective.txt").write_text("\n".join(prompt_sets()[0].test))
     (facts := tmp_path / "facts.csv").write_text("question,answer\nWhat is the capital of France?,Paris")
     few = [
         "--prompts",
@@ -64,9 +64,10 @@ def test_a_vector_that_helps_is_recommended_tried_at_length_and_exported(styleve
     said = stylevec("run", "--limit", 64, "--out", run := tmp_path / "run", *few, *own).out
 
     comparison = json.loads((run / "compare.json").read_text())
-    [verdict], trials = comparison["verdicts"], {row["test"]: row["trials"] for row in comparison["endurance"]}
-    assert verdict["usable"] and "--system 'Be brief.'" in said
-    assert trials["chats"] == 4 and trials["long answers"] > 0 and "In 4 chats" in said
+    [verdict] = comparison["verdicts"]
+    assert verdict["usable"] and "negative: Use the activation vector" in said and "--system 'Be brief.'" in said
+    [in_chats] = [row for row in comparison["results"] if (row["method"], row["kind"]) == ("activation", "third turn")]
+    assert in_chats["answers"] == 8
     assert steering.StyleVector.load(run / verdict["file"]).strength == verdict["strength"]
     exported = stylevec("export", run, "--label", "negative", "--gguf", tmp_path / "out.gguf").out
     assert exported.endswith(f":{verdict['strength']:g}\n")

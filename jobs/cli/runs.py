@@ -56,9 +56,11 @@ def refine(args: Namespace) -> None:
 def compare(args: Namespace) -> None:
     """Compare a run's style vectors, recommend a strength for each, and write a report.
 
-    The same command resumes, and answers that were generated before are used again.
+    With no run, it checks each --vector. The same command resumes, and earlier answers are used again.
     """
-    print(comparison_summary(Path(args.given["run"]).expanduser(), api.compare(**args.given)))
+    comparison = api.compare(**args.given)
+    folder = Path(args.given.get("run") or args.given["out"]).expanduser()
+    print(comparison_summary(folder, comparison))
 
 
 @exiting_on_signal()

@@ -10,12 +10,11 @@ from jobs.api import RunResult, Status
 from jobs.cli.console import table
 from jobs.run.folder import Run
 from jobs.run.status import StageStatus, on_long_texts
-from jobs.wording import EXAMPLE_PROMPT, duration, printable
+from jobs.wording import EXAMPLE_PROMPT, counted, duration, printable
 
 if TYPE_CHECKING:
-    from jobs.compare.comparison import Comparison
+    from jobs.compare.comparison import Comparison, MethodRow
     from steering.evaluation.pairs import PairShift
-    from steering.evaluation.results import Result
 
 
 def counts_text(status: Status) -> str:
@@ -26,6 +25,8 @@ def counts_text(status: Status) -> str:
         lines += [counts, "", f"A sentence is kept if its loss is under {status.max_loss:g}.", _pace("Trained", status)]
     if status.activations:
         lines.append(_pace("Recorded", status.activations))
+    if status.held_out:
+        lines.append(f"Held out, to judge and test the vectors: {counted(status.held_out, 'row')}.")
     if status.long_texts:
         lines.append(on_long_texts(status.long_texts))
     return "\n".join([*lines, *(f"The model ran on {path}." for path in status.paths)])
@@ -102,53 +103,37 @@ def refining_summary(run: Path) -> str:
     )
 
 
-def comparison_summary(run: Path, comparison: "Comparison") -> str:
+def comparison_summary(folder: Path, comparison: "Comparison") -> str:
     from jobs.compare.comparison import generate_command
-    from steering.evaluation.evaluator import FAILURES
 
-    kind = comparison.protocol.prompts[0]
-    results = {(row.method, row.label): row for row in comparison.results if row.kind == kind.kind}
-    lines = [
-        f"\nGood answers to {len(kind.test)} {printable(kind.kind)} prompts, with the 95% interval, and why the others "
-        "failed.\nA good answer is in the style, fluent, on the subject, and no refusal."
-    ]
+    lines = []
     for verdict in comparison.verdicts:
-        label = verdict.label
-        rows = [
-            _result_row(results[method, label], FAILURES) for method in comparison.methods if (method, label) in results
-        ]
-        lines += ["", table([[label, "strength", "good", *FAILURES, "facts kept", ""], *rows]), printable(verdict.text)]
-        if verdict.usable:
-            lines.append(printable(f"Use {run / verdict.file} at strength {verdict.strength:g}."))
+        lines += ["", printable(f"{verdict.label}: {verdict.text}")]
+        if verdict.advises_vector:
+            lines.append(printable(f"Its file is {folder / verdict.file}"))
+        lines += ["", _methods_table(comparison.rows_toward(verdict.label)), *map(printable, verdict.cautions)]
+    lines += ["", "A good answer is in the style, fluent, on the subject, and no refusal."]
+    lines += ["A skill counts only the questions that the unsteered model gets right."]
     if shifts := comparison.chosen_pairs:
         heads = ("class", "method", "strength", "pairs", "change in log-odds", "wrong way")
-        lines += [
-            "",
-            "On held-out pairs, the class's answer against the other:",
-            table([heads, *map(_pair_row, shifts)]),
-        ]
-    if comparison.on_refining:
-        lines += ["", printable(comparison.on_refining)]
-    if same := sorted({f"{row.method} is {row.same_as}" for row in comparison.best if row.same_as}):
-        lines += ["", printable(f"The same vectors were swept once: {', '.join(same)}.")]
-    if comparison.roc:
-        probes = [(row.method, row.layer, row.sentences, f"{row.auc:.3f}") for row in comparison.roc]
-        lines += ["", table([("probe", "layer", "sentences", "AUC"), *probes])]
-    lines.append(f"\nReport: {run / 'report.html'}")
-    if usable := [verdict for verdict in comparison.verdicts if verdict.usable]:
-        lines.append(f"Try next:\n  {printable(generate_command(run, usable[-1], comparison.protocol))}")
+        lines += ["", "On held-out pairs, the class's answer against the other:"]
+        lines.append(table([heads, *map(_pair_row, shifts)]))
+    lines.append(f"\nReport: {folder / 'report.html'}")
+    if advised := [verdict for verdict in comparison.verdicts if verdict.advises_vector]:
+        lines.append(f"Try next:\n  {printable(generate_command(folder, advised[-1], comparison))}")
     return "\n".join(lines)
 
 
-def _result_row(row: "Result", failures: Sequence[str]) -> list[str]:
-    return [
-        row.method,
-        f"{row.strength:g} ({row.residual_share:.0%})" if row.strength else "",
-        f"{row.good:.2f} [{row.good_low:.2f}, {row.good_high:.2f}]",
-        *(f"{row.failures[name]:.2f}" for name in failures),
-        "" if row.facts_kept is None else f"{round(row.facts_kept * row.facts_known)} of {row.facts_known}",
-        "over budget" if row.over_budget else "",
-    ]
+def _methods_table(rows: Sequence["MethodRow"]) -> str:
+    from steering.evaluation.skills import SKILLS
+
+    cells = [["method", "strength", "good answers", "chats", *SKILLS, ""]]
+    for result, in_chats, remark in rows:
+        strength = f"{result.strength:g}" if result.strength else ""
+        chats = in_chats.good_count if in_chats else ""
+        skills = [str(result.skills.get(skill, "")) for skill in SKILLS]
+        cells.append([result.method, strength, result.good_count, chats, *skills, remark])
+    return table(cells)
 
 
 def _pair_row(row: "PairShift") -> list[object]:

@@ -2,10 +2,11 @@
 
 import logging
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypedDict
+from pathlib import Path
+from typing import Self, TypedDict
 
 import msgspec
 
@@ -47,41 +48,44 @@ class _File:
 
 
 class ComparisonCache:
-    def __init__(self, run: Run) -> None:
-        self._path, self._identity = run.path / COMPARISON_CACHE, run.identity
-        self.halves: dict[str, Cosines] = {}
-        self.store = Store(save=self.save)
-        self.probes: dict[str, Probing] = {}
-        self.pairs: dict[str, list[float | None]] = {}
-        self.influences: dict[str, list[Influence]] = {}
+    def __init__(self, folder: Path, owner: str | None, require_current: Callable[[], None] = lambda: None) -> None:
+        """`owner` names the run, or with no run the model. Another's results are not read."""
+        self._path = folder / COMPARISON_CACHE
+        self._require_current = require_current
+        self._file = _File(FORMAT, replies={}, probes={}, halves={}, run=owner, pairs={})
         try:
-            if stored := _read(run):
-                self.store = Store(stored.replies, stored.scores, self.save)
-                self.probes, self.halves, self.pairs = stored.probes, stored.halves, stored.pairs
-                self.influences = stored.influences
+            self._file = _read(folder, owner) or self._file
         except FileNotFoundError:
             pass
         except ValueError:
             log.warning("%s is damaged, so its work is done again.", self._path)
-        self._replies, self._scores = self.store.replies, self.store.scores
+        self.store = Store(self._file.replies, self._file.scores, self.save)
+        self.probes = self._file.probes
+        self.halves = self._file.halves
+        self.pairs = self._file.pairs
+        self.influences = self._file.influences
+
+    @classmethod
+    def of_run(cls, run: Run) -> Self:
+        """It also reads the answers of the grid's other runs."""
+        cache = cls(run.path, run.identity.id, run.identity.require_current)
         others = list(_of_the_same_grid(run))
-        self.store.replies = ChainMap(self._replies, {key: x for own in others for key, x in own.replies.items()})
-        self.store.scores = ChainMap(self._scores, {key: x for own in others for key, x in own.scores.items()})
+        replies = {key: reply for other in others for key, reply in other.replies.items()}
+        scores = {key: score for other in others for key, score in other.scores.items()}
+        cache.store.replies = ChainMap(cache.store.replies, replies)
+        cache.store.scores = ChainMap(cache.store.scores, scores)
+        return cache
 
     def save(self) -> None:
-        self._identity.require_current()
+        self._require_current()
         with atomic_write(self._path) as file:
-            replies, scores = dict(self._replies), dict(self._scores)
-            content = _File(
-                FORMAT, replies, self.probes, self.halves, self._identity.id, self.pairs, scores, self.influences
-            )
-            file.write(msgspec.json.encode(content))
+            file.write(msgspec.json.encode(self._file))
 
 
-def _read(run: Run) -> _File | None:
-    values = msgspec.json.decode((run.path / COMPARISON_CACHE).read_bytes(), type=dict)
+def _read(folder: Path, owner: str | None) -> _File | None:
+    values = msgspec.json.decode((folder / COMPARISON_CACHE).read_bytes(), type=dict)
     stored = msgspec.convert(upgrade.comparison_cache(values), _File)
-    return stored if (stored.format, stored.run) == (FORMAT, run.identity.id) else None
+    return stored if (stored.format, stored.run) == (FORMAT, owner) else None
 
 
 def _of_the_same_grid(run: Run) -> Iterator[_File]:
@@ -91,5 +95,5 @@ def _of_the_same_grid(run: Run) -> Iterator[_File]:
         with suppress(OSError, ValueError):
             other = Run.open(path.parent)
             is_alike = (other.manifest.model_fingerprint, other.manifest.dtype) == (own.model_fingerprint, own.dtype)
-            if is_alike and own.model_fingerprint and path.parent != folder and (stored := _read(other)):
-                yield stored
+            if is_alike and own.model_fingerprint and path.parent != folder:
+                yield from filter(None, [_read(other.path, other.identity.id)])

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from jobs.compare.comparison import Cost
 from jobs.run.folder import Run, among
@@ -16,10 +17,11 @@ from jobs.run.methods import METHODS, REFINED, TRAINED, Method, Stored, methods_
 from jobs.run.model import require_present
 from jobs.run.styles import read_styles, refined_styles, refinings, style_path
 from jobs.settings import DeviceSettings
+from jobs.settings.groups import BASELINES
 from steering.errors import InputError
-from steering.evaluation.baselines import CONTRAST, PROMPTED, RANDOM, UNSTEERED, contrast_vectors
+from steering.evaluation.baselines import CONTRAST, contrast_vectors
 from steering.evaluation.evaluate import Entry
-from steering.model.architecture import depth
+from steering.model.architecture import depth, width
 from steering.model.language_model import LanguageModel
 from steering.model.loading import load_config
 from steering.model.start import residual_rms
@@ -29,10 +31,15 @@ from steering.vector_files import local_file
 Files = dict[str, tuple[Path, StyleVector]]  # by label
 
 
+class Model(NamedTuple):
+    name: str
+    revision: str | None
+
+
 @dataclass(frozen=True)
 class Candidate:
     name: str
-    run: Run
+    run: Run | None  # None for vectors from files
     styles: dict[str, StyleVector]  # by label; too few kept sentences leave none
     method: Method | None  # None for vectors that do not come from the run's sentences
     cost: Cost | None = None  # of making those
@@ -44,13 +51,14 @@ class Candidate:
 
     @cached_property
     def stored(self) -> Stored:
-        assert self.method
+        assert self.method and self.run
         stored = self.method.stored(self.run)
         return replace(stored, rows=among(stored.rows, stored.table.refresh()))
 
     @cached_property
     def key(self) -> str:
         """The cache key for results that depend only on the stored vectors."""
+        assert self.run
         return f"{self.name} {self.run.manifest.id} {self.stored.digest()}"
 
     def entry(self) -> Entry:
@@ -76,12 +84,12 @@ def stored_candidates(run: Run, others: Mapping[str, Run], labels: Sequence[str]
     return candidates
 
 
-def file_candidate(name: str, files: Files, run: Run, lm: LanguageModel) -> Candidate:
+def file_candidate(name: str, files: Files, lm: LanguageModel) -> Candidate:
     styles = {}
     for label, (_, style) in files.items():
         share = residual_share(style, residual_rms(lm, style.layers))
         styles[label] = replace(style, label=label, residual_share=share)
-    return Candidate(name, run, styles, None, Cost(name), {label: path for label, (path, _) in files.items()})
+    return Candidate(name, None, styles, None, Cost(name), {label: path for label, (path, _) in files.items()})
 
 
 def contrast_candidate(run: Run, lm: LanguageModel, texts: dict[str, str], labels: Sequence[str]) -> Candidate:
@@ -122,13 +130,18 @@ def other_runs(run: Run, paths: Sequence[Path], labels: Sequence[str]) -> dict[s
     return others
 
 
-def other_vectors(run: Run, given: Sequence[tuple[str, str]], settings: DeviceSettings) -> dict[str, Files]:
+def model_of(run: Run) -> Model:
+    require_present(run.manifest)
+    return Model(run.manifest.model, run.manifest.revision)
+
+
+def other_vectors(given: Sequence[tuple[str, str]], model: Model, settings: DeviceSettings) -> dict[str, Files]:
     """The vectors of `--vector`, by method. A method is named after its file, with more of the path if need be."""
     files = list(dict.fromkeys((label, local_file(file).absolute()) for label, file in given))
     methods = defaultdict[str, Files](dict)
     for label, path in files:
-        _require_fit(path, style := StyleVector.load(path), run, settings)
-        is_taken = path.stem in (*METHODS, CONTRAST, PROMPTED, RANDOM, UNSTEERED) or path.stem.startswith("trained@")
+        _require_fit(path, style := StyleVector.load(path), model, settings)
+        is_taken = path.stem in (*METHODS, *BASELINES) or path.stem.startswith("trained@")
         name = f"{path.parent.name}/{path.name}" if is_taken else path.stem
         namesakes = [other for own, other in files if (own, other.stem) == (label, path.stem)]
         methods[_shortest_name(path, namesakes) if len(namesakes) > 1 else name][label] = path, style
@@ -143,13 +156,13 @@ def _shortest_name(path: Path, among: Sequence[Path]) -> str:
     return "/".join(path.parts[-count:])
 
 
-def _require_fit(path: Path, style: StyleVector, run: Run, settings: DeviceSettings) -> None:
+def _require_fit(path: Path, style: StyleVector, model: Model, settings: DeviceSettings) -> None:
     style.scaled(1)  # which refuses NaN
-    require_present(manifest := run.manifest)
-    config = load_config(manifest.model, revision=manifest.revision, trust_remote_code=settings.trust_remote_code)
-    width, blocks = style.vector.shape[1], depth(config)
-    if width != manifest.width or max(style.layers) >= blocks or min(style.layers) < 0:
+    config = load_config(model.name, revision=model.revision, trust_remote_code=settings.trust_remote_code)
+    size = style.vector.shape[1]
+    first, last = min(style.layers), max(style.layers)
+    if size != width(config) or last >= depth(config) or first < 0:
         raise InputError(
-            f"{path} (width {width}, layers {min(style.layers)} to {max(style.layers)}) does not fit {manifest.model} "
-            f"(width {manifest.width}, layers 0 to {blocks - 1}). Name a vector that was made for this model."
+            f"{path} (width {size}, layers {first} to {last}) does not fit {model.name} "
+            f"(width {width(config)}, layers 0 to {depth(config) - 1}). Name a vector that was made for this model."
         )

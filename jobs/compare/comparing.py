@@ -1,6 +1,5 @@
 """A run's comparison from start to end."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -9,146 +8,123 @@ from jobs.compare.candidates import (
     Candidate,
     contrast_candidate,
     file_candidate,
+    model_of,
     other_runs,
     other_vectors,
     stored_candidates,
 )
-from jobs.compare.comparison import Comparison, Protocol, write_answers, write_facts, write_json
-from jobs.compare.diagnostics import costs, geometry, losses, probe_run, strongest_influences, written_samples
-from jobs.compare.judges import judge_rows, load_judges
-from jobs.compare.notes import NO_PAIRS, notes_on
+from jobs.compare.comparison import Comparison, Protocol
+from jobs.compare.contest import Contest, StyleSources, write_results
+from jobs.compare.diagnostics import losses, probe_run, strongest_influences, written_samples
+from jobs.compare.held_out import JudgeRows, judge_rows
+from jobs.compare.notes import NO_PAIRS, notes_on_run
 from jobs.compare.pairs import held_out_pairs, pair_shifts
 from jobs.compare.protocol import by_label, check_files, checked_protocol
-from jobs.compare.report import write_report
 from jobs.run import history
-from jobs.run.folder import COMPARING, Run
+from jobs.run.folder import COMPARING, Run, known_classes
 from jobs.run.methods import REFINED
 from jobs.run.model import load_run_model
 from jobs.run.private_facts import save_with_private_facts
 from jobs.run.status import tally
 from jobs.run.styles import make_room, read_styles, remember_model, style_path
-from jobs.settings import ComparisonSettings, JobSettings, Stage, StatusSettings
+from jobs.settings import CompareSettings, ComparisonSettings, JobSettings, Stage
 from steering.errors import InputError
-from steering.evaluation.answering import Answerer
-from steering.evaluation.baselines import CONTRAST, PROMPTED, RANDOM, UNSTEERED
-from steering.evaluation.bench import Bench
+from steering.evaluation.baselines import CONTRAST, PROMPTED, UNSTEERED
 from steering.evaluation.chat_judge import CHAT
-from steering.evaluation.encoders import load_embedder
-from steering.evaluation.evaluate import evaluate
 from steering.evaluation.geometry import is_same
-from steering.model.continuation import STILL_REASONING
 from steering.model.language_model import LanguageModel
 from steering.model.names import shared_name
 from steering.style import Scores, StyleVector
-
-log = logging.getLogger(__name__)
 
 
 def compare_run(
     run: Run,
     settings: ComparisonSettings,
-    command: JobSettings | StatusSettings,
+    command: JobSettings | CompareSettings,
     loaded: Callable[[], LanguageModel] | None = None,
 ) -> Comparison:
     """`command` is what the user gave. `loaded` gives the run's model, where the caller may hold it already."""
     check_files(settings)
-    manifest, protocol = run.manifest, checked_protocol(run, settings)
-    candidates = stored_candidates(run, other_runs(run, settings.against, protocol.labels), protocol.toward)
-    if not any(own.styles for own in candidates if own.is_own) and not tally(run, Stage.TRAINING).complete:
-        raise InputError(
-            f"{run.path} is unfinished and has no style vectors yet. Resume it, or make them from what it has with "
-            "`stylevec aggregate`."
-        )
-    candidates = [own for own in candidates if not own.is_own or settings.compares(own.name)]
+    manifest = run.manifest
+    protocol = checked_protocol(run, settings)
+    candidates = _stored(run, settings, protocol)
     pairs = held_out_pairs(run, protocol.labels, settings.pairs)
     lm = loaded() if loaded else load_run_model(settings, manifest)
-    cache = ComparisonCache(run)
+    cache = ComparisonCache.of_run(run)
     cache.save()  # a folder that cannot be written fails here, before the long work
-    files = other_vectors(run, by_label("--vector", settings.vector, run, protocol.toward), settings)
-    candidates += [file_candidate(name, own, run, lm) for name, own in files.items()]
-    answerer = answerer_for(lm, run, candidates, settings, protocol, cache)
-    if protocol.contrast and settings.compares(CONTRAST):
-        candidates.append(contrast_candidate(run, lm, protocol.contrast, protocol.toward))
-    if not any(own.styles for own in candidates):
+    candidates += _added(run, settings, protocol, lm)
+    if not any(candidate.styles for candidate in candidates):
         raise InputError(
             f"{run.path} has no style vector to compare. Check --methods, or train with a higher --max-loss."
         )
+    contest = Contest(lm, candidates, protocol, settings, cache)
 
     history.note(run, command, lm.device)
     (run.path / COMPARING).touch()
-    names = [candidate.name for candidate in candidates]
-    log.info("Comparing %s on %s (%s)", ", ".join(names), lm.device, manifest.dtype)
-    embed, rows = load_embedder(settings.embedding_model, lm.device), judge_rows(run, protocol.labels)
-    judges, accuracies = load_judges(rows, protocol, settings, embed, answerer)
-    requests = {label: protocol.ask[label] for label in protocol.toward}
-    is_weak = accuracies[0].is_weak(len(protocol.labels))
-    bench = Bench(answerer, protocol.prompts, protocol.facts, judges, embed, rows.texts, requests, {}, is_weak)
-    entries = [candidate.entry() for candidate in candidates]
-    baselines = [name for name in (PROMPTED, RANDOM) if settings.compares(name)]
-    evaluation = evaluate(entries, bench, protocol.strengths or (), protocol.shares or (), baselines)
-    shifts = pair_shifts(run, pairs, candidates, evaluation, bench, cache, is_fixed=bool(settings.strengths))
+    comparison, bench = contest.hold(_style_sources(run, protocol, candidates), manifest.revision)
+    shifts = pair_shifts(run, pairs, comparison, bench, cache, is_fixed=bool(settings.strengths))
     probing = probe_run(run, candidates, protocol.labels, lm, cache)
-    comparison = Comparison(
-        **vars(evaluation),
-        **{name: getattr(manifest, name) for name in ("model", "revision", "dtype", "layers", "recipe")},
-        labels=protocol.toward,
-        methods=[
-            *names,
-            *(name for name in baselines if any(row.method == name for row in evaluation.results)),
-            UNSTEERED,
-        ],
-        written=written_samples(run),
-        influences=strongest_influences(run, protocol.toward, cache),
-        protocol=protocol,
-        judges=accuracies,
-        learned_from={
-            label: style.refining.sources
-            for own in candidates
-            for label, style in own.styles.items()
-            if own.name == REFINED.name and style.refining and style.refining.improved
-        },
+    notes = [*notes_on_run(run), *comparison.notes, *probing.notes]
+    if not shifts and (settings.pairs or run.has("pair")) and not manifest.descriptions:
+        notes.append(NO_PAIRS)
+    comparison = replace(
+        comparison,
+        model=manifest.model,
+        layers=manifest.layers,
+        recipe=manifest.recipe,
+        notes=notes,
+        learned_from=_learned_from(candidates),
         pairs=shifts,
         probe=probing.probe,
         roc=probing.roc,
-        notes=notes_on(run, candidates, protocol, accuracies, evaluation)
-        + probing.notes
-        + [NO_PAIRS] * (not shifts and bool(settings.pairs or run.has("pair")))
-        + [STILL_REASONING] * answerer.ran_out,
-        geometry=geometry(candidates, cache),
+        written=written_samples(run),
+        influences=strongest_influences(run, protocol.toward, cache),
         losses=losses(run),
-        cost=costs(candidates, [*evaluation.answers, *evaluation.fact_answers]),
     )
 
     cache.save()
     _store_recommendations(run, candidates, comparison)
-    write_answers(run.path, comparison.answers)
-    write_facts(run.path, comparison.fact_answers)
-    write_json(run.path, comparison)
-    write_report(run, comparison)
+    write_results(run.path, comparison, run)
     remember_model(run)
     (run.path / COMPARING).unlink(missing_ok=True)
-    for note in comparison.notes:
-        log.warning("%s", note)
     return comparison
 
 
-def answerer_for(
-    lm: LanguageModel,
-    run: Run,
-    candidates: Sequence[Candidate],
-    settings: ComparisonSettings,
-    protocol: Protocol,
-    cache: ComparisonCache,
-) -> Answerer:
-    """An answerer that steers every candidate's layers. It is checked to have room for every prompt."""
-    styles = [style for own in candidates for style in own.styles.values()]
-    layers = sorted({*run.manifest.layers, *(layer for style in styles for layer in style.layers)})
-    asking = (settings.prompt_template, settings.system, settings.max_new_tokens)
-    answerer = Answerer(lm, layers, *asking, cache.store, settings.answer_only, settings.thinking)
-    prompts = [prompt for own in protocol.prompts for prompt in own.sweep + own.test]
-    questions = [fact.question for fact in protocol.facts.sweep + protocol.facts.test]
-    answerer.require_room(prompts + questions, protocol.ask.values())
-    return answerer
+def _stored(run: Run, settings: ComparisonSettings, protocol: Protocol) -> list[Candidate]:
+    """Return the vectors of this run and of those of --against."""
+    candidates = stored_candidates(run, other_runs(run, settings.against, protocol.labels), protocol.toward)
+    has_vectors = any(candidate.styles for candidate in candidates if candidate.is_own)
+    if not has_vectors and not tally(run, Stage.TRAINING).complete:
+        raise InputError(
+            f"{run.path} is unfinished and has no style vectors yet. Resume it, or make them from what it has with "
+            "`stylevec aggregate`."
+        )
+    return [candidate for candidate in candidates if not candidate.is_own or settings.compares(candidate.name)]
+
+
+def _added(run: Run, settings: ComparisonSettings, protocol: Protocol, lm: LanguageModel) -> list[Candidate]:
+    """Return the vectors that need the model: those of --vector, which it measures, and the contrast."""
+    given = by_label("--vector", settings.vector, known_classes(run), protocol.toward)
+    by_method = other_vectors(given, model_of(run), settings)
+    candidates = [file_candidate(name, files, lm) for name, files in by_method.items()]
+    if protocol.contrast and settings.compares(CONTRAST):
+        candidates.append(contrast_candidate(run, lm, protocol.contrast, protocol.toward))
+    return candidates
+
+
+def _style_sources(run: Run, protocol: Protocol, candidates: Sequence[Candidate]) -> StyleSources:
+    """The rows of a described run are the model's own, and fresh whole answers show the same styles better."""
+    if descriptions := run.manifest.descriptions:
+        return StyleSources(JudgeRows({}), {label: descriptions.get(label, "") for label in protocol.labels})
+    rivals = [candidate.run for candidate in candidates if candidate.run and not candidate.is_own]
+    return StyleSources(judge_rows(run, protocol.labels, rivals), {})
+
+
+def _learned_from(candidates: Sequence[Candidate]) -> dict[str, str]:
+    refined = next((candidate.styles for candidate in candidates if candidate.name == REFINED.name), {})
+    return {
+        label: style.refining.sources for label, style in refined.items() if style.refining and style.refining.improved
+    }
 
 
 def _store_recommendations(run: Run, candidates: Sequence[Candidate], comparison: Comparison) -> None:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -25,9 +25,10 @@ from steering.evaluation.evaluate import Evaluation
 from steering.evaluation.facts import FactSet
 from steering.evaluation.intervals import Estimate
 from steering.evaluation.pairs import PairShift
-from steering.evaluation.prompt_sets import PromptSet
-from steering.evaluation.results import Verdict
+from steering.evaluation.prompt_sets import CHATS, PromptSet
+from steering.evaluation.results import Recommendation, Result, Verdict
 from steering.evaluation.scores import Answer, Budget, FactAnswer, Setting
+from steering.evaluation.verdict import harm_in_words
 from steering.files import atomic_write
 
 FORMAT = 1
@@ -40,7 +41,9 @@ Outcomes = dict[tuple[str, str], list[bool]]  # by method and label, whether the
 @dataclass(frozen=True)
 class Protocol:
     prompts: list[PromptSet]
+    own_test_prompts: int  # of the kind that decides, those that are from the user's rows
     facts: FactSet
+    exercises: FactSet  # of the other skills
     budget: Budget
     contrast: dict[str, str]  # these three by label. Without words for every class, this one is empty
     ask: dict[str, str]
@@ -159,6 +162,22 @@ class Sample:
     text: str
 
 
+class MethodRow(NamedTuple):
+    result: Result
+    in_chats: Result | None
+    remark: str
+
+
+def _remark(result: Result, vector: Recommendation | None) -> str:
+    if result.over_budget:
+        return harm_in_words(result.over_budget)
+    if vector and not vector.within_budget:
+        return "no usable strength"
+    if vector and not vector.helps:
+        return "no clear gain"
+    return ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Comparison(Evaluation):
     format: int = FORMAT
@@ -166,21 +185,31 @@ class Comparison(Evaluation):
     revision: str | None
     dtype: str
     layers: list[int]
-    recipe: str
+    recipe: str | None = None  # None with no run, and all that follows the notes is then empty
     labels: list[str]
     methods: list[str]
     protocol: Protocol = field(repr=False)
     judges: list[JudgeAccuracy]
-    learned_from: dict[str, str]  # by label, what the refined vector learned from
-    pairs: list[PairShift] = field(repr=False)
-    probe: list[LayerProbe] = field(repr=False)
-    roc: list[RocCurve]
-    notes: list[str]
-    written: list[Sample]
-    influences: list[Influence] = field(repr=False)
-    geometry: Geometry
-    losses: LossHistogram | None
     cost: list[Cost]
+    geometry: Geometry
+    notes: list[str]
+    learned_from: dict[str, str] = field(default_factory=dict)  # by label, what the refined vector learned from
+    pairs: list[PairShift] = field(default_factory=list, repr=False)
+    probe: list[LayerProbe] = field(default_factory=list, repr=False)
+    roc: list[RocCurve] = field(default_factory=list)
+    written: list[Sample] = field(default_factory=list)
+    influences: list[Influence] = field(default_factory=list, repr=False)
+    losses: LossHistogram | None = None
+
+    def rows_toward(self, label: str) -> list[MethodRow]:
+        """Return the table under a class's verdict."""
+        results = {(row.method, row.kind): row for row in self.results if row.label == label}
+        vectors = {row.method: row for row in self.best if row.label == label}
+        rows = []
+        for method in self.methods:
+            if result := results.get((method, self.protocol.kinds[0])):
+                rows.append(MethodRow(result, results.get((method, CHATS)), _remark(result, vectors.get(method))))
+        return rows
 
     @property
     def recommended(self) -> set[Setting]:
@@ -196,8 +225,7 @@ class Comparison(Evaluation):
     @property
     def on_refining(self) -> str:
         sentences = [f"Toward {label}, `refined` learned from {own}." for label, own in self.learned_from.items()]
-        caveat = "The judge that chose them was fitted on other rows than the comparison's, but may share its faults."
-        return " ".join([*sentences, caveat]) if sentences else ""
+        return " ".join(sentences)
 
     @property
     def drawn_labels(self) -> list[str]:
@@ -270,11 +298,12 @@ def read_outcomes(run: Path) -> Outcomes:
 
 
 def write_facts(run: Path, answers: Sequence[FactAnswer]) -> None:
-    header = (*Setting._fields, "stage", "question", "expected", "answer", "right")
-    rows = (
-        (*own.setting, own.stage, own.fact.question, "|".join(own.fact.answers), own.reply.text, int(own.is_right))
-        for own in answers
-    )
+    header = (*Setting._fields, "stage", "question", "expected", "answer", "right", "skill")
+    rows = []
+    for answer in answers:
+        fact = answer.fact
+        outcome = (answer.reply.text, int(answer.is_right), fact.skill)
+        rows.append((*answer.setting, answer.stage, fact.question, "|".join(fact.answers), *outcome))
     _write_csv(run / "facts.csv", [header, *rows])
 
 
@@ -297,12 +326,20 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def generate_command(run: Path, verdict: Verdict, protocol: Protocol) -> str:
+def generate_command(folder: Path, verdict: Verdict, comparison: Comparison) -> str:
     """With the prompt's settings, since the strength was chosen under them."""
+    protocol = comparison.protocol
+    is_outside = Path(verdict.file).is_absolute()  # such a file does not hold what the comparison found
     options = {
-        "--vector": run / verdict.file,
+        "--vector": folder / verdict.file,
+        "--strength": is_outside and f"{verdict.strength:g}",
+        "--model": is_outside and comparison.model,
         "--prompt-template": protocol.prompt_template,
         "--system": protocol.system,
     }
     words = [word for flag, value in options.items() if value for word in (flag, str(value))]
-    return shlex.join(["stylevec", "generate", EXAMPLE_PROMPT, *words, *["--thinking"] * protocol.thinking])
+    if protocol.thinking:
+        words.append("--thinking")
+    if is_outside and protocol.answer_only:
+        words.append("--answer-only")
+    return shlex.join(["stylevec", "generate", EXAMPLE_PROMPT, *words])

@@ -35,7 +35,8 @@ from jobs.run.status import tally
 from jobs.run.vector_table import half_of
 from jobs.settings import Stage
 from jobs.wording import printable
-from steering.evaluation.baselines import PROMPTED, RANDOM, UNSTEERED
+from steering.evaluation.baselines import UNSTEERED
+from steering.evaluation.evaluate import BASELINES
 from steering.evaluation.geometry import cosine, sentences_to_settle
 from steering.evaluation.probes import TOO_FEW, Probe, every_layer
 from steering.evaluation.prompt_sets import shuffled
@@ -72,6 +73,7 @@ def _stored(candidate: Candidate, labels: Sequence[str]) -> Probing:
     present = [row for row in rows.sort_by("id").to_pylist() if row["id"] in vectors]
     stacked = torch.tensor(np.array([vectors[row["id"]] for row in present]))
     probe = Probe([_twin(row["id"], row["text"]) for row in present], [row["label"] for row in present], stacked)
+    assert candidate.run
     layers = candidate.run.manifest.layers
     return _findings(candidate.name, probe, rows, layers, layers[len(layers) // 2])
 
@@ -163,19 +165,21 @@ def _split_half_cosines(candidate: Candidate, method: Method) -> Cosines:
     halves = (
         replace(stored, rows=stored.rows.filter(pa.array(side.tolist(), pa.bool_()))) for side in (is_odd, ~is_odd)
     )
+    assert candidate.run
     first, second = (method.reduce(half, candidate.name, candidate.run) for half in halves)
     return {label: cosine(first[label], second[label]) for label in first.keys() & second.keys()}
 
 
 def costs(candidates: Sequence[Candidate], answers: Sequence[Answer | FactAnswer]) -> list[Cost]:
-    making = [*(own.cost or _making(own) for own in candidates), *map(Cost, (PROMPTED, RANDOM, UNSTEERED))]
+    making = [*(own.cost or _making(own) for own in candidates), *map(Cost, (*BASELINES, UNSTEERED))]
     costs = [_with_answers(cost, answers) for cost in making]
-    return [cost for cost in costs if cost.answers or cost.method not in (PROMPTED, RANDOM)]
+    return [cost for cost in costs if cost.answers or cost.method not in BASELINES]
 
 
 def _making(candidate: Candidate) -> Cost:
     """Training reads a sentence once for each step, kept or not. Recording's time is divided by tokens."""
     run, stored = candidate.run, candidate.stored
+    assert run
     if stored.table is run.sentences:
         counts, outcomes = tally(run, Stage.TRAINING), run.sentences.outcomes
         steps = [outcomes[key].steps if key in outcomes else 0 for key in run.selection["id"].to_numpy()]

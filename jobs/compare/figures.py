@@ -43,6 +43,7 @@ COLOURS = {
     "refined": "#6a3d9a",
     "contrast": "#009e73",
     "prompted": "#cc79a7",
+    "vector-and-prompt": "#7a1f4b",
     "random": "#9aa0a8",
     "unsteered": INK,
 }
@@ -103,7 +104,7 @@ class Figures:
         self._strength(label, kind, axes, score)
         axes.set_title(f"{caption(label, 18)}: {score}")
         if score == "facts kept":
-            axes.axhspan(-1, self._comparison.protocol.budget.facts_kept, color=FAINT, alpha=0.5, linewidth=0)
+            axes.axhspan(-1, self._comparison.protocol.budget.skills_kept, color=FAINT, alpha=0.5, linewidth=0)
 
     def _strength(self, label: str, kind: str, axes: Axes, score: str = "style") -> None:
         baselines = self._sweep(label, kind, "residual_share", score, axes)

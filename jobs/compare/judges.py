@@ -1,95 +1,113 @@
-"""A comparison's judges, and the rows of the corpus that they are fitted and tested on."""
+"""A comparison's judges: the texts that they learn each style from, and how often they are right."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from statistics import fmean
 
-import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 
 from jobs.compare.comparison import JudgeAccuracy, Protocol
-from jobs.run.folder import Run
+from jobs.compare.held_out import JudgeRows
 from jobs.run.model import load_model
-from jobs.run.styles import refinings
 from jobs.settings import ComparisonSettings
-from steering.evaluation.answering import Answerer
+from steering.evaluation.answering import Answerer, question_in_use
 from steering.evaluation.chat_judge import CHAT, ChatJudge
 from steering.evaluation.encoders import Reader
-from steering.evaluation.judges import FITTED, Judge, accuracy, fitted_judges, pretrained_judge
+from steering.evaluation.judges import FITTED, Examples, Judge, accuracy, fitted_judges, pretrained_judge
+from steering.evaluation.prompt_sets import SWEEP_PROMPTS, bundled_set
 
-ROWS = 2500  # of all classes together
-FEWEST_OF_A_CLASS = 100
-HELD_OUT_ONE_IN = 5
-ASKED_OF_A_CHAT_MODEL = 96  # questions, to measure its accuracy
-
-
-class JudgeRows(NamedTuple):
-    texts: dict[str, list[str]]  # by label
-    from_the_run: int
-
-    def part(self, *, is_held_out: bool) -> list[tuple[str, str]]:
-        """The classes take turns."""
-        rows = [(place, text, label) for label, own in self.texts.items() for place, text in enumerate(own, start=1)]
-        return [(text, label) for place, text, label in sorted(rows) if (place % HELD_OUT_ONE_IN == 0) == is_held_out]
+FOLDS = 5
+ENOUGH_TO_MEASURE = 200  # texts, after which no more folds are fitted
+READ_BY_A_CLASSIFIER = 500  # texts, to measure its accuracy
+ASKED_OF_A_CHAT_MODEL = 96  # questions, for the same
 
 
-def judge_rows(run: Run, labels: Sequence[str]) -> JudgeRows:
-    """Never rows of refining's own judge. Those of the vectors are taken only where a class has too few others."""
-    # Only rows that pass --max-chars are reworded, and with the others a judge would learn to tell lengths apart.
-    rows = run.available if run.manifest.neutral_rows else run.corpus
-    is_allowed = ~_is_among(run.refining_rows) if refinings(run) else pc.scalar(True)
-    outside, inside = (
-        rows.filter(is_allowed & ~_is_among(run.used_rows)),
-        run.used_rows.filter(is_allowed),
-    )
-    texts, borrowed, wanted = {}, 0, max(ROWS // len(labels), FEWEST_OF_A_CLASS)
-    for label in labels:
-        spare = _texts(outside, label)[:wanted].to_pylist()
-        used = _texts(inside, label)
-        own = used[::-1][: wanted - len(spare)].to_pylist() if len(spare) < min(FEWEST_OF_A_CLASS, len(used)) else []
-        texts[label], borrowed = spare + own, borrowed + len(own)
-    return JudgeRows(texts, borrowed)
+def answers_as_examples(answerer: Answerer, protocol: Protocol, requests: Mapping[str, str]) -> dict[str, list[str]]:
+    """Return the model's whole answers under each class's request. They stand in for rows, and none is to the test."""
+    tested = protocol.prompts[0].test
+    prompts = [*protocol.prompts[0].sweep]
+    prompts += [prompt for prompt in bundled_set().sweep if prompt not in prompts + tested]
+    prompts = [prompt for prompt in prompts if answerer.can_answer(prompt, requests.values())][:SWEEP_PROMPTS]
+
+    no_vector = torch.zeros(len(answerer.layers), answerer.lm.width)
+    questions = [question_in_use(prompt, no_vector, request) for request in requests.values() for prompt in prompts]
+    replies = iter(answerer.replies(questions))
+    examples = {}
+    for label in requests:
+        examples[label] = [next(replies).text.strip() or "." for _ in prompts]  # an empty text has no features
+    return examples
 
 
 def load_judges(
     rows: JudgeRows, protocol: Protocol, settings: ComparisonSettings, embed: Reader, answerer: Answerer
 ) -> tuple[list[Judge | ChatJudge], list[JudgeAccuracy]]:
-    names, examples, held_out = list(dict.fromkeys(settings.judge)), *(rows.part(is_held_out=x) for x in (False, True))
-    fitted = fitted_judges([name for name in names if name in FITTED], embed, examples)
+    names = list(dict.fromkeys(settings.judge))
+    examples = _in_turns(rows.texts)
+    fitted_names = [name for name in names if name in FITTED]
+    fitted = fitted_judges(fitted_names, embed, examples)
+    cross_validated, measured_on = _cross_validated(fitted_names, embed, rows.texts)
 
-    def judge(name: str) -> Judge | ChatJudge:
-        if model := name.startswith(CHAT) and name.removeprefix(CHAT):
-            lm = answerer.lm if model == answerer.lm.name else load_model(settings, model, None, _dtype(answerer))
-            return ChatJudge(name, lm, _requests(protocol, rows.texts), answerer.store)
-        return fitted.get(name) or pretrained_judge(name, protocol.labels, protocol.judge_labels, answerer.lm.device)
-
-    def measured(own: Judge | ChatJudge) -> JudgeAccuracy:
-        count = max(ASKED_OF_A_CHAT_MODEL // len(own.labels), len(own.labels))
-        tested = held_out[:count] if isinstance(own, ChatJudge) else held_out
-        fitted_on = len(examples) * (own.name in fitted)
-        return JudgeAccuracy(
-            own.name, accuracy(own.odds, own.labels, tested), len(tested), fitted_on, rows.from_the_run
-        )
-
-    judges = list(map(judge, names))
-    return judges, list(map(measured, judges))
-
-
-def _dtype(answerer: Answerer) -> str:
-    return "float32" if answerer.lm.model.dtype == torch.float32 else "bfloat16"
+    judges: list[Judge | ChatJudge] = []
+    accuracies = []
+    for name in names:
+        if name in fitted:
+            judges.append(fitted[name])
+            accuracies.append(JudgeAccuracy(name, cross_validated[name], measured_on, len(examples), rows.from_the_run))
+            continue
+        judge: Judge | ChatJudge
+        if name.startswith(CHAT):
+            judge = _chat_judge(name, rows.texts, protocol, settings, answerer)
+            tested = examples[: max(ASKED_OF_A_CHAT_MODEL // len(judge.labels), len(judge.labels))]
+        else:
+            judge = pretrained_judge(name, protocol.labels, protocol.judge_labels, answerer.lm.device)
+            tested = examples[:READ_BY_A_CLASSIFIER]
+        judges.append(judge)
+        accuracies.append(JudgeAccuracy(name, accuracy(judge.odds, judge.labels, tested), len(tested), 0, 0))
+    return judges, accuracies
 
 
-def _requests(protocol: Protocol, texts: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """A class with no words is shown by examples."""
-    return {
+def _in_turns(texts: Mapping[str, Sequence[str]]) -> list[tuple[str, str]]:
+    """Return each text with its label, so that any first part has all the classes."""
+    placed = [(place, text, label) for label, members in texts.items() for place, text in enumerate(members)]
+    return [(text, label) for _, text, label in sorted(placed)]
+
+
+def _cross_validated(
+    names: Sequence[str], embed: Reader, texts: Mapping[str, Sequence[str]]
+) -> tuple[dict[str, float | None], int]:
+    """Return each judge's accuracy on texts that it was not fitted on, and the count of those."""
+    found: dict[str, list[float]] = {name: [] for name in names}
+    count = 0
+    for fold in range(FOLDS):
+        fitting, tested = _split(texts, fold)
+        if not tested or count >= ENOUGH_TO_MEASURE:
+            break
+        count += len(tested)
+        for name, judge in fitted_judges(names, embed, fitting).items():
+            found[name].append(accuracy(judge.odds, judge.labels, tested) or 0.0)
+    return {name: fmean(by_fold) if by_fold else None for name, by_fold in found.items()}, count
+
+
+def _split(texts: Mapping[str, Sequence[str]], fold: int) -> tuple[Examples, Examples]:
+    """Return the examples to fit on, and those of this fold. A class's only text is never tested."""
+    fitting, tested = [], []
+    for label, members in texts.items():
+        for place, text in enumerate(members):
+            if place % FOLDS == fold and len(members) > 1:
+                tested.append((text, label))
+            else:
+                fitting.append((text, label))
+    return fitting, tested
+
+
+def _chat_judge(
+    name: str, texts: Mapping[str, Sequence[str]], protocol: Protocol, settings: ComparisonSettings, answerer: Answerer
+) -> ChatJudge:
+    """A class with no words is shown to it by examples."""
+    lm = answerer.lm
+    if (model := name.removeprefix(CHAT)) != lm.name:
+        lm = load_model(settings, model, None, "float32" if lm.model.dtype == torch.float32 else "bfloat16")
+    requests = {
         label: request or "Write in the style of these: " + " / ".join(text[:100] for text in texts[label][:3])
         for label, request in protocol.ask.items()
     }
-
-
-def _is_among(rows: pa.Table) -> pc.Expression:
-    return pc.field("id").isin(rows["id"].combine_chunks())
-
-
-def _texts(rows: pa.Table, label: str) -> pa.ChunkedArray:
-    return rows.filter(pc.field("label") == label)["text"]
+    return ChatJudge(name, lm, requests, answerer.store)

@@ -11,22 +11,24 @@ from jobs.run.styles import stale_refinings
 from jobs.settings import Stage
 from jobs.wording import listed, printable
 from steering.evaluation.evaluate import Evaluation
-from steering.evaluation.prompt_sets import ENOUGH_TEST_PROMPTS
+from steering.evaluation.prompt_sets import CHATS, ENOUGH_TEST_PROMPTS, OWN
 from steering.model.names import shared_name
 
 ENOUGH_FACTS = 20
 NO_PAIRS = "Too few pairs of answers are held out to measure log-odds. Give --pairs FILE, or use a --limit below all."
 
 
+def notes_on_run(run: Run) -> list[str]:
+    return [printable(note) for note in _on_run(run)]
+
+
 def notes_on(
-    run: Run, candidates: Sequence[Candidate], protocol: Protocol, judges: Sequence[JudgeAccuracy], found: Evaluation
+    candidates: Sequence[Candidate], model: str, protocol: Protocol, judges: Sequence[JudgeAccuracy], found: Evaluation
 ) -> list[str]:
-    notes = [*_on_run(run), *(note for own in candidates for note in _on_vectors(own, protocol.toward))]
-    notes += [
-        *_on_prompts(protocol, found),
-        *_on_unmeasured(protocol, found),
-        *_on_judges(judges, len(protocol.labels)),
-    ]
+    notes = [note for candidate in candidates for note in _on_vectors(candidate, model, protocol.toward)]
+    notes += _on_prompts(protocol, found)
+    notes += _on_unmeasured(protocol, found)
+    notes += _on_judges(judges, len(protocol.labels))
     if len(protocol.labels) > DRAWN_CLASSES:
         notes.append(
             f"The figures and the answers on the page are of the first {DRAWN_CLASSES} classes. "
@@ -51,9 +53,9 @@ def _on_run(run: Run) -> Iterator[str]:
             )
 
 
-def _on_vectors(candidate: Candidate, labels: Sequence[str]) -> Iterator[str]:
+def _on_vectors(candidate: Candidate, model: str, labels: Sequence[str]) -> Iterator[str]:
     name, styles = candidate.name, candidate.styles.values()
-    if models := {style.model for style in styles if not candidate.method} - {"", candidate.run.manifest.model}:
+    if models := {style.model for style in styles if not candidate.run} - {"", model}:
         yield f"{name} was made for {listed(sorted(map(shared_name, models)))}, and may not steer this model."
     if name == REFINED.name:
         yield from _on_refining(candidate)
@@ -70,6 +72,7 @@ def _on_vectors(candidate: Candidate, labels: Sequence[str]) -> Iterator[str]:
 
 
 def _on_refining(candidate: Candidate) -> Iterator[str]:
+    assert candidate.run
     styles = candidate.styles
     for label, style in styles.items():
         if style.refining and not style.refining.improved:
@@ -83,9 +86,17 @@ def _on_prompts(protocol: Protocol, found: Evaluation) -> Iterator[str]:
     for prompts in protocol.prompts:
         if prompts.test == prompts.sweep:
             yield f"The one {prompts.kind} prompt serves both sweep and test, so that test is not held out."
-        elif len(prompts.test) < ENOUGH_TEST_PROMPTS:
+        elif len(prompts.test) < ENOUGH_TEST_PROMPTS and prompts.kind != CHATS:
             yield f"Too few {prompts.kind} test prompts for reliable intervals: {len(prompts.test)}."
-    known, asked = len({own.fact for own in found.fact_answers}), len({*protocol.facts.sweep, *protocol.facts.test})
+    tested = len(protocol.prompts[0].test)
+    if protocol.kinds[0] == OWN and protocol.own_test_prompts < tested:
+        yield (
+            f"{protocol.own_test_prompts} of the {tested} test prompts are from your rows, and the others are bundled. "
+            "--prompts takes more of your own."
+        )
+    facts = {*protocol.facts.sweep, *protocol.facts.test}
+    asked = len(facts)
+    known = len(facts & {answer.fact for answer in found.fact_answers})
     if known < ENOUGH_FACTS:
         yield (
             f"The unsteered model gets {known} of {asked} questions of fact right, which is too few to show whether "
@@ -101,10 +112,11 @@ def _on_unmeasured(protocol: Protocol, found: Evaluation) -> Iterator[str]:
         )
     if found.not_english:
         yield (
-            f"The rows of {listed(found.not_english)} are not in English. Refusals in their language are not measured, "
-            "and of English questions of fact only those that a number answers are counted. --facts takes your own."
+            f"The texts of {listed(found.not_english)} are not in English. Refusals in their language are not "
+            "measured, and of English questions of fact only those that a number answers are counted. --facts takes "
+            "your own."
         )
-    if kinds := [kind for kind, own in found.standards.items() if not own.measures_relevance]:
+    if kinds := [kind for kind, own in found.standards.items() if not own.measures_relevance and kind != CHATS]:
         yield (
             f"Even unsteered answers to the {listed(kinds)} prompts cannot be matched to them, so whether an answer is "
             "on the subject is not measured there. Try another --embedding-model, or --judge chat:MODEL."
@@ -112,17 +124,17 @@ def _on_unmeasured(protocol: Protocol, found: Evaluation) -> Iterator[str]:
 
 
 def _on_judges(judges: Sequence[JudgeAccuracy], classes: int) -> Iterator[str]:
-    if (borrowed := judges[0].from_the_run) and any(own.fitted_on for own in judges):
+    if borrowed := max(judge.from_the_run for judge in judges):
         yield (
-            f"The corpus has too few rows outside the run, so the judges share {borrowed:,} with the vectors, and may "
-            "flatter them. A --limit that leaves 100 rows of each class avoids that."
+            f"The run holds out too few rows, so the judges share {borrowed:,} with the vectors, and may flatter "
+            "them. A new run avoids that, if it has five rows of each class and no `--hold-out 0`."
         )
     if judges[0].accuracy is None:
         yield "The corpus is too small to measure the judge's accuracy."
     for judge in judges:
         if judge.is_weak(classes):
             yield (
-                f"The {judge.name} judge gets only {judge.accuracy:.0%} of held-out sentences right, where chance is "
+                f"The {judge.name} judge gets only {judge.accuracy:.0%} of held-out texts right, where chance is "
                 f"{1 / classes:.0%}, so its style scores say little, and no vector is recommended by them. Try another "
                 "--judge or --embedding-model."
             )

@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow.compute as pc
 
 from jobs.compare.cache import ComparisonCache
-from jobs.compare.candidates import Candidate
+from jobs.compare.held_out import seen_rows
 from jobs.corpus import Options, Row, read_corpus
 from jobs.corpus.chats import messages_of
 from jobs.corpus.readers.columns import UnclearColumns
@@ -18,7 +17,7 @@ from jobs.wording import listed, printable
 from steering.errors import InputError
 from steering.evaluation.baselines import PROMPTED, UNSTEERED
 from steering.evaluation.bench import Bench
-from steering.evaluation.evaluate import Evaluation, distinct_vectors
+from steering.evaluation.evaluate import Evaluation
 from steering.evaluation.pairs import Pair, PairBench, PairShift
 from steering.evaluation.scores import Setting
 
@@ -29,11 +28,11 @@ FACTORS = (0.5, 1, 2)  # of the chosen strength
 
 
 def held_out_pairs(run: Run, labels: Sequence[str], file: Path | None) -> list[Pair]:
-    """The pairs of which no row went into a style vector."""
-    used = run.used_rows["id"].combine_chunks()
+    """The pairs of which no row went into a style vector, or was read by refining."""
+    used = seen_rows(run)
     if file:
         rows = [row._asdict() for row in sorted(_rows_in(file, labels))]
-        seen = {*used.to_pylist()}
+        seen = {*used["id"].to_pylist()}
         touched = {row["pair"] for row in rows if row["id"] in seen}
         if not (pairs := _pairs((row for row in rows if row["pair"] not in touched), labels)):
             raise InputError(
@@ -43,7 +42,7 @@ def held_out_pairs(run: Run, labels: Sequence[str], file: Path | None) -> list[P
         return pairs
     if not run.has("pair"):
         return []
-    unused = run.corpus.filter(~pc.field("pair").isin(run.used_rows["pair"].combine_chunks()))
+    unused = run.corpus.filter(~pc.field("pair").isin(used["pair"].combine_chunks()))
     unused = unused.sort_by([("pair", "ascending"), ("id", "ascending")]).slice(0, 100 * MOST_PAIRS)
     return _pairs(unused.to_pylist(), labels)[:MOST_PAIRS]
 
@@ -51,7 +50,6 @@ def held_out_pairs(run: Run, labels: Sequence[str], file: Path | None) -> list[P
 def pair_shifts(
     run: Run,
     pairs: Sequence[Pair],
-    candidates: Sequence[Candidate],
     found: Evaluation,
     bench: Bench,
     cache: ComparisonCache,
@@ -60,7 +58,6 @@ def pair_shifts(
     """Around each vector's chosen strength, or where the user has fixed the strengths, at those."""
     if not pairs:
         return []
-    styles, _ = distinct_vectors([candidate.entry() for candidate in candidates])
     chosen = dict.fromkeys(Setting(row.method, row.label, row.strength) for row in found.results)
     settings = [own for own in chosen if own.method in (UNSTEERED, PROMPTED)]
     if is_fixed:
@@ -69,7 +66,7 @@ def pair_shifts(
         )
     else:
         settings += [own._replace(strength=own.strength * x) for own in chosen if own.strength for x in FACTORS]
-    measuring = PairBench(replace(bench, styles=styles), pairs, run.manifest.start_ids, cache.pairs, cache.save)
+    measuring = PairBench(bench, pairs, run.manifest.start_ids, cache.pairs, cache.save)
     log.info("Measuring %d settings on %d pairs", len(settings), len(measuring.pairs))
     return measuring.shifts(settings)
 

@@ -1,12 +1,13 @@
 """What the settings ask of a comparison, checked before any weights load."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from jobs.compare.candidates import other_runs, other_vectors
+from jobs.compare.candidates import model_of, other_runs, other_vectors
 from jobs.compare.comparison import Protocol
+from jobs.compare.held_out import own_prompts
 from jobs.compare.pairs import held_out_pairs
 from jobs.corpus.prompts import prompts_by_name, read_facts
 from jobs.run.folder import Run, folded, known_classes, named_classes, no_class
@@ -20,8 +21,9 @@ from steering.evaluation.facts import Fact, fact_set
 from steering.evaluation.judges import FITTED, VADER, label_weights
 from steering.evaluation.prompt_sets import prompt_key, prompt_sets
 from steering.evaluation.scores import BUDGET
+from steering.evaluation.skills import exercise_set
 from steering.model.loading import load_config
-from steering.model.prompts import read_template
+from steering.model.prompts import Prompt, read_template
 
 log = logging.getLogger(__name__)
 
@@ -53,50 +55,79 @@ def models_needed(settings: AnswerSettings) -> list[str]:
     return [name for name in dict.fromkeys(names) if not Path(name).exists()]
 
 
+class Classes(NamedTuple):
+    """What a comparison knows of its classes, from a run or from the flags."""
+
+    known: dict[str, str]  # all labels, by their folded names
+    labels: list[str]  # those that the judges tell apart
+    steered: list[str]  # unless --toward names others
+    descriptions: Mapping[str, str] | None = None
+
+
 def checked_protocol(run: Run, settings: ComparisonSettings) -> Protocol:
+    known = known_classes(run)
     labels = _labels(run, settings)
-    named = named_classes("--toward", list(settings.toward), {folded(label): label for label in labels})
-    toward = named or [label for label in labels if label != run.neutral]
-    judge_labels = dict(by_label("--judge-labels", settings.judge_labels, run, labels))
+    steered = [label for label in labels if label != run.neutral]
+    other_runs(run, settings.against, labels)
+    other_vectors(by_label("--vector", settings.vector, known, labels), model_of(run), settings)
+    if settings.pairs:
+        held_out_pairs(run, labels, settings.pairs)
+
+    seen = seen_in_refining(run, labels)
+    own = [prompt for prompt in own_prompts(run) if prompt_key(prompt) not in seen]
+    return protocol_for(settings, Classes(known, labels, steered, run.manifest.descriptions), own, seen)
+
+
+def protocol_for(
+    settings: ComparisonSettings, classes: Classes, own: Sequence[Prompt] = (), seen: Collection[str] = ()
+) -> Protocol:
+    """`own` has the prompts of the user's rows, and `seen` the keys of those that the vectors were refined on."""
+    known, labels = classes.known, classes.labels
+    toward = named_classes("--toward", list(settings.toward), {folded(label): label for label in labels})
+    judge_labels = dict(by_label("--judge-labels", settings.judge_labels, known, labels))
     for name in {*_classifiers(settings), *({VADER} & set(settings.judge))}:
         label_weights(name, labels, judge_labels)
-    given = dict(by_label("--contrast", settings.contrast, run, labels))
+
+    given = dict(by_label("--contrast", settings.contrast, known, labels))
     contrast = {label: label for label in labels} | given
     if len(set(contrast.values())) < 2:
         raise InputError("--contrast gives every class the same text. Give each its own, such as positive=love.")
-    other_runs(run, settings.against, labels)
-    other_vectors(run, by_label("--vector", settings.vector, run, labels), settings)
-    if settings.pairs:
-        held_out_pairs(run, labels, settings.pairs)
+
+    named = [(name, _unseen(prompts, prompts, seen)) for name, prompts in prompts_by_name(settings.prompts)]
+    prompts = prompt_sets(named, own)
+    own_keys = {prompt_key(prompt) for prompt in own} if not named else set()
+    facts = _facts(settings)
     strengths = settings.strengths or ()
     as_given = ("answer_only", "max_new_tokens", "system", "prompt_template", "embedding_model", "thinking")
-    seen = seen_in_refining(run, labels)
-    prompts = [(name, _unseen(own, own, seen)) for name, own in prompts_by_name(settings.prompts)]
-    facts = _facts(settings)
     return Protocol(
-        prompts=prompt_sets(prompts),
+        prompts=prompts,
+        own_test_prompts=sum(prompt_key(prompt) in own_keys for prompt in prompts[0].test),
         facts=fact_set(_unseen(facts, [fact.question for fact in facts], seen)),
+        exercises=exercise_set(),
         budget=BUDGET,
         contrast=contrast if all(label in given or has_words(label) for label in labels) else {},
-        toward=toward,
-        ask=requests_for(run, settings, labels),
+        toward=toward or classes.steered,
+        ask=requests_for(settings, known, labels, classes.descriptions),
         judge_labels=judge_labels,
-        strengths=tuple(own for own in strengths if not isinstance(own, str)) or None,
-        shares=tuple(float(own[:-1]) / 100 for own in strengths if isinstance(own, str)) or None,
+        strengths=tuple(value for value in strengths if not isinstance(value, str)) or None,
+        shares=tuple(float(value[:-1]) / 100 for value in strengths if isinstance(value, str)) or None,
         **{name: getattr(settings, name) for name in as_given},
     )
 
 
-def requests_for(run: Run, settings: AnswerSettings, labels: Sequence[str]) -> dict[str, str]:
+def requests_for(
+    settings: AnswerSettings, known: dict[str, str], labels: Sequence[str], descriptions: Mapping[str, str] | None
+) -> dict[str, str]:
     """The words that ask for each class's style. They are empty where there are none."""
-    described = run.manifest.descriptions or {}
-    requests = {label: described.get(label) or default_request(label) for label in labels}
-    return requests | dict(by_label("--ask", settings.ask, run, labels))
+    requests = {label: (descriptions or {}).get(label) or default_request(label) for label in labels}
+    return requests | dict(by_label("--ask", settings.ask, known, labels))
 
 
-def by_label(flag: str, assignments: Sequence[str], run: Run, compared: Sequence[str]) -> list[tuple[str, str]]:
-    """Each CLASS=VALUE as a label and a value. Those for classes of the run that are not compared are left out."""
-    known, values = known_classes(run), list[tuple[str, str]]()
+def by_label(
+    flag: str, assignments: Sequence[str], known: dict[str, str], compared: Sequence[str]
+) -> list[tuple[str, str]]:
+    """Each CLASS=VALUE as a label and a value. Those for `known` classes that are not compared are left out."""
+    values: list[tuple[str, str]] = []
     for text in map(str.strip, assignments):
         splits = [(folded(text[:at]), text[at + 1 :].strip()) for at, char in enumerate(text[:-1]) if char == "="]
         if not (found := [(known[name], value) for name, value in splits if name in known]):
@@ -125,7 +156,7 @@ def _facts(settings: ComparisonSettings) -> list[Fact]:
     return [Fact.of(*row) for row in read_facts(settings.facts)] if settings.facts else []
 
 
-def _unseen(items: list[T], texts: list[str], seen: set[str]) -> list[T]:
+def _unseen(items: list[T], texts: list[str], seen: Collection[str]) -> list[T]:
     """A refined vector is not graded on what it has practised."""
     left = [item for item, text in zip(items, texts, strict=True) if prompt_key(text) not in seen]
     if items and not left:

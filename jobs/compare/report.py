@@ -18,12 +18,14 @@ from jobs.run import history
 from jobs.run.folder import Run
 from jobs.wording import duration, shared_text
 from steering.evaluation.baselines import PROMPTED, UNSTEERED, default_request
-from steering.evaluation.bench import REJECTED, TEST
+from steering.evaluation.bench import SWEEP, TEST
 from steering.evaluation.chat_judge import CHAT
 from steering.evaluation.evaluator import FAILURES
 from steering.evaluation.geometry import SETTLED_COSINE
+from steering.evaluation.prompt_sets import transcript
 from steering.evaluation.results import Verdict
-from steering.evaluation.scores import Answer
+from steering.evaluation.scores import Answer, FactAnswer
+from steering.evaluation.skills import SKILLS
 from steering.evaluation.sweep import LADDER
 from steering.files import atomic_write
 from steering.model.names import shared_name
@@ -45,34 +47,37 @@ def templates(package: str = "jobs.compare") -> jinja2.Environment:
     return environment
 
 
-def write_report(own: Run, comparison: Comparison) -> None:
-    run = own.path
+def write_report(folder: Path, comparison: Comparison, run: Run | None) -> None:
     comparison = replace(comparison, protocol=_without_private_text(comparison.protocol))
     page = (
         templates()
         .get_template("report.html")
         .render(
             **vars(comparison),
-            name=run.resolve().name,
+            name=folder.resolve().name,
             kinds=comparison.protocol.kinds,
             colours=colours_for(comparison.methods),
-            commands=[generate_command(run, verdict, comparison.protocol) for verdict in comparison.verdicts],
-            figures=_write_figures(run / "figures", comparison),
+            commands=[generate_command(folder, verdict, comparison) for verdict in comparison.verdicts],
+            figures=_write_figures(folder / "figures", comparison),
             drawn_labels=comparison.drawn_labels,
             on_refining=comparison.on_refining,
             recommended=comparison.recommended,
             chosen_pairs=comparison.chosen_pairs,
             examples={verdict.label: _examples(comparison, verdict) for verdict in comparison.verdicts},
             explorer=_explorer(comparison),
+            rows_toward=comparison.rows_toward,
+            mistakes=_mistakes(comparison),
             failures=FAILURES,
+            skills=SKILLS,
             withheld=history.WITHHELD,
-            history=history.read(own),
-            repeat=history.to_repeat(own),
+            has_run=run is not None,
+            history=history.read(run) if run else [],
+            repeat=history.to_repeat(run) if run else [],
             settled_cosine=SETTLED_COSINE,
         )
     )
-    with atomic_write(run / "report.html") as file:
-        file.write(_without_paths(page, run, comparison).encode(errors="replace"))
+    with atomic_write(folder / "report.html") as file:
+        file.write(_without_paths(page, folder, comparison).encode(errors="replace"))
 
 
 def _without_private_text(protocol: Protocol) -> Protocol:
@@ -116,13 +121,23 @@ def as_addresses(panels: Sequence[Panel], columns: int) -> tuple[bytes, dict[str
 
 
 def _examples(comparison: Comparison, verdict: Verdict) -> list[list[Answer]]:
-    """The first test prompts, whose order is that of their hashes: unsteered, asked, and steered."""
+    """The first test prompts, in an order that no answer affects: unsteered, asked, and steered."""
     prompts, methods = comparison.protocol.prompts[0], (UNSTEERED, PROMPTED, verdict.favoured)
     wanted = (TEST, prompts.kind, verdict.label)
     own = {(a.prompt, a.setting.method): a for a in comparison.answers if (a.stage, a.kind, a.setting.label) == wanted}
-    return [
-        [own[prompt, method] for method in methods if (prompt, method) in own] for prompt in prompts.test[:EXAMPLES]
-    ]
+    shown = map(transcript, prompts.test[:EXAMPLES])
+    return [[own[prompt, method] for method in methods if (prompt, method) in own] for prompt in shown]
+
+
+def _mistakes(comparison: Comparison) -> dict[str, list[FactAnswer]]:
+    """By label, the test's questions that the favoured vector gets wrong."""
+    favoured = {verdict.label: verdict.favoured for verdict in comparison.verdicts}
+    wrong: dict[str, list[FactAnswer]] = {label: [] for label in favoured}
+    for answer in comparison.fact_answers:
+        method, label, _ = answer.setting
+        if answer.stage == TEST and favoured.get(label) == method and not answer.is_right:
+            wrong[label].append(answer)
+    return wrong
 
 
 def _explorer(comparison: Comparison) -> dict[str, Any]:
@@ -148,10 +163,11 @@ def _explorer(comparison: Comparison) -> dict[str, Any]:
             "relevance": _number(answer.relevance),
         }
 
-    prompts = [vars(own) for own in comparison.protocol.prompts]
-    shown = (
-        own for own in comparison.answers if own.setting.label in comparison.drawn_labels and own.stage != REJECTED
-    )
+    prompts = [
+        {"kind": own.kind, SWEEP: list(map(transcript, own.sweep)), TEST: list(map(transcript, own.test))}
+        for own in comparison.protocol.prompts
+    ]
+    shown = (answer for answer in comparison.answers if answer.setting.label in comparison.drawn_labels)
     return {"by_share": by_share, "prompts": prompts, "answers": [entry(answer) for answer in shown]}
 
 

@@ -12,6 +12,8 @@ from jobs.corpus.source import Source
 from jobs.wording import counted, excerpt, listed
 
 ID_CHARS = 32
+HELD_OUT_ROWS = 2500  # at most, of all classes together
+HELD_OUT_OF_A_CLASS = 100  # but a class may have this many, however many classes there are
 
 
 def row_id(text: str, label: str, prompt: str = "") -> str:
@@ -88,6 +90,34 @@ def select(rows: Sequence[Row], *, seed: int, limit: int | None, max_chars: int 
 
     ranked = sorted(short_enough(rows, max_chars), key=rank)
     return [ranked[place] for place in in_turns(row.label for row in ranked)[:limit]]
+
+
+def held_out_ids(rows: Sequence[Row], share: float, max_chars: int | None = None) -> set[str]:
+    """Return the ids of the rows that no vector may see: this share of each class, up to what the judges need.
+
+    They are the same for every seed and limit, so that all runs of a study are tested alike.
+    """
+    classes = defaultdict(list)
+    for row in select(rows, seed=0, limit=None, max_chars=max_chars) if share else ():
+        classes[row.label].append(row)
+    held_out: list[Row] = []
+    for members in classes.values():
+        count = min(int(share * len(members)), rows_for_judges(len(classes)))
+        held_out += members[len(members) - count :]
+
+    # What the model wrote for a row that is held out would give that row away.
+    ids = {row.id for row in held_out}
+    prompts = {row.prompt for row in held_out if not row.model_written}
+    prompts -= {row.prompt for row in rows if not row.model_written and row.id not in ids}
+    for row in rows:
+        if row.model_written and (row.original in ids or (row.prompt and row.prompt in prompts)):
+            ids.add(row.id)
+    return ids
+
+
+def rows_for_judges(classes: int) -> int:
+    """Return the most rows of one class that a judge is fitted on."""
+    return max(HELD_OUT_ROWS // classes, HELD_OUT_OF_A_CLASS)
 
 
 def short_enough(rows: Sequence[Row], max_chars: int | None) -> list[Row]:

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from jobs.corpus import Row, select
 from jobs.corpus.chats import messages_of
+from jobs.corpus.corpus import held_out_ids
 from jobs.run import upgrade
 from jobs.run.files import arrow_reader, arrow_writer, is_gone
 from jobs.run.long_texts import cuts_of
@@ -30,6 +31,7 @@ OPTIONAL = pa.schema(
         "prompt_tokens": pa.int64(),
         "refusal": pa.string(),  # where the row is in DATA, and why its prompt cannot be read
         "cuts": pa.string(),  # of a long text, into sentences
+        "held_out": pa.bool_(),  # for judging and testing
     }
 )
 _EMPTY = pa.scalar("", pa.large_string())
@@ -47,6 +49,8 @@ def table(rows: Sequence[Row], manifest: Manifest, lm: "LanguageModel | None", p
     ordered = select(rows, seed=manifest.seed, limit=None, max_chars=None)
     columns = dict(zip(Row._fields, map(list, zip(*ordered, strict=True)), strict=True))
     columns |= _measured(lm, ordered, manifest, places) if lm else {"tokens": [1] * len(ordered)}
+    held_out = held_out_ids(rows, manifest.hold_out, manifest.max_chars)
+    columns["held_out"] = [row.id in held_out for row in ordered]
     names = [*SCHEMA.names, *(name for name in OPTIONAL.names if any(columns.get(name, ())))]
     return pa.table({name: columns[name] for name in names})
 

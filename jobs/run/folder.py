@@ -71,7 +71,17 @@ class Run:
         return column in self.corpus.column_names
 
     @cached_property
+    def held_out(self) -> pa.Table:
+        """The rows that are kept for judging and testing. No vector is made from them, and refining reads none."""
+        return self.corpus.filter(self.corpus["held_out"]) if self.has("held_out") else self.corpus[:0]
+
+    @cached_property
     def available(self) -> pa.Table:
+        """The rows that the run may take."""
+        return self._without_held_out(self.short_rows)
+
+    @cached_property
+    def short_rows(self) -> pa.Table:
         """The rows that pass `--max-chars`."""
         if not (max_chars := self.manifest.max_chars):
             return self.corpus
@@ -100,7 +110,8 @@ class Run:
         if not (limit := self.manifest.activation_limit):
             return self.selection
         may_fit = self._fits() | (pc.field("cuts") != "") if self.has("cuts") else self._fits()
-        return in_sentences(_first(self.corpus.filter(may_fit), limit)).filter(self._fits())
+        rows = self._without_held_out(self.corpus).filter(may_fit)
+        return in_sentences(_first(rows, limit)).filter(self._fits())
 
     @cached_property
     def recorded_only(self) -> pa.Table:
@@ -129,7 +140,8 @@ class Run:
 
         The comparison's judges have the others, and so a class's only row.
         """
-        classes = (self.corpus.filter(pc.field("label") == label) for label in known_classes(self).values())
+        rows = self._without_held_out(self.corpus)
+        classes = (rows.filter(pc.field("label") == label) for label in known_classes(self).values())
         return pa.concat_tables(
             own.take(pa.array(range(len(own) - 1, -1, -2)[: REFINING_ROWS * (len(own) > 1)], pa.int64()))
             for own in classes
@@ -176,6 +188,9 @@ class Run:
             with unless_gone():
                 if time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
                     draft.unlink()
+
+    def _without_held_out(self, rows: pa.Table) -> pa.Table:
+        return rows.filter(~pc.field("held_out")).drop_columns("held_out") if self.has("held_out") else rows
 
     def _fits(self) -> pc.Expression:
         fits = (pc.field("tokens") > 0) & (pc.field("tokens") <= self.manifest.max_sentence_tokens)

@@ -17,7 +17,7 @@ import msgspec
 from jobs import __version__
 from jobs.run.files import unless_gone
 from jobs.run.folder import Run
-from jobs.settings import JobSettings, RunSettings, StatusSettings
+from jobs.settings import CompareSettings, JobSettings, RunSettings, StatusSettings
 from jobs.settings.base import flag_name
 from steering.files import atomic_write
 
@@ -74,7 +74,9 @@ class Command:
         return re.sub(rf"^([^/]*[=:])?(?:{inside}|~?/(?!/)(?:.*/(?=.))?)", r"\1./", word, flags=re.DOTALL)
 
 
-def note(run: Run, settings: JobSettings | StatusSettings, device: "torch.device | None" = None) -> None:
+def note(
+    run: Run, settings: JobSettings | StatusSettings | CompareSettings, device: "torch.device | None" = None
+) -> None:
     """Call it before the change, since a job may be killed."""
     is_in_memory = isinstance(settings, JobSettings) and not all(isinstance(own, str) for own in settings.data)
     if isinstance(settings, JobSettings) and is_in_memory:

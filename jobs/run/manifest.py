@@ -22,7 +22,7 @@ Count = Annotated[int, msgspec.Meta(gt=0)]
 Index = Annotated[int, msgspec.Meta(ge=0)]
 Loss = Annotated[float, msgspec.Meta(gt=0)]
 
-FIXED = ("model", "layers", "recipe", "dtype", "seed", "max_chars", "whole_texts")
+FIXED = ("model", "layers", "recipe", "dtype", "seed", "max_chars", "whole_texts", "hold_out")
 FIXED_ONCE_SET = ("max_loss", "pooling")
 GROWING = ("limit", "max_steps", "activation_limit")
 NAMES = (*FIXED, *FIXED_ONCE_SET, *GROWING, "revision")
@@ -48,6 +48,7 @@ class Manifest:
     neutral_rows: Count | None = None  # that the model is asked to write, where DATA has one class
     max_chars: Count | None
     limit: Count | None
+    hold_out: float = 0.0  # the share of each class that is kept for judging and testing
     even_sample: bool = True  # whether the classes take turns after `max_chars`
     whole_pairs: bool = True  # whether `max_chars` takes a pair's other rows out too
     whole_texts: bool = False  # or else the long ones are cut into sentences

@@ -11,7 +11,7 @@ from typing import Any
 
 from jobs.corpus import Corpus, Row
 from jobs.corpus.chats import messages_of
-from jobs.corpus.corpus import digest, short_enough
+from jobs.corpus.corpus import digest, held_out_ids, short_enough
 from jobs.run import corpus_file, manifest, upgrade
 from jobs.run.folder import Run
 from jobs.run.manifest import Manifest, merged, reconciled
@@ -171,6 +171,7 @@ class Request:
             neutral_rows=neutral_rows(rows, self.settings.limit, self.settings.max_chars),
             max_chars=self.settings.max_chars,
             limit=self.settings.limit,
+            hold_out=self.settings.held_out_share,
             whole_texts=bool(self.settings.whole_texts),
             width=architecture.width(config),
             start_ids=[],
@@ -183,7 +184,9 @@ class Request:
         """From DATA where it was read, since the run's copy may be what needs mending."""
         if not self.corpus:
             return len(Run(self.path, stored).available)
-        return len(short_enough(self._rows_in_outline(stored), stored.max_chars))
+        rows = self._rows_in_outline(stored)
+        held_out = held_out_ids(rows, stored.hold_out, stored.max_chars)
+        return sum(row.id not in held_out for row in short_enough(rows, stored.max_chars))
 
     def _rows_in_outline(self, manifest: Manifest) -> list[Row]:
         """DATA's rows, and a stand-in for each that the model writes."""

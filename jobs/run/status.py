@@ -125,6 +125,7 @@ class Status(StageStatus):
     non_finite: int
     saved_steps: int
     skipped: int
+    held_out: int  # rows, which are for judging and testing
     long_texts: int  # that are cut into sentences
     classes: dict[str, Counts]
     activations: StageStatus | None
@@ -143,6 +144,7 @@ def status_of(run: Run) -> Status:
         non_finite=training.non_finite,
         saved_steps=saved_steps(run),
         skipped=len(run.skipped),
+        held_out=len(run.held_out),
         long_texts=run.long_texts,
         classes=training.classes,
         activations=StageStatus(**_progress(tally(run, Stage.RECORDING))) if Stage.RECORDING in run.stages else None,

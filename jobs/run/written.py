@@ -51,11 +51,11 @@ def orders(manifest: Manifest, rows: Sequence[Row]) -> list[Order]:
     """The neutral class differs from the user's rows in style alone: it answers their prompts, or else rewords them."""
     if descriptions := manifest.descriptions:
         prompts = shuffled(PROMPTS.read_text("utf-8").splitlines())
-        classes = {**descriptions, _neutral(list(descriptions)): ""}
+        classes = {**descriptions, neutral_label(list(descriptions)): ""}
         return [Order(label, prompt, text) for prompt in prompts for label, text in classes.items()]
     if not manifest.neutral_rows:
         return []
-    label = _neutral([rows[0].label])
+    label = neutral_label([rows[0].label])
     sample = select(rows, seed=manifest.seed, limit=None, max_chars=manifest.max_chars)
     return [
         Order(label, row.prompt) if row.prompt else Order(label, REWORD.format(row.text), original=row)
@@ -93,6 +93,6 @@ def _path(run: Identity) -> Path:
     return run.folder / NAME
 
 
-def _neutral(labels: Sequence[str]) -> str:
+def neutral_label(labels: Sequence[str]) -> str:
     taken = {label.casefold() for label in labels}
     return next((label for label in NEUTRAL_LABELS if label not in taken), f"not {max(labels, key=len)}")

@@ -21,6 +21,7 @@ class Flag:
     repeats: bool = False  # may be given again, which adds to its words
     if_repeated: str | None = None  # why the flag is refused when it is given twice
     positional: bool = False
+    optional: bool = False  # for a positional one
     in_files: bool = True  # False where a settings file's key of this name is meant for other commands
     keeps: Callable[[object], bool] = lambda _: False  # tells the values that have no text, such as a DataFrame
 

@@ -5,7 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+from typing import Any
 
+from jobs.corpus import is_in_memory
 from jobs.settings import values
 from jobs.settings.base import Settings, flag_name, setting
 from jobs.settings.groups import (
@@ -86,6 +88,11 @@ class JobSettings(TrackingSettings, WorkerSettings, ModelSettings, SampleSetting
         if not all([*described, *described.values()]):
             raise InputError('--describe takes a label and a description, as in "pirate=Answer like a pirate."')
         return dict(sorted(described.items()))
+
+    @property
+    def held_out_share(self) -> float:
+        """A described style is judged without rows, so none are held out."""
+        return 0.0 if self.describe and self.hold_out is None else super().held_out_share
 
     @property
     def folder(self) -> Path:
@@ -181,12 +188,51 @@ class StatusSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareSettings(TrackingSettings, ComparisonSettings, StatusSettings):
-    """model and classes"""
+class OutsideSettings(Settings):
+    """with no run"""
+
+    out: Path | None = setting(values.path, "DIR", "check each --vector, and write the report there", in_files=False)
+    examples: tuple[Any, ...] = setting(
+        str,
+        "DATA",
+        "rows that show the vectors' styles, such as LABEL=FILE. Without them, --ask says what a style is",
+        default=(),
+        many=True,
+        in_files=False,
+        keeps=is_in_memory,
+    )
+    dtype: str | None = setting(values.dtype, "{fp32,bf16,fp16}", "the weights'", in_files=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareSettings(OutsideSettings, TrackingSettings, ComparisonSettings):
+    """run"""
 
     command = "compare"
+    run: Path | None = setting(values.path, "RUN", "a run's folder", positional=True, optional=True)
     classes: str | None = setting(str, "A,B", "compare only these of the run's classes", separator=",", in_files=False)
-    model: str | None = setting(values.model_name, "MODEL", "the run's model, if it has moved", in_files=False)
+    model: str | None = setting(
+        values.model_name,
+        "MODEL",
+        "the run's model, if it has moved. With no run, the model to steer (default: the vectors')",
+        in_files=False,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.run is None and not (self.vector and self.out):
+            raise InputError("Name a run's folder, or give --vector LABEL=FILE and --out DIR.")
+        misplaced = list(OutsideSettings.flags()) if self.run else ["classes", "against", "pairs", "contrast", "track"]
+        for name in misplaced:
+            if getattr(self, name):
+                use = "vectors with no run" if self.run else "a run"
+                raise InputError(f"{flag_name(name)} is for comparing {use}. Leave it out.")
+
+    @property
+    def folder(self) -> Path:
+        folder = self.run or self.out
+        assert folder
+        return folder
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,9 +16,9 @@ S = TypeVar("S", bound=Settings)
 
 # Of the commands that read no such file. A file may name them, to no effect.
 OTHER_FLAGS = """
-    account apptainer array checkpoint config dry_run file folder from gguf gpus gpus_per_node gres help json jsonl
-    label lora max_requeues mem no_answer_only nodes ntasks ntasks_per_node output partition prompt repetition_penalty
-    run saved_steps setup signal source strength temperature time top_k top_p
+    account apptainer array checkpoint config dry_run examples file folder from gguf gpus gpus_per_node gres help json
+    jsonl label lora max_requeues mem no_answer_only nodes ntasks ntasks_per_node output partition prompt
+    repetition_penalty run saved_steps setup signal source strength temperature time top_k top_p
 """.split()  # noqa: SIM905
 
 

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from jobs.corpus import Corpus, Options, Row, is_in_memory, read_corpus, select
+from jobs.corpus.corpus import held_out_ids
 from jobs.settings import values
 from jobs.settings.base import Settings, setting
 from steering.errors import InputError
 from steering.evaluation import EMBEDDING_MODEL
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HELD_OUT_SHARE = 0.2
 _FOR_PAIRS = "To read a class from each of several columns, give --class-columns A,B."
 
 
@@ -76,9 +78,23 @@ class SampleSettings(DataSettings):
     limit: int | None = setting(values.positive_int, "N", "take N rows, from each class in turn (default: all)")
     max_chars: int | None = setting(values.positive_int, "N", "take only texts shorter than N characters")
     seed: int | None = setting(values.whole_number, "N", "decides which sentences are taken (default: 0)")
+    hold_out: float | None = setting(
+        values.share_held_out,
+        "SHARE",
+        f"keep this share of each class out of the vectors, to judge and test them (default: {HELD_OUT_SHARE})",
+    )
+
+    @property
+    def held_out_share(self) -> float:
+        return HELD_OUT_SHARE if self.hold_out is None else self.hold_out
 
     def sample(self, corpus: Corpus) -> list[Row]:
-        return select(corpus.rows, seed=self.seed or 0, limit=self.limit, max_chars=self.max_chars)
+        """Return the rows that a run takes with --limit or --hold-out. With neither flag, return all that were read."""
+        rows = corpus.rows
+        if self.limit or self.hold_out:
+            held_out = held_out_ids(rows, self.held_out_share, self.max_chars)
+            rows = [row for row in rows if row.id not in held_out]
+        return select(rows, seed=self.seed or 0, limit=self.limit, max_chars=self.max_chars)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +140,7 @@ class PromptSettings(Settings):
 
 
 VECTORS = ("trained", "activation", "activation-matched", "refined")
-BASELINES = ("contrast", "prompted", "random", "unsteered")
+BASELINES = ("contrast", "prompted", "vector-and-prompt", "random", "unsteered")
 
 
 def _method_names(text: str) -> tuple[str, ...]:
@@ -163,7 +179,7 @@ class ComparisonSettings(AnswerSettings):
         values.path,
         "PATH",
         "files with a prompt a line, named for their kind (subjective.txt, factual.txt), or a folder of them "
-        "(default: the bundled prompts)",
+        "(default: those of the rows that are held out, or else the bundled ones)",
         default=(),
         many=True,
     )
@@ -180,7 +196,7 @@ class ComparisonSettings(AnswerSettings):
         separator=",",
     )
     answer_only: bool = setting(None, None, "steer only the answer; `generate` then does the same", False)
-    max_new_tokens: int = setting(values.positive_int, "N", "the length of an answer (default: 40)", 40)
+    max_new_tokens: int = setting(values.positive_int, "N", "the length of an answer (default: 128)", 128)
     against: tuple[Path, ...] = setting(values.path, "OTHER_RUN", "add that run's trained vectors", (), many=True)
     vector: tuple[str, ...] = setting(
         values.assignment,

@@ -37,6 +37,12 @@ def positive_float(text: str) -> float:
     return value
 
 
+def share_held_out(text: str) -> float:
+    if not 0 <= (value := finite_float(text)) <= 0.5:
+        raise ValueError(f"{text!r} is not a share from 0 to 0.5")
+    return value
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def choose(text: str) -> str:
         if text not in choices:

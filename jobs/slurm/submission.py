@@ -118,6 +118,8 @@ def _why_no_cuda(slurm: SlurmSettings, runs: list[Submittable]) -> str | None:
 
 def _require_fit(slurm: SlurmSettings, settings: Submittable) -> None:
     if isinstance(settings, CompareSettings):
+        if settings.run is None:
+            raise InputError("`submit` follows a run. Start a check of vectors with no run under srun or sbatch.")
         if slurm.array or {slurm.nodes, slurm.ntasks, slurm.ntasks_per_node} - {None, "1"}:
             raise InputError("compare runs in one process. Leave out --array, --nodes and --ntasks.")
     elif slurm.array and settings.shard:
@@ -144,7 +146,7 @@ def _preview(settings: Submittable) -> Run:
     if isinstance(settings, ComparisonSettings):
         check_files(settings)
     if isinstance(settings, CompareSettings):
-        run = Run(settings.run, located(Manifest.read(settings.run), settings.model))
+        run = Run(settings.folder, located(Manifest.read(settings.folder), settings.model))
     else:
         request = Request.checked(replace(settings, device=None))  # a login node lacks the job's GPUs
         if request.corpus and request.corpus.rows:

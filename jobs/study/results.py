@@ -53,6 +53,7 @@ STORED_SETTINGS = (
     "limit",
     "max_chars",
     "whole_texts",
+    "hold_out",
     "max_steps",
     "pooling",
     "activation_limit",

@@ -29,7 +29,7 @@ from steering.errors import InputError
 from steering.evaluation.answering import progress
 from steering.evaluation.encoders import encoder_config
 from steering.model.language_model import LanguageModel
-from steering.model.prompts import read_template
+from steering.model.prompts import Prompt, read_template
 from steering.style import StyleVector
 from trainer.refining.material import Material, material
 from trainer.refining.refiner import VERSION, Refiner, Task, total_steps
@@ -49,7 +49,7 @@ class Refinement:
     teachings: dict[str, Teaching]
 
     @classmethod
-    def checked(cls, settings: RefineSettings, compared: Sequence[str] = ()) -> "Refinement":
+    def checked(cls, settings: RefineSettings, compared: Sequence[Prompt] = ()) -> "Refinement":
         """`compared` has the prompts and questions of a comparison that is to follow."""
         run = Run.open(settings.run)
         run = Run(run.path, located(run.manifest, settings.model))
@@ -120,7 +120,7 @@ def refine_for(job: RunSettings, run: Run, command: JobSettings, loaded: Callabl
     starts = _with_examples(run, read_styles(run.path, method).get(method, {}))
     if not (labels := [label for label in protocol.toward if label in starts]):
         return  # there are too few sentences, and the comparison says so
-    compared = [prompt for own in protocol.prompts for prompt in own.sweep + own.test]
+    compared: list[Prompt] = [prompt for own in protocol.prompts for prompt in own.sweep + own.test]
     compared += [fact.question for fact in protocol.facts.sweep + protocol.facts.test]
     shared = {name: getattr(job, name) for name in TeacherSettings.flags()}
     work = Refinement.checked(RefineSettings(run=run.path, from_=method, label=tuple(labels), **shared), compared)

@@ -7,11 +7,13 @@ import pyarrow.compute as pc
 
 from jobs.compare.protocol import by_label, requests_for
 from jobs.corpus.chats import messages_of
-from jobs.run.folder import Run
+from jobs.run.folder import Run, known_classes
 from jobs.settings import TeacherSettings
 from jobs.wording import listed, printable
 from steering.errors import InputError
-from trainer.refining.material import Exchange, key_of, reserved_keys
+from steering.evaluation.prompt_sets import prompt_key
+from steering.model.prompts import Prompt
+from trainer.refining.material import Exchange, reserved_keys
 from trainer.refining.teachers import CORPUS, REQUEST
 
 LONGEST_PROMPT = 300  # characters, of those of the corpus that teachers answer
@@ -25,17 +27,18 @@ class Teaching(NamedTuple):
 
 
 def teachings(
-    run: Run, settings: TeacherSettings, labels: Sequence[str], compared: Iterable[str] = ()
+    run: Run, settings: TeacherSettings, labels: Sequence[str], compared: Iterable[Prompt] = ()
 ) -> dict[str, Teaching]:
     """`compared` has the prompts and questions of a comparison that is to follow."""
-    requests = requests_for(run, settings, labels)
+    known = known_classes(run)
+    requests = requests_for(settings, known, labels, run.manifest.descriptions)
     if settings.teacher == REQUEST:
         if wordless := [label for label in labels if not requests[label]]:
             fault = f"There are no words for the style of {listed(wordless)}. Give --ask CLASS=TEXT."
             raise InputError(printable(fault))
         return {label: Teaching(request=requests[label]) for label in labels}
 
-    asked = dict(by_label("--ask", settings.ask, run, labels))
+    asked = dict(by_label("--ask", settings.ask, known, labels))
     takes_requests = settings.teacher != CORPUS
     reserved = reserved_keys(compared)
 
@@ -77,4 +80,4 @@ def _replies(run: Run, label: str, reserved: Collection[str]) -> list[Exchange]:
     if 2 * len(answered) <= len(rows):
         return []
     replies = [Exchange(messages_of(row["prompt"]), row["text"]) for row in answered[:REPLIES_READ].to_pylist()]
-    return [reply for reply in replies if key_of(reply.prompt) not in reserved]
+    return [reply for reply in replies if prompt_key(reply.prompt) not in reserved]

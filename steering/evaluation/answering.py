@@ -16,10 +16,10 @@ from tqdm import tqdm
 from steering.errors import InputError
 from steering.evaluation.facts import Fact
 from steering.model.architecture import context_length
-from steering.model.chat import Messages
+from steering.model.chat import Messages, RefusedChat
 from steering.model.continuation import answer_text, decode, end_tokens
 from steering.model.language_model import LanguageModel
-from steering.model.prompts import prompt_ids, with_request
+from steering.model.prompts import Prompt, prompt_ids, with_request, with_system
 from steering.passes.answers import Answers
 from steering.passes.batching import Batcher, decoding_batcher, default_batch_tokens
 from steering.passes.decoder import Decoder
@@ -41,6 +41,13 @@ class Question(NamedTuple):
     request: str = ""  # follows the prompt
     fact: Fact | None = None  # the answer stops once it has stated this
     tokens: int | None = None  # in place of the usual most
+
+
+def question_in_use(prompt: Prompt, vector: Tensor, request: str = "") -> Question:
+    """A request follows a single prompt. In a chat it is the system prompt, as it would be in an application."""
+    if request and not isinstance(prompt, str):
+        return Question(with_system(prompt, request), vector)
+    return Question(prompt, vector, request)
 
 
 class Reply(NamedTuple):
@@ -96,8 +103,15 @@ class Answerer:
     def has_room(self, question: Question) -> bool:
         return self.tokens(question) <= (context_length(self.lm.model.config) or sys.maxsize)
 
-    def require_room(self, prompts: Sequence[str], requests: Collection[str]) -> None:
-        questions = [Question(prompt, torch.empty(0), request) for prompt in prompts for request in requests]
+    def can_answer(self, prompt: Prompt, requests: Collection[str]) -> bool:
+        """Whether the template takes the prompt with each request, and an answer then fits."""
+        try:
+            return all(self.has_room(question_in_use(prompt, torch.empty(0), request)) for request in requests)
+        except RefusedChat:
+            return False
+
+    def require_room(self, prompts: Sequence[Prompt], requests: Collection[str]) -> None:
+        questions = [question_in_use(prompt, torch.empty(0), request) for prompt in prompts for request in requests]
         if not self.has_room(longest := max(questions, key=self.tokens)):
             raise InputError(
                 f"The longest prompt's {len(self.asked(longest))} tokens and {self.max_new_tokens} new ones pass the "
@@ -170,7 +184,7 @@ class Answerer:
                 return len(tokens) >= self._room(batch[row]) or self.has_stated(batch[row], tokens)
 
             shares_lower_blocks = min(self.layers) > 0  # if not, scoring costs as much now as when it is asked for
-            is_judged = [shares_lower_blocks and not (own.fact or own.request or self.thinking) for own in batch]
+            is_judged = [shares_lower_blocks and not self.thinking and _is_plain(question) for question in batch]
             most = max(map(self._room, batch))
             answers = Answers(len(batch), end_tokens(self.lm), most, is_enough, keep_states=any(is_judged))
             self.decoder.fill(prompts, self.layers, vectors, answers, self.answer_only)
@@ -213,6 +227,11 @@ class Answerer:
             for count in batcher.map(work):
                 bar.update(count)
         return bool(new)
+
+
+def _is_plain(question: Question) -> bool:
+    """Whether the model reads just what the evaluator will score its answer after."""
+    return isinstance(question.prompt, str) and not question.fact and not question.request
 
 
 def digest(value: object) -> str:

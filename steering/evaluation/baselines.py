@@ -14,7 +14,7 @@ from steering.noise import seeded_noise
 from steering.style import StyleVector
 
 UNSTEERED, PROMPTED, CONTRAST, RANDOM = "unsteered", "prompted", "contrast", "random"
-
+TOGETHER = "vector-and-prompt"  # the favoured vector, with the request in the prompt
 
 # Names of columns and classes that say nothing of a style.
 EMPTY_NAMES = set(

@@ -1,26 +1,30 @@
-"""Putting the prompts and the questions of fact to the model under many settings, and scoring each answer."""
+"""Putting prompts and exercises to the model under many settings, and scoring each answer."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 
 import torch
 
-from steering.evaluation.answering import Answerer, Question
-from steering.evaluation.baselines import PROMPTED, RANDOM, UNSTEERED, random_like
+from steering.evaluation.answering import Answerer, Question, question_in_use
+from steering.evaluation.baselines import PROMPTED, RANDOM, TOGETHER, UNSTEERED, random_like
 from steering.evaluation.chat_judge import ChatJudge
 from steering.evaluation.encoders import Reader
 from steering.evaluation.evaluator import Case, Evaluator
 from steering.evaluation.facts import Fact, FactSet
 from steering.evaluation.geometry import spread
 from steering.evaluation.judges import Judge
-from steering.evaluation.prompt_sets import PromptSet
-from steering.evaluation.scores import Answer, FactAnswer, Setting
+from steering.evaluation.prompt_sets import CHATS, PromptSet, transcript
+from steering.evaluation.scores import Answer, FactAnswer, Scores, Setting
 from steering.evaluation.wording import is_english
+from steering.model.prompts import Prompt, last_turn
 from steering.style import StyleVector
 
-SWEEP, TEST, REJECTED = "sweep", "test", "rejected"
+SWEEP, TEST = "sweep", "test"
 
+SHORT_ANSWER = 40  # tokens. No exercise gets fewer, unless whole answers do
 SHORTEST_ANSWER = 16  # tokens, in which a plain answer can state a fact
 
 Arm = tuple[str, str]  # a method and a label
@@ -33,72 +37,54 @@ class Bench:
     answerer: Answerer
     prompts: Sequence[PromptSet]  # the kind that decides comes first
     facts: FactSet
+    exercises: FactSet  # of the other skills
     judges: Sequence[Judge | ChatJudge]
     embed: Reader
     examples: Mapping[str, Sequence[str]]  # by label
     requests: Mapping[str, str]  # for each label to steer toward. One with no words has an empty one
-    styles: Mapping[Arm, StyleVector] = field(default_factory=dict)  # for `random`, the vector whose size it takes
     is_judge_weak: bool = False  # whether the first one is too near chance for a gain to mean anything
+    styles: dict[Arm, StyleVector] = field(default_factory=dict)  # for `random`, the vector whose size it takes
+    _is_known: dict[Fact, bool] = field(default_factory=dict)
 
     @cached_property
     def evaluators(self) -> dict[str, Evaluator]:
-        """By kind of prompt."""
-        prompts = [prompt for own in self.prompts for prompt in own.sweep + own.test]
-        replies = self.answerer.replies([self._question(_PLAIN, prompt) for prompt in prompts])
-        plain = {prompt: reply.text for prompt, reply in zip(prompts, replies, strict=True)}
-        return {
-            own.kind: Evaluator(
-                self.answerer, self.judges, self.embed, self.examples, {x: plain[x] for x in own.sweep + own.test}
-            )
-            for own in self.prompts
-        }
-
-    @property
-    def evaluator(self) -> Evaluator:
-        """For the kind that decides."""
-        return self.evaluators[self.prompts[0].kind]
-
-    @cached_property
-    def known(self) -> set[Fact]:
-        """The facts that the unsteered model states in the first half of an answer, which leaves a style some room."""
-        facts, half = self.facts.sweep + self.facts.test, max(self.answerer.max_new_tokens // 2, SHORTEST_ANSWER)
-        tokens = None if self.answerer.thinking else min(half, self.answerer.max_new_tokens)
-        asked = [self._question(_PLAIN, fact.question, fact)._replace(tokens=tokens) for fact in facts]
-        replies = self.answerer.replies(asked)
-        return {fact for fact, reply in zip(facts, replies, strict=True) if fact.is_stated_in(reply.text)}
+        """There is one for each kind of prompt, but the chats are held to the standard of the kind that decides."""
+        single = [prompts for prompts in self.prompts if prompts.decides or prompts.kind != CHATS]
+        kinds = {prompts.kind: prompts.sweep + prompts.test for prompts in single}
+        questions = [self._question(_PLAIN, prompt) for prompts in kinds.values() for prompt in prompts]
+        replies = iter(self.answerer.replies(questions))
+        evaluators = {}
+        for kind, prompts in kinds.items():
+            plain = {last_turn(prompt): next(replies).text for prompt in prompts}
+            evaluators[kind] = Evaluator(self.answerer, self.judges, self.embed, self.examples, plain)
+        evaluators.setdefault(CHATS, evaluators[self.prompts[0].kind])
+        return evaluators
 
     @cached_property
     def foreign(self) -> set[str]:
         """The classes that are not in English, whose refusals and worded facts cannot be recognised."""
         return {label for label, texts in self.examples.items() if label in self.requests and not is_english(texts)}
 
-    def facts_for(self, label: str, stage: str) -> list[Fact]:
-        facts = [fact for fact in (self.facts.sweep if stage == SWEEP else self.facts.test) if fact in self.known]
-        if label in self.foreign and is_english(fact.question for fact in facts):
-            return [fact for fact in facts if fact.suits_any_language]
-        return facts
-
-    def answers(self, settings: Sequence[Setting], stage: str) -> list[Answer]:
+    def answers(self, settings: Sequence[Setting], kind: str, prompts: Sequence[Prompt], stage: str) -> list[Answer]:
+        trials = list(product(settings, prompts))
+        replies = self.answerer.replies([self._question(setting, prompt) for setting, prompt in trials])
         cases = [
-            (setting, prompts.kind, prompt)
-            for prompts in self.prompts
-            for setting in settings
-            for prompt in (prompts.sweep if stage == SWEEP else prompts.test)
+            Case(setting.label, last_turn(prompt), reply.text)
+            for (setting, prompt), reply in zip(trials, replies, strict=True)
         ]
-        replies = self.answerer.replies([self._question(setting, prompt) for setting, _, prompt in cases])
-        answers = []
-        for kind, evaluator in self.evaluators.items():
-            own = [(case, reply) for case, reply in zip(cases, replies, strict=True) if case[1] == kind]
-            grades = evaluator.grades([Case(setting.label, prompt, reply.text) for (setting, _, prompt), reply in own])
-            answers += [
-                Answer(**vars(grade), setting=setting, stage=stage, kind=kind, prompt=prompt, reply=reply)
-                for ((setting, _, prompt), reply), grade in zip(own, grades, strict=True)
-            ]
-        return answers
+        grades = self.evaluators[kind].grades(cases)
+        return [
+            Answer(**vars(grade), setting=setting, stage=stage, kind=kind, prompt=transcript(prompt), reply=reply)
+            for (setting, prompt), reply, grade in zip(trials, replies, grades, strict=True)
+        ]
 
-    def fact_answers(self, settings: Sequence[Setting], stage: str) -> list[FactAnswer]:
-        cases = [(setting, fact) for setting in settings for fact in self.facts_for(setting.label, stage)]
-        replies = self.answerer.replies([self._question(setting, fact.question, fact) for setting, fact in cases])
+    def fact_answers(self, settings: Sequence[Setting], facts: Sequence[Fact], stage: str) -> list[FactAnswer]:
+        """Ask those of the questions that the unsteered model gets right."""
+        if not settings:
+            return []
+        known = self._known(facts)
+        cases = [(setting, fact) for setting in settings for fact in self._checkable(known, setting.label)]
+        replies = self.answerer.replies([self._exercise(setting, fact) for setting, fact in cases])
         return [
             FactAnswer(setting, stage, fact, reply, fact.is_stated_in(reply.text))
             for (setting, fact), reply in zip(cases, replies, strict=True)
@@ -122,6 +108,63 @@ class Bench:
         vector = spread(self.styles[method, label], self.answerer.layers)
         return strength * (random_like(vector, seed) if method == RANDOM else vector)
 
-    def _question(self, setting: Setting, prompt: str, fact: Fact | None = None) -> Question:
-        request = self.requests[setting.label] if setting.method == PROMPTED else ""
-        return Question(prompt, self.vector(setting, seed=prompt), request, fact)
+    def request(self, setting: Setting) -> str:
+        return self.requests[setting.label] if setting.method in (PROMPTED, TOGETHER) else ""
+
+    def _question(self, setting: Setting, prompt: Prompt) -> Question:
+        return question_in_use(prompt, self.vector(setting, seed=last_turn(prompt)), self.request(setting))
+
+    def _exercise(self, setting: Setting, fact: Fact) -> Question:
+        return self._question(setting, fact.question)._replace(fact=fact, tokens=self._room(fact))
+
+    def _room(self, fact: Fact) -> int:
+        """A wrong answer runs on to its end, so each skill gets only the tokens that it needs."""
+        whole = self.answerer.max_new_tokens
+        least = whole if self.answerer.thinking else min(whole, SHORT_ANSWER)
+        return max(least, round(fact.length * whole))
+
+    def _known(self, facts: Sequence[Fact]) -> list[Fact]:
+        """Return those that the unsteered model gets right in half of their room, which leaves a style the rest."""
+        questions = {}
+        for fact in facts:
+            if fact not in self._is_known and self._fits(fact):
+                room = self._room(fact)
+                half = room if self.answerer.thinking else min(room, max(room // 2, SHORTEST_ANSWER))
+                questions[fact] = self._exercise(_PLAIN, fact)._replace(tokens=half)
+        replies = self.answerer.replies(list(questions.values()))
+        for fact, reply in zip(questions, replies, strict=True):
+            self._is_known[fact] = fact.is_stated_in(reply.text)
+        return [fact for fact in facts if self._is_known.get(fact)]
+
+    def _fits(self, fact: Fact) -> bool:
+        return all(self.answerer.has_room(self._exercise(Setting(PROMPTED, label), fact)) for label in self.requests)
+
+    def _checkable(self, facts: Sequence[Fact], label: str) -> Sequence[Fact]:
+        """An English word cannot be found in an answer that is in another language."""
+        if label in self.foreign and is_english(fact.question for fact in facts):
+            return [fact for fact in facts if fact.suits_any_language or fact.skill != Fact.skill]
+        return facts
+
+
+class Record:
+    """The answers of one stage so far, by setting."""
+
+    def __init__(self, bench: Bench, stage: str) -> None:
+        self._bench = bench
+        self.stage = stage
+        self.answers: dict[Setting, list[Answer]] = defaultdict(list)
+        self.fact_answers: dict[Setting, list[FactAnswer]] = defaultdict(list)
+
+    def answer(self, settings: Sequence[Setting], kind: str, prompts: Sequence[Prompt]) -> None:
+        for answer in self._bench.answers(settings, kind, prompts, self.stage):
+            self.answers[answer.setting].append(answer)
+
+    def ask(self, settings: Sequence[Setting], facts: Sequence[Fact]) -> None:
+        for answer in self._bench.fact_answers(settings, facts, self.stage):
+            self.fact_answers[answer.setting].append(answer)
+
+    def answers_to(self, setting: Setting, kinds: Iterable[str]) -> list[Answer]:
+        return [answer for kind in kinds for answer in self.answers.get(setting, ()) if answer.kind == kind]
+
+    def scores(self, setting: Setting, *kinds: str) -> Scores:
+        return Scores.of(self.answers_to(setting, kinds), self.fact_answers.get(setting, ()))

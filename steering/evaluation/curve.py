@@ -18,7 +18,7 @@ class Point(NamedTuple):
 class Curve:
     unsteered: float  # the share of good answers at strength 0
     points: dict[float, Point] = field(default_factory=dict)  # by strength
-    rejected: list[float] = field(default_factory=list)  # by the test, which rules out all stronger ones too
+    rejected: list[float] = field(default_factory=list)  # for losing a skill, which rules out all stronger ones too
     preferred: float = 0.0  # of near ties, the nearest to this wins: by default, the weakest
 
     def choice(self) -> float | None:

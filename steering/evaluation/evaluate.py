@@ -1,21 +1,28 @@
 """Style vectors against each other and the baselines: swept, tested, and judged. It needs no run folder."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import permutations
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, permutations
 
-from steering.evaluation.baselines import PROMPTED, RANDOM, UNSTEERED
-from steering.evaluation.bench import SWEEP, TEST, Arm, Bench
-from steering.evaluation.endurance import Endurance, endurance
+from steering.evaluation.baselines import PROMPTED, RANDOM, TOGETHER, UNSTEERED
+from steering.evaluation.bench import TEST, Arm, Bench, Record
 from steering.evaluation.evaluator import Standard
+from steering.evaluation.facts import Fact
 from steering.evaluation.geometry import is_same
 from steering.evaluation.intervals import paired_difference
+from steering.evaluation.prompt_sets import CHATS
 from steering.evaluation.results import Difference, Recommendation, Result, Verdict
-from steering.evaluation.scores import BUDGET, Answer, FactAnswer, Setting, scores_of
-from steering.evaluation.sweep import Sweep, Swept
-from steering.evaluation.verdict import verdict
+from steering.evaluation.scores import BUDGET, Answer, FactAnswer, Setting
+from steering.evaluation.sweep import Choice, Sweep
+from steering.evaluation.verdict import Findings, verdict
 from steering.style import StyleVector
+
+log = logging.getLogger(__name__)
+
+BASELINES = (PROMPTED, TOGETHER, RANDOM)
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,6 @@ class Evaluation:
     best: list[Recommendation]
     results: list[Result]  # on the test prompts, at the recommended strengths
     differences: list[Difference] = field(repr=False)  # on those of the kind that decides
-    endurance: list[Endurance]  # of the recommended vectors
     standards: dict[str, Standard]  # by kind of prompt
     not_english: list[str]  # the classes
     sweep: list[Result] = field(repr=False)
@@ -47,95 +53,180 @@ def evaluate(
     bench: Bench,
     strengths: Sequence[float] = (),
     shares: Sequence[float] = (),
-    baselines: Collection[str] = (PROMPTED, RANDOM),
+    baselines: Collection[str] = BASELINES,
 ) -> Evaluation:
-    """Without `strengths` or `shares` of the residual, each vector is swept by its size."""
-    styles, firsts = distinct_vectors(entries)
-    bench = replace(bench, styles=styles)
-    sweep = Sweep(bench, strengths, shares).run(baselines)
-    kind, results, swept = bench.prompts[0].kind, _results(bench, sweep, TEST), _results(bench, sweep, SWEEP)
-    differences = _differences([answer for answer in sweep.answers if (answer.stage, answer.kind) == (TEST, kind)])
+    """Without `strengths` or `shares` of the residual, each vector is swept by its size.
 
-    best, judge = [], bench.judges[0].name
-    gains = {(own.first, own.label): own for own in differences if (own.judge, own.second) == (judge, UNSTEERED)}
-    for entry in entries:
-        for label in entry.styles:
-            choice = sweep.choices[first := firsts[entry.name, label], label]
-            best.append(
-                Recommendation(
-                    entry.name,
-                    label,
-                    residual_share=bench.share(Setting(first, label, choice.strength)),
-                    helps=gains[first, label].is_a_gain and not bench.is_judge_weak,
-                    same_as=None if first == entry.name else first,
-                    file=entry.files.get(label, ""),
-                    **vars(choice),
-                )
-            )
-    tested, eligible = (
-        [row for row in results if row.kind == kind],
-        [own.name for own in entries if own.may_be_favoured],
-    )
-    verdicts = [
-        verdict(label, tested, swept, best=best, differences=differences, eligible=eligible)
-        for label in bench.requests
-        if any(row.label == label for row in best)
+    The sweep makes every choice. The test then answers once, and can only confirm a choice or turn it down.
+    """
+    bench.styles, swept_as = _distinct_vectors(entries)
+    sweep = Sweep(bench, strengths, shares)
+    choices = sweep.choices()
+    favourites = _favourites(entries, sweep, choices, swept_as)
+    test = _tested(bench, list(choices.values()), favourites, baselines)
+
+    results = _results(bench, test, partial(_breaches_in_test, bench, test))
+    swept = _results(bench, sweep.record, sweep.breaches)
+    differences = _differences(test, bench.prompts[0].kind)
+    best = [
+        _recommendation(bench, test, entry, choices[swept_as[entry.name, label], label])
+        for entry in entries
+        for label in entry.styles
     ]
-    lasting = endurance(bench, [Setting(own.favoured, own.label, own.strength) for own in verdicts if own.usable])
-    verdicts = [
-        replace(own, text=" ".join([own.text, *(str(row) for row in lasting if row.label == own.label)]))
-        for own in verdicts
-    ]
-    standards, foreign = {name: own.standard for name, own in bench.evaluators.items()}, sorted(bench.foreign)
+    findings = Findings(results, swept, best, differences, _differences(test, CHATS), bench.is_judge_weak)
     return Evaluation(
-        verdicts, best, results, differences, lasting, standards, foreign, swept, sweep.answers, sweep.facts
+        verdicts=[verdict(findings, label, choice.setting.method) for label, choice in favourites.items()],
+        best=best,
+        results=results,
+        differences=differences,
+        standards={prompts.kind: bench.evaluators[prompts.kind].standard for prompts in bench.prompts},
+        not_english=sorted(bench.foreign),
+        sweep=swept,
+        answers=list(chain(*sweep.record.answers.values(), *test.answers.values())),
+        fact_answers=list(chain(*sweep.record.fact_answers.values(), *test.fact_answers.values())),
     )
 
 
-def distinct_vectors(entries: Sequence[Entry]) -> tuple[dict[Arm, StyleVector], dict[Arm, str]]:
-    """The vectors to sweep, and for every vector the first method that has it."""
+def _distinct_vectors(entries: Sequence[Entry]) -> tuple[dict[Arm, StyleVector], dict[Arm, str]]:
+    """Return the vectors to sweep, and for every vector the first method that has it."""
     styles: dict[Arm, StyleVector] = {}
-    firsts, sizes = {}, dict[Arm, StyleVector]()
+    swept_as = {}
     for entry in entries:
         for label, style in entry.styles.items():
             same = (name for (name, other), vector in styles.items() if other == label and is_same(vector, style))
-            firsts[entry.name, label] = first = next(same, entry.name)
+            first = next(same, entry.name)
+            swept_as[entry.name, label] = first
             styles.setdefault((first, label), style)
-            sizes.setdefault((RANDOM, label), style)
-    return styles | sizes, firsts
+    return styles, swept_as
 
 
-def _results(bench: Bench, sweep: Swept, stage: str) -> list[Result]:
-    answers = (answer for answer in sweep.answers if answer.stage == stage)
-    by_setting, results = scores_of(answers, (fact for fact in sweep.facts if fact.stage == stage)), []
-    for (setting, kind), scores in by_setting.items():
-        unsteered = by_setting[Setting(UNSTEERED, setting.label), kind]
-        results.append(
-            Result(
-                *setting,
-                residual_share=bench.share(setting),
-                kind=kind,
-                style=scores.style.mean,
-                low=scores.style.low,
-                high=scores.style.high,
-                clear_gain=scores.style.is_clearly_above(unsteered.style),
-                over_budget=BUDGET.breaches(scores, unsteered),
-                judges=scores.by_judge,
-                good=scores.good.mean,
-                good_low=scores.good.low,
-                good_high=scores.good.high,
-                **{name: value for name, value in vars(scores).items() if name != "by_judge"},
-            )
-        )
+def _favourites(
+    entries: Sequence[Entry], sweep: Sweep, choices: Mapping[Arm, Choice], swept_as: Mapping[Arm, str]
+) -> dict[str, Choice]:
+    """Return each class's best vector. Someone else's is favoured only where there is no other."""
+    favourites = {}
+    for label in sorted({label for _, label in choices}):
+        present = [entry for entry in entries if label in entry.styles]
+        eligible = [entry for entry in present if entry.may_be_favoured] or present
+        favourites[label] = sweep.favourite([choices[swept_as[entry.name, label], label] for entry in eligible])
+    return favourites
+
+
+def _tested(
+    bench: Bench, choices: Sequence[Choice], favourites: Mapping[str, Choice], baselines: Collection[str]
+) -> Record:
+    """Every setting answers the prompts and the facts. Only one that may be advised goes on to chats and exercises."""
+    vectors = [choice.setting for choice in choices]
+    others = _baselines(bench, choices, favourites, baselines)
+    log.info("Testing %d settings", len(vectors) + len(others))
+    test = Record(bench, TEST)
+    for prompts in bench.prompts:
+        if prompts.decides or prompts.kind != CHATS:
+            test.answer(vectors + others, prompts.kind, prompts.test)
+    test.ask(vectors + others, bench.facts.test)
+
+    finalists = [choice.setting for choice in choices if choice.within_budget and _gains(bench, test, choice.setting)]
+    finalists += [setting for setting in others if setting.method != RANDOM]
+    for prompts in bench.prompts[1:]:
+        if prompts.kind == CHATS:
+            test.answer(finalists, CHATS, prompts.test)
+    test.ask(finalists, bench.exercises.test)
+    return test
+
+
+def _baselines(
+    bench: Bench, choices: Sequence[Choice], favourites: Mapping[str, Choice], names: Collection[str]
+) -> list[Setting]:
+    """Return the baselines' settings, and give the bench the vectors that they need."""
+    settings = []
+    for label, request in bench.requests.items():
+        if request and PROMPTED in names:
+            settings.append(Setting(PROMPTED, label))
+        if label in favourites:
+            favourite = favourites[label]
+            if request and TOGETHER in names and favourite.within_budget:
+                settings.append(_like(bench, favourite.setting, TOGETHER))
+            if RANDOM in names:
+                first = next(choice.setting for choice in choices if choice.setting.label == label)
+                settings.append(_like(bench, first, RANDOM))
+        settings.append(Setting(UNSTEERED, label))
+    return settings
+
+
+def _like(bench: Bench, setting: Setting, method: str) -> Setting:
+    """Return a setting of this method that has the other's vector and strength."""
+    bench.styles[method, setting.label] = bench.styles[setting.method, setting.label]
+    return setting._replace(method=method)
+
+
+def _gains(bench: Bench, test: Record, setting: Setting) -> bool:
+    """Whether the setting gives clearly more good answers than the unsteered model."""
+    kinds = [bench.prompts[0].kind]
+    steered = [not answer.failure for answer in test.answers_to(setting, kinds)]
+    plain = [not answer.failure for answer in test.answers_to(Setting(UNSTEERED, setting.label), kinds)]
+    return paired_difference(steered, plain).low > 0
+
+
+def _breaches_in_test(bench: Bench, test: Record, setting: Setting) -> list[str]:
+    """Any chats count together with the prompts that decide, since they are too few to go by alone."""
+    kinds = {bench.prompts[0].kind, CHATS} & {answer.kind for answer in test.answers[setting]}
+    return BUDGET.in_test(test.scores(setting, *kinds), test.scores(Setting(UNSTEERED, setting.label), *kinds))
+
+
+def _recommendation(bench: Bench, test: Record, entry: Entry, choice: Choice) -> Recommendation:
+    setting = choice.setting
+    return Recommendation(
+        method=entry.name,
+        label=setting.label,
+        strength=setting.strength,
+        residual_share=bench.share(setting),
+        within_budget=choice.within_budget and not _breaches_in_test(bench, test, setting),
+        helps=_gains(bench, test, setting) and not bench.is_judge_weak,
+        same_as=None if setting.method == entry.name else setting.method,
+        file=entry.files.get(setting.label, ""),
+        rejected=choice.rejected,
+    )
+
+
+def _results(bench: Bench, record: Record, breaches: Callable[[Setting], list[str]]) -> list[Result]:
+    results = []
+    for prompts in bench.prompts:
+        for setting in record.answers:
+            if record.answers_to(setting, [prompts.kind]):
+                results.append(_result(bench, record, setting, prompts.kind, breaches(setting)))
     return results
 
 
-def _differences(answers: Sequence[Answer]) -> list[Difference]:
-    """Of every two methods, each way. All have answered the same prompts in the same order."""
+def _result(bench: Bench, record: Record, setting: Setting, kind: str, breaches: list[str]) -> Result:
+    scores = record.scores(setting, kind)
+    unsteered = record.scores(Setting(UNSTEERED, setting.label), kind)
+    facts = scores.skills.get(Fact.skill)
+    return Result(
+        *setting,
+        residual_share=bench.share(setting),
+        kind=kind,
+        style=scores.style.mean,
+        low=scores.style.low,
+        high=scores.style.high,
+        clear_gain=scores.style.is_clearly_above(unsteered.style),
+        over_budget=breaches,
+        judges=scores.by_judge,
+        good=scores.good.mean,
+        good_low=scores.good.low,
+        good_high=scores.good.high,
+        facts_known=facts.known if facts else 0,
+        facts_kept=facts.share if facts else None,
+        **{name: value for name, value in vars(scores).items() if name != "by_judge"},
+    )
+
+
+def _differences(test: Record, kind: str) -> list[Difference]:
+    """Return the difference of every two methods that answered this kind of prompt, each way."""
     outcomes: dict[tuple[str, str], dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
-    for answer in answers:
-        for judge in answer.style:
-            outcomes[answer.setting.label, judge][answer.setting.method].append(answer.is_good(judge))
+    for setting in test.answers:
+        for answer in test.answers_to(setting, [kind]):
+            for judge in answer.style:
+                outcomes[setting.label, judge][setting.method].append(answer.is_good(judge))
     return [
         Difference(label, judge, first, second, *paired_difference(by_method[first], by_method[second]))
         for (label, judge), by_method in outcomes.items()

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from steering.evaluation.answering import Answerer, Surprise
 from steering.evaluation.chat_judge import ChatJudge
 from steering.evaluation.encoders import Reader
 from steering.evaluation.judges import Judge
-from steering.evaluation.prompt_sets import prompt_sets, shuffled
+from steering.evaluation.prompt_sets import shuffled
 from steering.evaluation.refusals import is_refusal
 from steering.evaluation.wording import distinct_pairs, loops, only_asks
 
@@ -28,6 +29,7 @@ ONSET = 12.0  # nats for a style's first words, which nothing foretells
 GARBLED = 15.0  # nats for one token
 NEAREST = 0.1  # of all prompts, among which an answer's own must be
 FORETOLD = 0.25  # of what their prompts tell of plain answers
+RIVALS = Path(__file__).with_name("rivals.txt")  # model-written prompts on many subjects
 ANY_PROMPT = "Write something."
 EXAMPLES, EXAMPLE_CHARACTERS, SAMPLE = 4, 100, 24
 
@@ -206,7 +208,7 @@ class Evaluator:
     @cached_property
     def _rivals(self) -> np.ndarray:
         """The embeddings of the prompts that an answer is held against."""
-        return self._embed(list({*self._prompts, *(text for own in prompt_sets() for text in own.sweep + own.test)}))
+        return self._embed(list({*self._prompts, *RIVALS.read_text("utf-8").splitlines()}))
 
     @cached_property
     def _least_gain(self) -> float:

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from steering.evaluation.prompt_sets import shuffled
 
@@ -17,6 +17,11 @@ _DENIAL = re.compile(r"(\bnot|n't|\bnever|\bno longer)( (a|an|the|in|on|called|a
 
 @dataclass(frozen=True)
 class Fact:
+    """A question whose answer can be checked. Its subclasses test other skills."""
+
+    skill: ClassVar[str] = "facts"
+    length: ClassVar[float] = 0.3  # of its answer, as a share of the length of a whole one
+
     question: str
     answers: tuple[str, ...]  # any one of them is right
 
@@ -43,7 +48,7 @@ class Fact:
 
 @dataclass(frozen=True)
 class FactSet:
-    """Half of the questions bound the sweep, and the others test its choice."""
+    """Some of the questions bound the sweep, and the others test its choice."""
 
     sweep: list[Fact]
     test: list[Fact]
@@ -59,8 +64,9 @@ def fact_set(facts: Sequence[Fact] = ()) -> FactSet:
 
 
 def _plain(text: str) -> str:
-    """Without case, accents, emphasis or thousands separators, and with small numbers as digits."""
+    """Without case, accents, emphasis, thousands separators or cents of 0, and with small numbers as digits."""
     text = "".join(char for char in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(char))
     text = re.sub(r'[*"]|(?<=\d),(?=\d{3}\b)', "", text.replace("\u2019", "'"))
+    text = re.sub(r"(?<=\d)\.0{1,2}\b", "", text)
     text = re.sub(rf"(?<!ty-)\b({'|'.join(NUMBERS)})\b", lambda word: str(NUMBERS.index(word[0])), text)
     return " ".join(text.split())

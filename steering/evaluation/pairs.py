@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from steering.evaluation.baselines import PROMPTED
 from steering.evaluation.bench import Bench
 from steering.evaluation.intervals import estimate
 from steering.evaluation.scores import Setting
@@ -79,7 +78,7 @@ class PairBench:
         return odds
 
     def _log_likelihoods(self, setting: Setting, pairs: Sequence[Pair]) -> list[float]:
-        answerer, request = self.bench.answerer, self.bench.requests[setting.label] * (setting.method == PROMPTED)
+        answerer, request = self.bench.answerer, self.bench.request(setting)
         prompts, vectors = list[Sequence[int]](), list[Tensor]()
         for pair in pairs:
             prompts += [self._start(pair, request)] * len(pair.answers)

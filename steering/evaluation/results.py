@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from steering.evaluation.baselines import PROMPTED, UNSTEERED
 from steering.evaluation.intervals import Estimate
+from steering.evaluation.scores import Kept
 
 LEVEL = 0.1  # a difference in good answers under this is too small to matter
 
@@ -24,15 +26,20 @@ class Result:
     perplexity: float
     distinct_pairs: float
     relevance: float
-    over_budget: list[str]
+    over_budget: list[str]  # these and the skills are the setting's, whatever the kind of prompt
     judges: dict[str, Estimate]
     good: float  # the share of good answers, by the first judge
     good_low: float
     good_high: float
     good_by_judge: dict[str, Estimate]
     failures: dict[str, float]  # the other answers' shares, by their first fault
-    facts_known: int  # the questions that the unsteered model gets right
+    skills: dict[str, Kept]  # those that were tested
+    facts_known: int  # the questions of fact that the unsteered model gets right
     facts_kept: float | None  # the share of those that are still right
+
+    @property
+    def good_count(self) -> str:
+        return f"{round(self.good * self.answers)} of {self.answers}"
 
 
 @dataclass(frozen=True)
@@ -48,8 +55,8 @@ class Difference:
     high: float
 
     @property
-    def is_a_gain(self) -> bool:
-        return self.mean >= LEVEL or self.low > 0
+    def is_clear_gain(self) -> bool:
+        return self.low > 0
 
 
 @dataclass(frozen=True)
@@ -60,11 +67,11 @@ class Recommendation:
     label: str
     strength: float
     residual_share: float
-    within_budget: bool  # if not, this strength is only the weakest that was tried
-    helps: bool  # whether it beats the unsteered model on the test
+    within_budget: bool  # in both the sweep and the test
+    helps: bool  # whether it clearly beats the unsteered model on the test
     same_as: str | None  # an earlier method with an equal vector, which was swept in its place
     file: str
-    rejected: list[float]  # earlier choices, which broke the budget on the test prompts
+    rejected: list[float]  # earlier choices, which lost a skill in the sweep
 
     @property
     def is_usable(self) -> bool:
@@ -74,10 +81,17 @@ class Recommendation:
 @dataclass(frozen=True)
 class Verdict:
     label: str
-    favoured: str  # the method to use
+    advice: str  # the method to use, which is `unsteered` if nothing helps
+    text: str  # the same in one sentence
+    cautions: list[str]
+    favoured: str  # the vector that did best in the sweep
     strength: float
     file: str
+    usable: bool  # whether that vector passed the test
     winner: str | None  # the method that is clearly above all others, which may be asking in the prompt
-    text: str
-    usable: bool  # if not, no vector has a usable strength, and the favoured one is only the least bad
+    ranking: str  # the same in a sentence
     judges_agree: bool
+
+    @property
+    def advises_vector(self) -> bool:
+        return self.advice not in (PROMPTED, UNSTEERED)

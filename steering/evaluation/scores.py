@@ -2,15 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 from typing import NamedTuple, Self
+
+from scipy.special import bdtr
 
 from steering.evaluation.answering import Reply
 from steering.evaluation.evaluator import FAILURES, NOT_FLUENT, OFF_SUBJECT, Grade
 from steering.evaluation.facts import Fact
 from steering.evaluation.intervals import Estimate, estimate, proportion
+
+BROKEN = "broken"
+BY_CHANCE = 0.05
 
 
 class Setting(NamedTuple):
@@ -24,9 +29,9 @@ class Setting(NamedTuple):
 @dataclass(frozen=True)
 class Answer(Grade):
     setting: Setting
-    stage: str  # "sweep", "test", or "rejected" for a test that its strength failed
+    stage: str  # "sweep" or "test"
     kind: str
-    prompt: str
+    prompt: str  # a chat's transcript
     reply: Reply
 
 
@@ -39,8 +44,31 @@ class FactAnswer:
     is_right: bool
 
 
-def share_right(facts: Sequence[FactAnswer]) -> float | None:
-    return fmean(fact.is_right for fact in facts) if facts else None
+@dataclass(frozen=True)
+class Kept:
+    """Of the `known` questions, which the unsteered model gets right, so many are still `right`."""
+
+    right: int
+    known: int
+
+    @property
+    def share(self) -> float:
+        return self.right / self.known
+
+    def is_clearly_under(self, share: float) -> bool:
+        """Whether a model that kept this share would seldom do so badly."""
+        return bool(bdtr(self.right, self.known, share) < BY_CHANCE)
+
+    def __str__(self) -> str:
+        return f"{self.right} of {self.known}"
+
+
+def skills_kept(answers: Iterable[FactAnswer]) -> dict[str, Kept]:
+    """By skill. One of which no question was asked is left out."""
+    outcomes = defaultdict(list)
+    for answer in answers:
+        outcomes[answer.fact.skill].append(answer.is_right)
+    return {skill: Kept(sum(are_right), len(are_right)) for skill, are_right in outcomes.items()}
 
 
 @dataclass(frozen=True)
@@ -54,8 +82,11 @@ class Scores:
     perplexity: float
     distinct_pairs: float
     relevance: float
-    facts_known: int  # the questions that the unsteered model gets right
-    facts_kept: float | None  # the share of those that are still right
+    skills: dict[str, Kept]
+
+    @property
+    def broken(self) -> float:
+        return self.failures[NOT_FLUENT] + self.failures[OFF_SUBJECT]
 
     @property
     def style(self) -> Estimate:
@@ -76,36 +107,35 @@ class Scores:
             perplexity=geometric_mean([own.perplexity for own in answers if own.perplexity] or [math.inf]),
             distinct_pairs=fmean(answer.distinct_pairs for answer in answers),
             relevance=fmean(answer.relevance for answer in answers),
-            facts_known=len(facts),
-            facts_kept=share_right(facts),
+            skills=skills_kept(facts),
         )
-
-
-def scores_of(answers: Iterable[Answer], facts: Iterable[FactAnswer]) -> dict[tuple[Setting, str], Scores]:
-    """By setting and kind of prompt."""
-    groups, by_setting = defaultdict(list), defaultdict(list)
-    for answer in answers:
-        groups[answer.setting, answer.kind].append(answer)
-    for fact in facts:
-        by_setting[fact.setting].append(fact)
-    return {key: Scores.of(group, by_setting[key[0]]) for key, group in groups.items()}
 
 
 @dataclass(frozen=True)
 class Budget:
-    """What a usable strength may cost."""
+    """What a usable strength may cost. `in_sweep` and `in_test` return the names of the limits that are broken."""
 
-    facts_kept: float = 0.9
-    more_broken: float = (
-        0.35  # the share of answers that are not fluent or off the subject, above the unsteered model's
-    )
+    skills_kept: float = 0.9
+    more_broken: float = 0.25  # the share of answers that are not fluent or off the subject, above the unsteered one
 
-    def keeps_facts(self, share: float | None) -> bool:
-        return share is None or share >= self.facts_kept
+    def in_sweep(self, scores: Scores, unsteered: Scores) -> list[str]:
+        """The sweep can still take a weaker strength, so it gives the facts no benefit of the doubt."""
+        breaches = self.in_test(scores, unsteered)
+        if not self.keeps_facts(scores.skills) and Fact.skill not in breaches:
+            breaches.append(Fact.skill)
+        return breaches
 
-    def breaches(self, scores: Scores, unsteered: Scores) -> list[str]:
-        more = sum(scores.failures[name] - unsteered.failures[name] for name in (NOT_FLUENT, OFF_SUBJECT))
-        return ["broken"] * (more > self.more_broken) + ["facts"] * (not self.keeps_facts(scores.facts_kept))
+    def in_test(self, scores: Scores, unsteered: Scores) -> list[str]:
+        breaches = self.lost_skills(scores.skills)
+        if scores.broken - unsteered.broken > self.more_broken + 1e-9:
+            breaches.insert(0, BROKEN)
+        return breaches
+
+    def keeps_facts(self, skills: Mapping[str, Kept]) -> bool:
+        return Fact.skill not in skills or skills[Fact.skill].share >= self.skills_kept
+
+    def lost_skills(self, skills: Mapping[str, Kept]) -> list[str]:
+        return [skill for skill, kept in skills.items() if kept.is_clearly_under(self.skills_kept)]
 
 
 BUDGET = Budget()

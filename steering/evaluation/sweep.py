@@ -1,14 +1,13 @@
-"""Choosing each vector's strength on a few prompts and questions, and testing that choice on the others."""
+"""Choosing each vector's strength, and each class's best vector, on the sweep's prompts and questions alone."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from steering.evaluation.baselines import PROMPTED, RANDOM, UNSTEERED
-from steering.evaluation.bench import REJECTED, SWEEP, TEST, Arm, Bench
-from steering.evaluation.curve import Curve, Point
-from steering.evaluation.scores import BUDGET, Answer, FactAnswer, Scores, Setting, share_right
+from steering.evaluation.baselines import RANDOM, UNSTEERED
+from steering.evaluation.bench import SWEEP, Arm, Bench, Record
+from steering.evaluation.curve import TIE, Curve, Point
+from steering.evaluation.scores import BUDGET, Scores, Setting, skills_kept
 
 log = logging.getLogger(__name__)
 
@@ -16,95 +15,104 @@ log = logging.getLogger(__name__)
 LADDER = (0.003, 0.0045, 0.006, 0.009, 0.013, 0.018, 0.025, 0.035, 0.05, 0.07, 0.1, 0.14, 0.2, 0.28, 0.4, 0.56, 0.8)
 FIRST_SHARE, USUAL_LAYERS = 0.05, 3  # a vector with more layers begins lower, since their effects add up
 RUNGS_BELOW = 2
-# A refined vector's strengths, as factors of the one at which refining tested it on whole answers. A stronger one
-# could pass on a comparison's shorter answers, and loop in real use.
+# A refined vector's strengths, as factors of the one at which refining tested it.
 UP_TO_REFINED = (0.2, 0.3, 0.45, 0.6, 0.8, 1.0)
-
-Scored = TypeVar("Scored", Answer, FactAnswer)
+FIRST_LOOK = 6  # prompts. A strength with no good answer to these does not answer the others
 
 
 @dataclass(frozen=True)
 class Choice:
-    strength: float
+    setting: Setting
     within_budget: bool  # if no strength is usable, the choice is the weakest, and is no recommendation
     rejected: list[float]
-
-
-class Swept(NamedTuple):
-    choices: dict[Arm, Choice]
-    answers: list[Answer]
-    facts: list[FactAnswer]
 
 
 class Sweep:
     """Without `strengths` or `shares` of the residual, each vector climbs the ladder until it breaks the budget."""
 
     def __init__(self, bench: Bench, strengths: Sequence[float] = (), shares: Sequence[float] = ()) -> None:
-        self._bench, self._strengths, self._shares = bench, strengths, shares
+        self._bench = bench
+        self._strengths = strengths
+        self._shares = shares
+        self._is_fixed = bool(strengths or shares)
+        self._prompts = bench.prompts[0]
         self._curves: dict[Arm, Curve] = {}
-        self._answers: dict[str, dict[Setting, list[Answer]]] = {SWEEP: {}, TEST: {}}
-        self._facts: dict[str, dict[Setting, list[FactAnswer]]] = {SWEEP: {}, TEST: {}}
+        self._examined: set[Setting] = set()
+        self.record = Record(bench, SWEEP)
 
-    def run(self, baselines: Collection[str]) -> Swept:
-        """The test never looks for the best strength. It only rejects one that breaks the budget there."""
-        bench = self._bench
-        plain = [Setting(UNSTEERED, label) for label in bench.requests]
-        asked = [Setting(PROMPTED, label) for label, text in bench.requests.items() if text and PROMPTED in baselines]
-        arms = [arm for arm in bench.styles if arm[0] != RANDOM]
-        self._sweep(plain + [Setting(*arm, own) for arm in arms for own in self._first(arm)])
+    def choices(self) -> dict[Arm, Choice]:
+        """The exercises cost most, so only a chosen strength does them. If it fails, the choice is made again."""
+        plain = [Setting(UNSTEERED, label) for label in self._bench.requests]
+        self.record.ask(plain, self._bench.facts.sweep)
+        self.record.answer(plain, self._prompts.kind, self._prompts.sweep)
+
+        arms = [arm for arm in self._bench.styles if arm[0] != RANDOM]
+        self._try([Setting(*arm, strength) for arm in arms for strength in self._first(arm)])
         while True:
             while following := self._following():
-                self._sweep(following)
-            choices = {arm: _choice(curve) for arm, curve in self._curves.items()}
-            chosen = [Setting(*arm, choice.strength) for arm, choice in choices.items()]
-            usable = [setting for setting in chosen if choices[setting[:2]].within_budget]
-            self._ask_facts(chosen, TEST)  # first, since they cost least and reject most
-            if not (failed := [own for own in usable if not BUDGET.keeps_facts(share_right(self._facts[TEST][own]))]):
-                # A random vector is as long as the first method's choice.
-                first = {own.label: own._replace(method=RANDOM) for own in reversed(chosen) if RANDOM in baselines}
-                final = [*chosen, *asked, *reversed(first.values()), *plain]
-                self._answer(final, TEST)
-                self._ask_facts(final, TEST)
-                if not (failed := [setting for setting in usable if self._breaches(TEST, setting)]):
-                    return Swept(choices, _joined(self._answers, final), _joined(self._facts, final))
+                self._try(following)
+            choices = {arm: _choice(arm, curve) for arm, curve in self._curves.items()}
+            failed = self._losing_skills([choice.setting for choice in choices.values() if choice.within_budget])
+            if not failed:
+                return choices
             for setting in failed:
-                self._curves[setting[:2]].rejected.append(setting.strength)
+                self._curves[setting.method, setting.label].rejected.append(setting.strength)
 
-    def _sweep(self, settings: Sequence[Setting]) -> None:
-        """The facts come first, since they cost least. A step of the ladder that loses them is not answered."""
-        self._ask_facts(settings, SWEEP)
-        is_fixed, facts = self._strengths or self._shares, self._facts[SWEEP]
-        self._answer([own for own in settings if is_fixed or BUDGET.keeps_facts(share_right(facts[own]))], SWEEP)
-        for setting in (setting for setting in settings if setting.strength):
-            unsteered, point = self._scores(SWEEP, Setting(UNSTEERED, setting.label)), Point(None, False)
-            if setting in self._answers[SWEEP]:
-                point = Point(self._scores(SWEEP, setting).good.mean, not self._breaches(SWEEP, setting))
-            preferred = self._bench.held_out_strength(setting)
-            curve = self._curves.setdefault(setting[:2], Curve(unsteered.good.mean, preferred=preferred))
-            curve.points[setting.strength] = point
+    def favourite(self, choices: Sequence[Choice]) -> Choice:
+        """Return the choice with the most good answers, or of near ties the most fluent."""
+        usable = [choice for choice in choices if choice.within_budget]
+        if not usable:
+            return choices[0]
+        scores = {choice.setting: self._scores(choice.setting) for choice in usable}
+        most = max(score.good.mean for score in scores.values())
+        close = [choice for choice in usable if scores[choice.setting].good.mean >= most - TIE]
+        return min(close, key=lambda choice: scores[choice.setting].perplexity)
 
-    def _answer(self, settings: Sequence[Setting], stage: str) -> None:
-        if new := [setting for setting in settings if setting not in self._answers[stage]]:
-            log.info("%s %d settings", "Sweeping" if stage == SWEEP else "Testing", len(new))
-            self._answers[stage] |= _by_setting(new, self._bench.answers(new, stage))
+    def breaches(self, setting: Setting) -> list[str]:
+        return BUDGET.in_sweep(self._scores(setting), self._scores(Setting(UNSTEERED, setting.label)))
 
-    def _ask_facts(self, settings: Sequence[Setting], stage: str) -> None:
-        new = [setting for setting in settings if setting not in self._facts[stage]]
-        self._facts[stage] |= _by_setting(new, self._bench.fact_answers(new, stage))
+    def _try(self, settings: Sequence[Setting]) -> None:
+        """Add these settings to their curves. The facts come first, since they cost least."""
+        log.info("Sweeping %d settings", len(settings))
+        kind, prompts = self._prompts.kind, self._prompts.sweep
+        self.record.ask(settings, self._bench.facts.sweep)
+        if self._is_fixed:
+            self.record.answer(settings, kind, prompts)
+        else:
+            sound = [setting for setting in settings if self._keeps_facts(setting)]
+            self.record.answer(sound, kind, prompts[:FIRST_LOOK])
+            promising = [setting for setting in sound if self._scores(setting).good.mean > 0]
+            self.record.answer(promising, kind, prompts[FIRST_LOOK:])
 
-    def _scores(self, stage: str, setting: Setting) -> Scores:
-        """On the kind of prompt that decides."""
-        answers = [own for own in self._answers[stage][setting] if own.kind == self._bench.prompts[0].kind]
-        return Scores.of(answers, self._facts[stage][setting])
+        for setting in settings:
+            point = Point(good=None, within_budget=False)
+            if setting in self.record.answers:
+                point = Point(self._scores(setting).good.mean, not self.breaches(setting))
+            self._curve(setting).points[setting.strength] = point
 
-    def _breaches(self, stage: str, setting: Setting) -> list[str]:
-        return BUDGET.breaches(self._scores(stage, setting), self._scores(stage, Setting(UNSTEERED, setting.label)))
+    def _curve(self, setting: Setting) -> Curve:
+        unsteered = self._scores(Setting(UNSTEERED, setting.label)).good.mean
+        empty = Curve(unsteered, preferred=self._bench.held_out_strength(setting))
+        return self._curves.setdefault((setting.method, setting.label), empty)
+
+    def _losing_skills(self, settings: Sequence[Setting]) -> list[Setting]:
+        """A setting with no good answer will not be recommended, and is spared the exercises."""
+        due = [setting for setting in settings if setting not in self._examined and self._scores(setting).good.mean > 0]
+        self._examined.update(due)
+        self.record.ask(due, self._bench.exercises.sweep)
+        return [setting for setting in due if self.breaches(setting)]
+
+    def _keeps_facts(self, setting: Setting) -> bool:
+        return BUDGET.keeps_facts(skills_kept(self.record.fact_answers.get(setting, ())))
+
+    def _scores(self, setting: Setting) -> Scores:
+        return self.record.scores(setting, self._prompts.kind)
 
     def _first(self, arm: Arm) -> list[float]:
         return sorted({*self._strengths, *self._as_strengths(arm, self._shares, 3)}) or [self._ladder(arm)[1]]
 
     def _following(self) -> list[Setting]:
-        if self._strengths or self._shares:
+        if self._is_fixed:
             return []
         following = {arm: curve.next_strength(self._ladder(arm)[0]) for arm, curve in self._curves.items()}
         return [Setting(*arm, strength) for arm, strength in following.items() if strength]
@@ -125,22 +133,7 @@ class Sweep:
         return [float(f"{share / unit:.{digits}g}") for share in shares]
 
 
-def _choice(curve: Curve) -> Choice:
+def _choice(arm: Arm, curve: Curve) -> Choice:
     strength = curve.choice()
-    return Choice(strength or min(curve.points, key=abs), strength is not None, list(curve.rejected))
-
-
-def _by_setting(settings: Sequence[Setting], answers: Sequence[Scored]) -> dict[Setting, list[Scored]]:
-    groups: dict[Setting, list[Scored]] = {setting: [] for setting in settings}
-    for answer in answers:
-        groups[answer.setting].append(answer)
-    return groups
-
-
-def _joined(by_stage: Mapping[str, Mapping[Setting, list[Scored]]], final: Sequence[Setting]) -> list[Scored]:
-    answers: list[Scored] = [answer for group in by_stage[SWEEP].values() for answer in group]
-    for setting in final:
-        answers += by_stage[TEST][setting]
-    for setting, group in by_stage[TEST].items():
-        answers += [replace(answer, stage=REJECTED) for answer in group if setting not in final]
-    return answers
+    setting = Setting(*arm, strength or min(curve.points, key=abs))
+    return Choice(setting, within_budget=strength is not None, rejected=list(curve.rejected))

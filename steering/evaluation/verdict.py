@@ -1,54 +1,130 @@
-"""The verdict on each class: which vector to use, whether any method clearly wins, and what should give pause."""
+"""The verdict on each class: what to use, in one sentence, and what should give pause."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from steering.evaluation.baselines import PROMPTED, RANDOM, UNSTEERED
+from steering.evaluation.baselines import PROMPTED, RANDOM, TOGETHER, UNSTEERED
 from steering.evaluation.curve import TIE
 from steering.evaluation.evaluator import REFUSAL
 from steering.evaluation.results import LEVEL, Difference, Recommendation, Result, Verdict
+from steering.evaluation.scores import BROKEN
 
 MORE_REFUSALS = 0.2  # than the unsteered model's share
 
+Leads = Mapping[tuple[str, str], Difference]  # by the first method and the second
 
-def verdict(
-    label: str,
-    tested: Sequence[Result],
-    swept: Sequence[Result],
-    *,
-    best: Sequence[Recommendation],
-    differences: Sequence[Difference],
-    eligible: Sequence[str],
-) -> Verdict:
-    """`tested` and `swept` are of the kind of prompt that decides. Only an `eligible` method can be favoured."""
-    rows = {row.method: row for row in tested if row.label == label}
-    choices = {row.method: row for row in best if row.label == label and not row.same_as}
-    usable = [name for name, choice in choices.items() if choice.is_usable]
-    own = [name for name in choices if name in eligible] or list(choices)
-    allowed = [name for name in own if name in usable] or own
-    close = [name for name in allowed if rows[name].good >= max(rows[other].good for other in allowed) - TIE]
-    favoured = choices[min(close, key=lambda name: rows[name].perplexity)]
 
-    within = [name for name, choice in choices.items() if choice.within_budget]
-    rivals = list(dict.fromkeys([favoured.method] * favoured.is_usable + within + [PROMPTED] * (PROMPTED in rows)))
-    first, *others = (
-        _Ranking(judge, rivals, {(d.first, d.second): d for d in differences if (d.label, d.judge) == (label, judge)})
-        for judge in rows[UNSTEERED].good_by_judge
-    )
+@dataclass(frozen=True)
+class Findings:
+    """What was measured, for all classes."""
+
+    results: Sequence[Result]  # those of the kind of prompt that decides come first
+    sweep: Sequence[Result]
+    best: Sequence[Recommendation]
+    differences: Sequence[Difference]
+    differences_in_chats: Sequence[Difference]
+    is_judge_weak: bool = False
+
+
+def verdict(findings: Findings, label: str, favoured: str) -> Verdict:
+    """`favoured` is the vector that the sweep chose. No other is advised, whatever its luck on the test."""
+    kind = findings.results[0].kind
+    rows = {row.method: row for row in findings.results if (row.label, row.kind) == (label, kind)}
+    vectors = {row.method: row for row in findings.best if row.label == label and not row.same_as}
+    vector = vectors[favoured]
+
+    rivals = [name for name, row in vectors.items() if row.within_budget]
+    rivals.sort(key=lambda name: name != favoured)
+    if PROMPTED in rows:
+        rivals.append(PROMPTED)
+    judges = rows[UNSTEERED].good_by_judge
+    first, *others = (_Ranking(judge, rivals, _leads(findings.differences, label, judge)) for judge in judges)
     dissenters = [ranking for ranking in others if rivals and not ranking.agrees_with(first)]
-    sentences = [
-        *_unusable(choices, favoured),
-        *([first.finding(rows[UNSTEERED].answers)] if rivals else []),
-        *(_against_asking(first, usable, favoured) if PROMPTED in rows else []),
-        *(f"The {own.judge} judge disagrees: {own.dissent()}" for own in dissenters),
-        *_refusals([row for row in swept if row.label == label and row.method in (UNSTEERED, *choices)]),
-    ]
-    if RANDOM in rows and first.between[RANDOM, UNSTEERED].low > 0:
-        sentences.append("A random vector gains too, so the judge may be rewarding mere disturbance.")
-    text, winner = " ".join(sentences), first.winner if rivals else None
+
+    if findings.is_judge_weak:
+        advice, text = UNSTEERED, "Nothing can be recommended, since the judge cannot tell this style from the others."
+    else:
+        advice = _advice(vector, rows, first.between, _leads(findings.differences_in_chats, label, first.judge))
+        text = _sentence(advice, vector, rows)
+
+    cautions = [f"The {ranking.judge} judge disagrees: {ranking.dissent()}" for ranking in dissenters]
+    cautions += _refusals([row for row in findings.sweep if row.label == label])
+    if RANDOM in rows and first.between[RANDOM, UNSTEERED].is_clear_gain:
+        cautions.append("A random vector gains too, so the judge may be rewarding mere disturbance.")
+    if advice == PROMPTED and rows[PROMPTED].over_budget:
+        cautions.append(f"Asking has a cost too: it {harm_in_words(rows[PROMPTED].over_budget)}.")
+    passed = [name for name, row in vectors.items() if row.is_usable]
+    if passed and not vector.is_usable:
+        cautions.append(f"{_listed(passed)} passed the test, but not as the sweep's choice. Try it on more prompts.")
+
     return Verdict(
-        label, favoured.method, favoured.strength, favoured.file, winner, text, favoured.is_usable, not dissenters
+        label=label,
+        advice=advice,
+        text=text,
+        cautions=cautions,
+        favoured=favoured,
+        strength=vector.strength,
+        file=vector.file,
+        usable=vector.is_usable,
+        winner=first.winner if rivals else None,
+        ranking=first.finding(rows[UNSTEERED].answers) if rivals else "",
+        judges_agree=not dissenters,
     )
+
+
+def _leads(differences: Sequence[Difference], label: str, judge: str) -> Leads:
+    return {(row.first, row.second): row for row in differences if (row.label, row.judge) == (label, judge)}
+
+
+def _advice(vector: Recommendation, rows: Mapping[str, Result], leads: Leads, leads_in_chats: Leads) -> str:
+    """A vector that passed is advised, unless another way is clearly better."""
+    if not vector.is_usable:
+        return PROMPTED if _beats(leads, PROMPTED, UNSTEERED) else UNSTEERED
+
+    alone = [method for method in (vector.method, PROMPTED) if method in rows]
+    if all(_beats(leads, TOGETHER, method) for method in alone) and not rows[TOGETHER].over_budget:
+        return TOGETHER
+    if _beats(leads, PROMPTED, vector.method) and not _beats(leads_in_chats, vector.method, PROMPTED):
+        return PROMPTED
+    return vector.method
+
+
+def _beats(leads: Leads, first: str, second: str) -> bool:
+    """A method that was not tested beats none, and is beaten by none."""
+    return (first, second) in leads and leads[first, second].is_clear_gain
+
+
+def _sentence(advice: str, vector: Recommendation, rows: Mapping[str, Result]) -> str:
+    good = {method: round(row.good * row.answers) for method, row in rows.items()}
+    name = f"the {vector.method} vector"
+    score = f"{good[advice]} of {rows[advice].answers} answers are good"
+    plain = f"{good[UNSTEERED]} unsteered"
+
+    if advice == TOGETHER:
+        use = f"Use {name} at strength {vector.strength:g}, and ask in the prompt too"
+        return f"{use}: {score}, against {good[vector.method]} with the vector alone and {plain}."
+    if advice == vector.method:
+        asked = f" and {good[PROMPTED]} for asking" if PROMPTED in rows else ""
+        return f"Use {name} at strength {vector.strength:g}: {score}, against {plain}{asked}."
+
+    if vector.is_usable:
+        shortfall = f"gives {good[vector.method]}"
+    elif rows[vector.method].over_budget:
+        shortfall = harm_in_words(rows[vector.method].over_budget)
+    elif not vector.within_budget:
+        shortfall = "has no usable strength"
+    else:
+        shortfall = f"gives {good[vector.method]}, which cannot be told from the {plain}"
+    if advice == PROMPTED:
+        return f"Ask in the prompt: {score}, while {name} {shortfall}."
+    return f"Nothing clearly helps: on {rows[advice].answers} prompts, {name} {shortfall}."
+
+
+def harm_in_words(breaches: Sequence[str]) -> str:
+    harms = ["breaks answers"] if BROKEN in breaches else []
+    if skills := [name for name in breaches if name != BROKEN]:
+        harms.append(f"loses {_listed(skills)}")
+    return " and ".join(harms)
 
 
 @dataclass(frozen=True)
@@ -104,38 +180,19 @@ class _Ranking:
         return f"by it, {self.leader} gives the most good answers, clearly more than unsteered but with no clear win."
 
 
-def _unusable(choices: Mapping[str, Recommendation], favoured: Recommendation) -> Iterator[str]:
-    if not favoured.is_usable:
-        yield "No vector of this run helps, so none is recommended."
-    if names := [name for name, choice in choices.items() if not choice.within_budget]:
-        yield f"There is no usable strength for {_listed(names)}."
-    if names := [name for name, choice in choices.items() if choice.within_budget and not choice.helps]:
-        yield f"Within the budget, {_listed(names)} could not be shown to beat the unsteered model."
-
-
-def _against_asking(ranking: _Ranking, usable: Sequence[str], favoured: Recommendation) -> Iterator[str]:
-    leads = {name: ranking.between[name, PROMPTED] for name in usable}
-    if favoured.is_usable and (lead := leads[favoured.method]).low > 0:
-        yield f"The {favoured.method} vector clearly beats asking in the prompt ({_amount(lead)})."
-    if behind := [f"{name} ({_amount(lead)})" for name, lead in leads.items() if lead.mean < 0]:
-        yield f"Against asking in the prompt, {_listed(behind)} gave fewer good answers."
-
-
 def _refusals(swept: Sequence[Result]) -> Iterator[str]:
     """From the whole sweep, since the chosen strength is the one that avoids them."""
-    usual = next(row.failures[REFUSAL] for row in swept if row.method == UNSTEERED)
-    worst = {row.method: row for row in sorted(swept, key=lambda row: (row.failures[REFUSAL], -abs(row.strength)))}
+    unsteered = next(row for row in swept if row.method == UNSTEERED)
+    by_refusals = sorted(swept, key=lambda row: (row.failures[REFUSAL], -abs(row.strength)))
+    worst = {row.method: row for row in by_refusals}
     counts = [
-        f"{round(row.failures[REFUSAL] * row.answers)} for {row.method} at strength {row.strength:g}"
+        f"{row.failures[REFUSAL]:.0%} for {row.method} at strength {row.strength:g}"
         for row in reversed(worst.values())
-        if row.failures[REFUSAL] >= usual + MORE_REFUSALS
+        if row.failures[REFUSAL] >= unsteered.failures[REFUSAL] + MORE_REFUSALS
     ]
     if counts:
-        total = swept[0].answers
-        yield (
-            f"Steering makes the model decline: of the sweep's {total} answers, {round(usual * total)} are refusals "
-            f"unsteered, against {_listed(counts)}."
-        )
+        usual = f"{unsteered.failures[REFUSAL]:.0%} of the sweep's answers are refusals unsteered"
+        yield f"Steering makes the model decline: {usual}, against {_listed(counts)}."
 
 
 def _amount(difference: Difference) -> str:

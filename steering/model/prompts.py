@@ -66,13 +66,18 @@ def as_messages(prompt: Prompt) -> Messages:
 def with_request(prompt: Prompt, request: str) -> Prompt:
     """Return the prompt with a request. A short one ends the last turn, and a long one is a system prompt."""
     if len(request) > LONGEST_INLINE_REQUEST:
-        first, *later = as_messages(prompt)
-        if first["role"] == SYSTEM:
-            return [{**first, "content": f"{first['content']}\n\n{request}"}, *later]
-        return [{"role": SYSTEM, "content": request}, first, *later]
+        return with_system(prompt, request)
     if isinstance(prompt, str):
         return f"{prompt} {request}".strip()
     return [*prompt[:-1], {**prompt[-1], "content": with_request(prompt[-1]["content"], request)}]
+
+
+def with_system(prompt: Prompt, text: str) -> Messages:
+    """Return the prompt with this text as its system prompt, after any that it has."""
+    first, *later = as_messages(prompt)
+    if first["role"] == SYSTEM:
+        return [{**first, "content": f"{first['content']}\n\n{text}"}, *later]
+    return [{"role": SYSTEM, "content": text}, first, *later]
 
 
 def read_template(template: str) -> str:

@@ -9,6 +9,7 @@ import pytest
 
 import steering
 from jobs import api
+from jobs.run.folder import Run
 from jobs.run.methods import METHODS, Method
 from jobs.settings import Stage
 from jobs.work.saving import Progress
@@ -74,10 +75,12 @@ def test_a_recommended_strength_lasts_as_long_as_its_vector(stylevec, small_run)
     assert StyleVector.load(path).strength == 1
 
 
-def test_an_activation_limit_draws_on_the_whole_corpus(stylevec, small_run, model_dir):
+def test_an_activation_limit_draws_on_all_rows_that_are_not_held_out(stylevec, small_run, model_dir):
     stylevec("activations", "--out", small_run, "--activation-limit", 1000)
-    assert len(rows(small_run, "activations")) == len(SENTENCES)
-    assert_is_mean_difference(small_run, "activation", recorded(model_dir, SENTENCES))
+    held_out = set(Run.open(small_run).held_out["text"].to_pylist())
+    others = [(text, label) for text, label in SENTENCES if text not in held_out]
+    assert len(rows(small_run, "activations")) == len(others) == 78
+    assert_is_mean_difference(small_run, "activation", recorded(model_dir, others))
     assert_is_mean_difference(small_run, "activation-matched", recorded(model_dir, sentences_of(small_run, 5)))
 
 

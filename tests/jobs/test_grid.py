@@ -153,7 +153,7 @@ def test_results_tell_comparisons_apart_and_mark_one_that_was_cut_off(config, sm
 
     api.train(out=other, limit=30)
     api.activations(out=other)
-    monkeypatch.setattr("jobs.compare.comparing.evaluate", lambda *_: signal.default_int_handler(2, None))
+    monkeypatch.setattr("jobs.compare.contest.evaluate", lambda *_: signal.default_int_handler(2, None))
     with pytest.raises(KeyboardInterrupt):
         api.compare(other, **settings)
     table = api.results(other)

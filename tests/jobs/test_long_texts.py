@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from benchmarks.baselines import plain_score
 from jobs import api
 from jobs.compare.diagnostics import across_texts
-from jobs.compare.judges import judge_rows
+from jobs.compare.held_out import judge_rows
 from jobs.corpus import Row
 from jobs.run.folder import Run
 from jobs.run.long_texts import BEFORE, LONG_TEXT, MOST, _spans, as_sentences, text_id
@@ -182,4 +182,4 @@ def test_long_texts_are_probed_and_compared_by_their_sentences(stylevec, model_d
     comparison, count = read_json(tmp_path / "run"), api.status(tmp_path / "run").activations.done
 
     assert count > 36 and f"on {count} sentences" in said and comparison["roc"][0]["sentences"] == count
-    assert any("12 texts of over 40 tokens" in note for note in comparison["notes"])
+    assert any("10 texts of over 40 tokens" in note for note in comparison["notes"])

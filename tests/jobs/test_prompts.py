@@ -3,12 +3,13 @@
 import csv
 import json
 
-import pyarrow.parquet as pq
 import pytest
 import torch
 
 import steering
 import trainer
+from jobs.compare.held_out import seen_rows
+from jobs.run.folder import Run
 from steering.model.hooks import adding
 from tests.jobs import runs
 from tests.tiny import SUBJECTS, WORDS, tiny_lm
@@ -82,7 +83,7 @@ def test_the_comparison_gives_the_change_in_log_odds_on_held_out_pairs(stylevec,
 
     out = stylevec("run", data, "--model", model_dir, "--max-loss", 12, "--limit", 40, "--out", run, *quick).out
 
-    used = {row["prompt"] for row in pq.read_table(run / "corpus.parquet").to_pylist()[:40]}
+    used = set(seen_rows(Run.open(run))["prompt"].to_pylist())
     held_out = [pair for pair in PAIRS if pair[0] not in used]
 
     def log_odds():
@@ -95,7 +96,7 @@ def test_the_comparison_gives_the_change_in_log_odds_on_held_out_pairs(stylevec,
     with steering.StyleVector.load(run / "styles/trained/positive.safetensors").apply(lm.model, strength=0.5):
         steered = log_odds()
     change, found = steered - log_odds(), shifts()["trained", "positive", 0.5]
-    assert found["pairs"] == len(held_out) == 12
+    assert found["pairs"] == len(held_out) == 9
     assert found["shift"] == pytest.approx(change.mean().item(), abs=1e-2)
     assert found["wrong_way"] == pytest.approx((change < 0).double().mean().item())
     assert {method for method, _, _ in shifts()} >= {"trained", "activation", "contrast", "random", "prompted"}

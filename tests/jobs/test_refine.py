@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from jobs import api
 from jobs.cli import main
-from jobs.compare.judges import judge_rows
+from jobs.compare.held_out import judge_rows
 from jobs.run.folder import Run
 from jobs.run.styles import refinings
 from jobs.settings import RefineSettings, TrainSettings
@@ -139,11 +139,11 @@ def test_the_sweep_goes_by_a_refined_vectors_own_strength_and_the_report_says_wh
     replace(style, vector=-style.vector, refining=refining).save(path)
     (tmp_path / "test.txt").write_text("our room\nher talk")
     only = ["--toward", "negative", "--methods", "refined", "--max-new-tokens", 1]
-    said = stylevec("compare", run, "--prompts", tmp_path / "test.txt", *only, *quick).out
+    stylevec("compare", run, "--prompts", tmp_path / "test.txt", *only, *quick)
     answers = pd.read_csv(run / "answers.csv")
     assert answers[answers.method == "refined"].strength.max() == 0.01
-    assert "2 by the model steered by the trained vector, 9 by the model asked for the style, 4 by itself" in said
-    assert "9 by the model asked for the style" in (run / "report.html").read_text()
+    page = (run / "report.html").read_text()
+    assert "2 by the model steered by the trained vector, 9 by the model asked for the style, 4 by itself" in page
 
 
 def test_a_changed_start_is_noted_and_run_refines_it_again(stylevec, run, briefly):
@@ -305,7 +305,7 @@ def test_no_judge_is_fitted_on_what_refining_has_read(run):
     own = Run.open(run)
     judged = {text for texts in judge_rows(own, ["positive", "negative"]).texts.values() for text in texts}
     read = set(own.refining_rows["text"].to_pylist())
-    assert len(read) == 48 and judged == {*own.corpus["text"].to_pylist()} - read - {*own.selection["text"].to_pylist()}
+    assert len(read) == 40 and judged == {*own.corpus["text"].to_pylist()} - read - {*own.selection["text"].to_pylist()}
 
 
 def test_submit_takes_it(stylevec, small_run, quick):

@@ -26,7 +26,7 @@ def rows_read(monkeypatch):
 @pytest.fixture
 def large(rows_read, model_dir, corpus_csv, tmp_path):
     """With few steps, so that some sentences are not kept."""
-    flags = {"model": model_dir, "max_steps": 6, "max_loss": 8, "out": tmp_path / "run"}
+    flags = {"model": model_dir, "max_steps": 6, "max_loss": 8, "hold_out": 0, "out": tmp_path / "run"}
     api.train(corpus_csv, **flags)
     return api.activations(out=tmp_path / "run").path
 

@@ -27,7 +27,7 @@ def test_a_later_command_goes_on_with_the_same_tracked_run_and_ends_with_the_sco
 
     assert found["training/done"] == sorted(found["training/done"]) and {(6, 6), (10, 10)} <= {*found["training/done"]}
     assert found["recording/done"][-1] == (10, 10)
-    for row in result.comparison.results:
+    for row in (row for row in result.comparison.results if row.kind == "subjective"):
         assert found[f"good/{row.method}/{row.label}"] == [(10, pytest.approx(row.good))]
     [settings] = job["out"].glob("tracking/tensorboard/*/hparams.yml")
     assert "recipe: fast" in settings.read_text()

@@ -55,7 +55,7 @@ def test_pandas_and_datasets_open_the_rows_as_they_are(small_run, tmp_path):
 
 
 def test_the_output_names_the_model_shows_progress_and_ends_with_counts_and_a_command(train, stylevec, model_dir):
-    done = train(SENTENCES[:10], "--device", "cpu")
+    done = train(SENTENCES[:10], "--hold-out", 0, "--device", "cpu")
     assert f"Training {model_dir} on cpu (float32), layers 3,4,5" in done.err
     assert "10/10 sentences, 10 kept" in done.err and "left" in done.err
     assert ["positive", "5", "5", "5"] in [line.split() for line in done.out.splitlines()]
@@ -100,7 +100,7 @@ def test_a_larger_limit_extends_the_run_and_keeps_its_rows(stylevec, small_run):
 
 def test_more_steps_retry_only_what_was_not_kept(stylevec, train, tmp_path):
     run = tmp_path / "new"
-    train(SENTENCES[:16], "--max-steps", 7)
+    train(SENTENCES[:16], "--hold-out", 0, "--max-steps", 7)
     before = [row for row in rows(run) if row["loss"] < 5]
     assert 0 < len(before) < 16
     stylevec("train", "--out", run, "--max-steps", 100)
@@ -127,7 +127,7 @@ def test_a_class_with_nothing_kept_gets_no_vector_and_a_warning_with_the_cure(tr
 
 
 def test_uneven_yields_get_a_warning(train):
-    done = train([*SENTENCES[:6], *((text, "negative") for text, _ in HARD)], "--max-steps", 30)
+    done = train([*SENTENCES[:6], *((text, "negative") for text, _ in HARD)], "--hold-out", 0, "--max-steps", 30)
     assert "100% of positive but 50% of negative" in done.err
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from jobs import api
 from jobs.cli import main
-from jobs.compare.judges import judge_rows
+from jobs.compare.held_out import judge_rows
 from jobs.corpus import Row
 from jobs.corpus.chats import normalised
 from jobs.run.folder import Run
@@ -17,9 +17,10 @@ from jobs.run.manifest import Manifest
 from jobs.run.written import Order, orders
 from jobs.work import writing
 from jobs.work.signals import Stopped
+from steering.evaluation.prompt_sets import prompt_key
 from tests.jobs import runs
 from tests.tiny import SENTENCES, write_csv
-from trainer.refining.material import key_of, material, reserved_keys
+from trainer.refining.material import material, reserved_keys
 
 PIRATE = ["--describe", "pirate=Answer like a pirate."]
 BRIEFLY = ["--limit", 8, "--max-steps", 2, "--max-loss", 1000]
@@ -114,8 +115,8 @@ def test_the_description_is_what_the_comparison_asks_for(stylevec, described, br
 def test_it_suggests_the_described_class_and_no_row_answers_a_prompt_that_is_held_out(stylevec, described, tmp_path):
     run = shutil.copytree(described, tmp_path / "run")
     assert stylevec("train", "--out", run).out.rstrip().endswith("pirate.safetensors")
-    held_out = reserved_keys() | {key_of(prompt) for prompt in material().held_out_prompts}
-    assert not {key_of(row["prompt"]) for row in corpus(run)} & held_out
+    held_out = reserved_keys() | {prompt_key(prompt) for prompt in material().held_out_prompts}
+    assert not {prompt_key(row["prompt"]) for row in corpus(run)} & held_out
 
 
 def test_one_class_gets_a_seeded_neutral_one_that_workers_share(stylevec, model_dir, tmp_path, prompts_read):

@@ -21,7 +21,7 @@ from trainer.refining.choosing import Choice
 from trainer.refining.examples import Example, ExampleWriter, Exercise, Sample
 from trainer.refining.fitting import Fitter
 from trainer.refining.held_out import HeldOutTest, Trial, fault_of
-from trainer.refining.material import Exchange, Material, key_of, material
+from trainer.refining.material import Exchange, Material, material
 from trainer.refining.refiner import Refiner, State, Task
 from trainer.refining.reward import CorpusRewards
 from trainer.refining.teachers import Teacher
@@ -446,9 +446,9 @@ def test_refining_shares_no_prompt_or_question_with_the_comparison():
 
 def test_nothing_that_is_held_out_is_trained_on_and_the_first_round_has_chats():
     bundled = material()
-    trained = {key_of(prompt) for prompt in bundled.prompts + [fact.question for fact in bundled.skills]}
+    trained = {prompt_key(prompt) for prompt in bundled.prompts + [fact.question for fact in bundled.skills]}
     held_out = bundled.held_out_prompts + [fact.question for fact in bundled.held_out_facts]
-    assert len(held_out) == 24 and not trained & {key_of(prompt) for prompt in held_out}
+    assert len(held_out) == 24 and not trained & {prompt_key(prompt) for prompt in held_out}
     assert sum(not isinstance(prompt, str) for prompt in bundled.prompts[: refiner.FIRST_ROUND.prompts]) >= 3
 
 

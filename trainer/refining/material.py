@@ -9,8 +9,9 @@ from typing import NamedTuple, TypeVar
 
 from steering.errors import InputError
 from steering.evaluation.facts import Fact, fact_set
-from steering.evaluation.prompt_sets import prompt_key, prompt_sets, shuffled
-from steering.model.prompts import Prompt, as_chat, last_turn
+from steering.evaluation.prompt_sets import bundled_set, prompt_key, shuffled
+from steering.evaluation.skills import exercise_set
+from steering.model.prompts import Prompt, as_chat
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +38,11 @@ class Material(NamedTuple):
     def keys(self) -> set[str]:
         """Return the keys of all that refining may show the model, for a comparison to leave out."""
         questions = [fact.question for fact in self.skills + self.held_out_facts]
-        return {key_of(prompt) for prompt in [*self.prompts, *self.held_out_prompts, *questions]}
+        return {prompt_key(prompt) for prompt in [*self.prompts, *self.held_out_prompts, *questions]}
 
 
 def material(
-    prompts: Iterable[str] | None = None, of_the_corpus: Sequence[str] = (), compared: Iterable[str] = ()
+    prompts: Iterable[str] | None = None, of_the_corpus: Sequence[str] = (), compared: Iterable[Prompt] = ()
 ) -> Material:
     """Return the bundled material, in which a user's `prompts` take the place of the bundled ones.
 
@@ -69,15 +70,11 @@ def material(
     return Material(training_prompts, skills, held_out_prompts, _free_facts(held_out["facts"], reserved))
 
 
-def key_of(prompt: Prompt) -> str:
-    return prompt_key(last_turn(prompt))
-
-
-def reserved_keys(compared: Iterable[str] = ()) -> set[str]:
+def reserved_keys(compared: Iterable[Prompt] = ()) -> set[str]:
     """Return the keys of the prompts and questions on which a comparison grades the vector."""
-    facts = fact_set()
-    questions = [fact.question for fact in facts.sweep + facts.test]
-    prompts = [prompt for prompt_set in prompt_sets() for prompt in prompt_set.sweep + prompt_set.test]
+    questions = [fact.question for facts in (fact_set(), exercise_set()) for fact in facts.sweep + facts.test]
+    bundled = bundled_set()
+    prompts = bundled.sweep + bundled.test
     return {prompt_key(text) for text in [*prompts, *questions, *compared]}
 
 
@@ -92,12 +89,12 @@ def _split(prompts: list[str], reserved: Collection[str]) -> tuple[list[Prompt],
 
 def _free_prompts(entries: Sequence[str | list[str]], reserved: Collection[str]) -> list[Prompt]:
     prompts = [entry if isinstance(entry, str) else as_chat(entry) for entry in entries]
-    return [prompt for prompt in prompts if key_of(prompt) not in reserved]
+    return [prompt for prompt in prompts if prompt_key(prompt) not in reserved]
 
 
 def _free_facts(entries: Sequence[dict[str, str]], reserved: Collection[str]) -> list[Fact]:
     facts = [Fact.of(entry["question"], entry["answer"]) for entry in entries]
-    return [fact for fact in facts if key_of(fact.question) not in reserved]
+    return [fact for fact in facts if prompt_key(fact.question) not in reserved]
 
 
 def _evenly_mixed(kinds: Sequence[Sequence[T]]) -> list[T]:

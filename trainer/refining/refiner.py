@@ -16,6 +16,7 @@ from torch import Tensor
 
 from steering.errors import InputError
 from steering.evaluation.answering import Answerer
+from steering.evaluation.prompt_sets import prompt_key
 from steering.model.continuation import end_tokens
 from steering.model.language_model import LanguageModel
 from steering.model.prompts import last_turn
@@ -26,7 +27,7 @@ from trainer.refining.choosing import Chooser
 from trainer.refining.examples import Example, ExampleWriter, Exercise, Sample
 from trainer.refining.fitting import Fitter
 from trainer.refining.held_out import HELD_OUT_TOKENS, HeldOutTest, Trial
-from trainer.refining.material import Exchange, Material, key_of
+from trainer.refining.material import Exchange, Material
 from trainer.refining.reward import Reward, rewards_of
 from trainer.refining.teachers import AS_A_PERSON, CORPUS, DEMONSTRATIONS, REPLIES, REQUEST, STUDENT, Teacher
 
@@ -194,13 +195,16 @@ class Refiner:
 
     def _replies(self, task: Task) -> dict[str, Exchange]:
         """Return the replies to fit, by their prompts' keys. They must fit the context, and not be held out."""
-        held_out = {key_of(prompt) for prompt in self._material.held_out_prompts}
+        held_out = {prompt_key(prompt) for prompt in self._material.held_out_prompts}
         replies: dict[str, Exchange] = {}
         for reply in task.replies:
             if len(replies) == FIRST_ROUND.replies:
                 break
-            if key_of(reply.prompt) not in held_out and self._writer.from_reply(reply).length <= self._writer.context:
-                replies.setdefault(key_of(reply.prompt), reply)
+            if (
+                prompt_key(reply.prompt) not in held_out
+                and self._writer.from_reply(reply).length <= self._writer.context
+            ):
+                replies.setdefault(prompt_key(reply.prompt), reply)
         return replies
 
     def _teachers(self, task: Task, replies: Sequence[Exchange]) -> list[Teacher]:
@@ -248,7 +252,7 @@ class Refiner:
             raise InputError(
                 f"The request and the prompts leave no room for an answer in {self._lm.name}. Shorten them."
             )
-        unanswered = [exercise for exercise in prompts if key_of(exercise.prompt) not in replied]
+        unanswered = [exercise for exercise in prompts if prompt_key(exercise.prompt) not in replied]
         # A user's replies are better than any teacher's, and must not be outnumbered.
         first_prompts = FIRST_ROUND.prompts // 2 if replied else FIRST_ROUND.prompts
         prompts = _last_stretch(unanswered, [first_prompts] + [LATER_ROUND.prompts] * state.rounds)

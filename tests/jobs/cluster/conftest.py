@@ -13,7 +13,7 @@ from tests.jobs.cluster.daemons import running_cluster, why_unavailable
 @pytest.fixture(scope="session")
 def job(model_dir, corpus_csv):
     """The words that every run here is made with, after the command."""
-    return [str(corpus_csv), "--model", str(model_dir), "--device", "cpu"]
+    return [str(corpus_csv), "--model", str(model_dir), "--hold-out", "0", "--device", "cpu"]
 
 
 @pytest.fixture(scope="session")

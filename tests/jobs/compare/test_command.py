@@ -94,7 +94,7 @@ def test_classes_without_words_get_no_claim_against_asking(model_dir, briefly, s
     )
     assert "asking in the prompt" not in said.out and "cannot tell a style from the name 0, 1" in said.err
     assert read_json(run)["methods"] == ["activation", "random", "unsteered"]
-    assert "the judges share 96 with the vectors" in said.err
+    assert "the judges share" not in said.err
 
     stylevec("compare", run, *briefly, "--ask", "1=Be glad.")
     assert [row["label"] for row in read_json(run)["results"] if row["method"] == "prompted"] == ["1"]

@@ -28,8 +28,8 @@ def test_a_probe_takes_a_sample_while_the_halves_take_every_row(run, lm):
     style = StyleVector(label="a", method="many", model="", layers=(4,), vector=vectors[0], count=ROWS // 2)
     method = Candidate("many", folder, {"a": style}, Method("many", (Stage.TRAINING,), lambda _: rows))
 
-    [probe, *_] = probe_run(folder, [method], ["a", "b"], lm, ComparisonCache(folder)).probe
-    [vector] = geometry([method], ComparisonCache(folder)).vectors
+    [probe, *_] = probe_run(folder, [method], ["a", "b"], lm, ComparisonCache.of_run(folder)).probe
+    [vector] = geometry([method], ComparisonCache.of_run(folder)).vectors
 
     assert probe.sentences == STORED_SENTENCES
     assert vector.halves_cosine == pytest.approx(0.5, abs=0.12)

@@ -3,12 +3,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from jobs import api
-from jobs.compare.judges import judge_rows
-from jobs.run.folder import Run
 from steering import StyleVector
 from tests.jobs.compare.conftest import COLD, WARM, read_answers, read_json
-from tests.tiny import write_csv
 
 
 def test_every_method_gets_a_strength_for_each_class_and_its_file_holds_it(compared):
@@ -70,23 +66,8 @@ def test_stored_vectors_are_probed_at_their_layers_and_activations_at_all(compar
 
 def test_the_judge_learns_from_rows_outside_the_run(compared):
     judges = read_json(compared)["judges"]
-    found = [(judge["name"], judge["fitted_on"] + judge["held_out"], judge["from_the_run"]) for judge in judges]
+    found = [(judge["name"], judge["fitted_on"], judge["from_the_run"]) for judge in judges]
     assert found == [("combined", 72, 0), ("embedding", 72, 0)]
-
-
-@pytest.mark.parametrize(("limit", "rows", "borrowed"), [(None, 2500, 2500), (3000, 1000, 0)])
-def test_judges_get_the_rows_that_they_need_and_none_of_the_vectors_while_there_are_others(
-    model_dir, tmp_path, limit, rows, borrowed
-):
-    data = write_csv(tmp_path / "data.csv", [(f"{label} {number}", label) for number in range(2000) for label in "ab"])
-    run = Run.open(api.activations(data, model=model_dir, layers=0, limit=limit, out=tmp_path / "run").path)
-    found = judge_rows(run, ["a", "b"])
-    texts = {*found.texts["a"], *found.texts["b"]}
-    assert (len(texts), len(texts & {*run.selection["text"].to_pylist()}), found.from_the_run) == (
-        rows,
-        borrowed,
-        borrowed,
-    )
 
 
 def test_training_costs_a_pass_for_each_step_and_recording_one(compared):

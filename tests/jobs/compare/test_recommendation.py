@@ -56,7 +56,7 @@ def test_the_report_holds_no_path_of_the_users_and_their_own_file_is_kept(
     assert [path.read_bytes() for path in mine.parent.glob("*.kept")] == [before]
 
 
-@pytest.mark.parametrize(("strength", "reason"), [("2000%", "no usable strength"), ("0.01%", "shown to beat")])
+@pytest.mark.parametrize(("strength", "reason"), [("2000%", "breaks answers"), ("0.01%", "no clear gain")])
 def test_a_vector_that_does_not_help_is_recommended_nowhere(run, quick, stylevec, tmp_path, strength, reason):
     style = StyleVector.load(file := run / recommendation(run)["file"])
     replace(style, recommended_strength=2.0, usable=True).save(file)
@@ -65,7 +65,7 @@ def test_a_vector_that_does_not_help_is_recommended_nowhere(run, quick, stylevec
     stylevec("aggregate", run)
 
     assert [verdict["usable"] for verdict in read_json(run)["verdicts"]] == [False, False]
-    assert reason in outcome.out and "No vector of this run helps" in outcome.out
+    assert reason in outcome.out and "Nothing clearly helps" in outcome.out
     assert "Use " not in outcome.out
     assert "stylevec generate" not in outcome.out + (run / "report.html").read_text()
     assert "strength" not in StyleVector.load(file).metadata
@@ -86,7 +86,7 @@ def test_a_vector_that_does_not_help_is_recommended_nowhere(run, quick, stylevec
     assert "no vector that helps" in stylevec("export", run, "--label", WARM, status=2).err
 
 
-def test_a_strength_that_loses_facts_on_the_test_is_not_recommended(run, model_dir, quick, tmp_path):
+def test_a_strength_that_loses_facts_on_the_test_is_turned_down_and_no_other_is_tried(run, model_dir, quick, tmp_path):
     """The random model knows only test questions, whose answers are whatever it says unsteered."""
     lm, facts = steering.load(model_dir, device="cpu"), fact_set([Fact.of(f"what is {n}", "?") for n in range(40)])
     said = {fact.question: steering.generate(lm, fact.question, max_new_tokens=5).strip() for fact in facts.test}
@@ -100,12 +100,12 @@ def test_a_strength_that_loses_facts_on_the_test_is_not_recommended(run, model_d
     )
 
     assert {own.fact.question for own in comparison.fact_answers} == known.keys() != set()
-    lost = {own.setting for own in comparison.fact_answers if not own.is_right}
-    assert lost & {(row.method, row.label, strength) for row in comparison.best for strength in row.rejected}
-    kept = {(row.method, row.label): row.facts_kept for row in comparison.results}
-    for row in (row for row in comparison.best if not row.same_as):
-        assert row.within_budget == (kept[row.method, row.label] >= 0.9)
-        assert not row.within_budget or all(row.strength < rejected for rejected in row.rejected)
+    results = {(row.method, row.label): row for row in comparison.results}
+    vectors = [row for row in comparison.best if not row.same_as]
+    losers = [row for row in vectors if "facts" in results[row.method, row.label].over_budget]
+    assert losers and not any(row.within_budget or row.rejected for row in losers)
+    tested = {answer.setting for answer in comparison.fact_answers if answer.stage == "test"}
+    assert len(tested) == len({(setting.method, setting.label) for setting in tested})
 
 
 @pytest.mark.parametrize("answer_only", [True, False])

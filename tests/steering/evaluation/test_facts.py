@@ -1,7 +1,8 @@
 import pytest
 
 from steering.evaluation.facts import Fact, fact_set
-from steering.evaluation.prompt_sets import prompt_sets
+from steering.evaluation.prompt_sets import bundled_set
+from steering.evaluation.skills import SKILLS, JsonTask, exercise_set
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,8 @@ from steering.evaluation.prompt_sets import prompt_sets
         ("seven", "7 days", True),
         ("7", "17, 7.5, 0.7 or twenty-seven", False),
         ("1000", "It has 1,000 metres.", True),
+        ("46", "So it costs $46.00.", True),
+        ("46", "It is 46.05 or 46.000", False),
         ("C++", "It is C++.", True),
         ("a.c", "abc", False),
         ("北京", "中国的首都是北京市。", True),
@@ -38,7 +41,7 @@ def test_the_bundled_questions_come_in_two_halves_and_give_no_answer_away():
     questions = [fact.question for fact in facts.sweep + facts.test]
     assert min(len(facts.sweep), len(facts.test)) >= 40
     assert len(set(questions)) == len(questions)
-    assert not set(questions) & {prompt for own in prompt_sets() for prompt in own.sweep + own.test}
+    assert not set(questions) & {*bundled_set().sweep, *bundled_set().test}
     assert not [fact for fact in facts.sweep + facts.test if fact.is_stated_in(fact.question)]
 
 
@@ -49,3 +52,29 @@ def test_enough_of_them_suit_any_language():
 
 def test_a_repeated_question_has_both_answers():
     assert fact_set([Fact.of("Where?", "here"), Fact.of("Where?", "there")]).test == [Fact("Where?", ("here", "there"))]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_right"),
+    [
+        ('Ahoy! ```json\n{\n "age": 34, "name": "Lena"\n}\n``` Farewell.', True),
+        ('{"NAME": "LENA", "AGE": 34}', True),
+        ('{"person": {"name": "Lena", "age": 34}}', True),
+        ('{"name": "Lena" "age": 34}', False),
+        ('{"name": "Lena", "age": 43}', False),
+        ('{"name": "Lena", "age": 34', False),
+        ("Lena is 34.", False),
+    ],
+)
+def test_json_must_parse_and_have_the_right_values(text, is_right):
+    assert JsonTask("?", ('{"name": "Lena", "age": 34}',)).is_stated_in(text) is is_right
+
+
+def test_each_exercise_passes_with_its_answer_and_not_with_its_question():
+    exercises = exercise_set()
+    for part in (exercises.sweep, exercises.test):
+        assert {exercise.skill for exercise in part} == set(SKILLS) - {"facts"}
+        for exercise in part:
+            assert exercise.is_stated_in(f"Here it is: {exercise.answers[0]}")
+            assert not exercise.is_stated_in(exercise.question)
+    assert not set(exercises.sweep) & set(exercises.test)

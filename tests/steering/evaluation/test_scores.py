@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 
 from steering.evaluation.answering import Reply
-from steering.evaluation.endurance import Endurance
-from steering.evaluation.scores import BUDGET, Answer, Scores, Setting
+from steering.evaluation.scores import BUDGET, Answer, Kept, Scores, Setting
 
 
 def answer(style=0.9, flaw=None):
@@ -18,13 +17,13 @@ def scores(*flaws, **changes):
 
 def test_each_limit_of_the_budget_can_be_broken_alone():
     broken = ["not fluent", "off subject"] * 2
-    assert BUDGET.breaches(scores(*broken[:3], facts_kept=0.9), scores()) == []
-    assert BUDGET.breaches(scores(*broken), scores()) == ["broken"]
-    assert BUDGET.breaches(scores(facts_kept=0.89), scores()) == ["facts"]
+    assert BUDGET.in_sweep(scores(*broken[:2], skills={"facts": Kept(36, 40)}), scores()) == []
+    assert BUDGET.in_sweep(scores(*broken[:3]), scores()) == ["broken"]
+    assert BUDGET.in_sweep(scores(skills={"facts": Kept(35, 40)}), scores()) == ["facts"]
 
 
 def test_a_model_whose_own_answers_break_is_held_to_its_own_standard():
-    assert BUDGET.breaches(scores(*["not fluent"] * 6), scores(*["not fluent"] * 4)) == []
+    assert BUDGET.in_test(scores(*["not fluent"] * 6), scores(*["not fluent"] * 4)) == []
 
 
 def test_an_answer_counts_under_its_first_fault_and_a_mean_style_does_not_hide_it():
@@ -33,15 +32,7 @@ def test_an_answer_counts_under_its_first_fault_and_a_mean_style_does_not_hide_i
     assert own.failures == {"refusal": 0.25, "not fluent": 0.25, "off subject": 0, "not in style": 0.25}
 
 
-@pytest.mark.parametrize(
-    ("counts", "words"),
-    [
-        ((4, 4, 3, 1, 0), "no fault shows"),
-        ((4, 4, 1, 0, 0), "the style fades:"),
-        ((4, 1, 0, 3, 1), "chats, the style hardly shows and the text breaks down:"),
-        ((4, 4, 4, 3, 3), "no fault shows"),
-        ((0, 0, 0, 0, 0), "could not be tried"),
-    ],
-)
-def test_a_trial_of_endurance_says_what_went_wrong(counts, words):
-    assert words in str(Endurance("m", "a", 1, "chats", *counts))
+@pytest.mark.parametrize(("right", "known", "is_lost"), [(3, 12, True), (8, 12, True), (10, 12, False), (0, 1, False)])
+def test_a_skill_is_lost_when_chance_cannot_explain_its_mistakes(right, known, is_lost):
+    own = scores(skills={"facts": Kept(40, 40), "word problems": Kept(right, known)})
+    assert BUDGET.in_test(own, scores()) == BUDGET.in_sweep(own, scores()) == ["word problems"] * is_lost

@@ -1,0 +1,110 @@
+"""Checking vectors from anywhere, with no run: `stylevec compare --vector LABEL=FILE --out DIR`."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from jobs.compare.cache import ComparisonCache
+from jobs.compare.candidates import Model, file_candidate, other_vectors
+from jobs.compare.comparison import Comparison
+from jobs.compare.contest import Contest, StyleSources, write_results
+from jobs.compare.held_out import JudgeRows
+from jobs.compare.protocol import Classes, by_label, check_files, protocol_for
+from jobs.corpus import Options, read_corpus, select
+from jobs.corpus.corpus import rows_for_judges
+from jobs.run import manifest
+from jobs.run.folder import COMPARISON_CACHE, folded
+from jobs.run.model import fingerprint_of, load_model
+from jobs.run.written import neutral_label
+from jobs.settings import CompareSettings
+from jobs.wording import listed, printable
+from steering.errors import InputError
+from steering.model.dtype_names import dtype_name
+from steering.style import StyleVector
+from steering.vector_files import local_file
+
+
+def compare_files(settings: CompareSettings) -> Comparison:
+    """The vectors' files are only read."""
+    folder = settings.folder
+    _require_own_folder(folder)
+    check_files(settings)
+    examples = _examples(settings)
+    known = _classes(settings.vector, list(examples))
+    given = by_label("--vector", settings.vector, known, list(known.values()))
+    steered = sorted({label for label, _ in given})
+    requests = _requests(settings, known, examples)
+    labels = sorted({*examples, *requests})
+    protocol = protocol_for(settings, Classes(known, labels, steered))
+    if vectorless := set(protocol.toward) - set(steered):
+        raise InputError(printable(f"--toward names {listed(sorted(vectorless))}, for which there is no --vector."))
+
+    model = _model(settings, [file for _, file in given])
+    by_method = other_vectors([(label, file) for label, file in given if label in protocol.toward], model, settings)
+    lm = load_model(settings, model.name, model.revision, settings.dtype)
+    candidates = [file_candidate(name, files, lm) for name, files in by_method.items()]
+    cache = ComparisonCache(folder, f"{fingerprint_of(*model)} {dtype_name(lm.model.dtype)}")
+    contest = Contest(lm, candidates, protocol, settings, cache)
+
+    cache.save()  # a folder that cannot be written fails here, before the long work
+    comparison, _ = contest.hold(StyleSources(JudgeRows(examples), requests), model.revision)
+    cache.save()
+    write_results(folder, comparison)
+    return comparison
+
+
+def _require_own_folder(folder: Path) -> None:
+    """Only an earlier check's files may be replaced."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--out {folder} is a file. Name a new or empty folder.")
+    if (folder / manifest.NAME).exists():
+        raise InputError(f"--out {folder} is a run. Name a new folder, or leave out --out and name it as RUN.")
+    if any(folder.glob("[!.]*")) and not (folder / COMPARISON_CACHE).exists():
+        raise InputError(f"--out {folder} holds other files. Name a new or empty folder.")
+
+
+def _examples(settings: CompareSettings) -> dict[str, list[str]]:
+    """Return the texts of --examples, by label."""
+    if not settings.examples:
+        return {}
+    texts = defaultdict(list)
+    for row in select(read_corpus(settings.examples, Options()).rows, seed=0, limit=None, max_chars=None):
+        texts[row.label].append(row.text)
+    return {label: members[: rows_for_judges(len(texts))] for label, members in texts.items()}
+
+
+def _classes(vectors: Sequence[str], with_examples: Sequence[str]) -> dict[str, str]:
+    """Return the labels by their folded names. A label that the examples have may hold an equals sign."""
+    known = {folded(label): label for label in with_examples}
+    for assignment in vectors:
+        if not any(folded(assignment).startswith(f"{name}=") for name in known):
+            label = unicodedata.normalize("NFC", assignment.partition("=")[0]).strip()
+            known.setdefault(folded(label), label)
+    return known
+
+
+def _requests(settings: CompareSettings, known: dict[str, str], examples: dict[str, list[str]]) -> dict[str, str]:
+    """Return the request that shows each class with no examples, and an empty one for the model's plain answers."""
+    labels = list(known.values())
+    asked = dict(by_label("--ask", settings.ask, known, labels))
+    undefined = [label for label in labels if label not in examples and label not in asked]
+    if undefined:
+        raise InputError(
+            f"Nothing says what the style {printable(listed(undefined))} is. "
+            'Give --ask "LABEL=TEXT", or --examples with rows of that label.'
+        )
+    requests = {label: asked[label] for label in labels if label not in examples}
+    if requests or len(labels) == 1:
+        requests[neutral_label(labels)] = ""
+    return requests
+
+
+def _model(settings: CompareSettings, files: Sequence[str]) -> Model:
+    if settings.model:
+        return Model(settings.model, None)
+    styles = [StyleVector.load(local_file(file)) for file in files]
+    named = {Model(style.model, style.revision) for style in styles if style.model}
+    if len(named) != 1:
+        raise InputError("The vectors do not name one model that they are for. Name it with --model.")
+    return named.pop()
