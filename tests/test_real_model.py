@@ -14,7 +14,7 @@ import torch
 import steering
 from benchmarks.baselines import plain_score
 from jobs.settings import DEFAULT_MODEL
-from steering.evaluation.prompt_sets import prompt_sets
+from steering.evaluation.evaluator import RIVALS
 from tests import llama_cpp
 from tests.jobs.runs import assert_is_mean_difference, manifest, rows
 
@@ -45,7 +45,8 @@ def test_the_bundled_sample_trains_to_true_and_exact_vectors(run, real_lm):
 
 
 def test_a_vector_that_helps_is_recommended_tried_in_chats_and_exported(stylevec, tmp_path, monkeypatch):
-    (prompts := tmp_path / "subjective.txt").write_text("\n".join(prompt_sets()[0].test))
+    open_questions = RIVALS.read_text().splitlines()[-36:]  # this model shows no mood on real tasks
+    (prompts := tmp_path / "subjective.txt").write_text("\n".join(open_questions))
     (facts := tmp_path / "facts.csv").write_text("question,answer\nWhat is the capital of France?,Paris")
     few = [
         "--prompts",

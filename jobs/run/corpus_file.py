@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,10 +47,13 @@ def table(rows: Sequence[Row], manifest: Manifest, lm: "LanguageModel | None", p
 
     Without a model, every text counts as one token.
     """
-    ordered = select(rows, seed=manifest.seed, limit=None, max_chars=None)
+    held_out = held_out_ids(rows, manifest.hold_out, manifest.max_chars)
+    # The held-out rows come last, so that the classes take turns among the others.
+    in_order = partial(select, seed=manifest.seed, limit=None, max_chars=None)
+    ordered = in_order([row for row in rows if row.id not in held_out])
+    ordered += in_order([row for row in rows if row.id in held_out])
     columns = dict(zip(Row._fields, map(list, zip(*ordered, strict=True)), strict=True))
     columns |= _measured(lm, ordered, manifest, places) if lm else {"tokens": [1] * len(ordered)}
-    held_out = held_out_ids(rows, manifest.hold_out, manifest.max_chars)
     columns["held_out"] = [row.id in held_out for row in ordered]
     names = [*SCHEMA.names, *(name for name in OPTIONAL.names if any(columns.get(name, ())))]
     return pa.table({name: columns[name] for name in names})

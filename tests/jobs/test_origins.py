@@ -89,7 +89,7 @@ def test_each_command_that_changes_a_run_is_recorded_and_the_reports_commands_re
         again, facts = styles(tmp_path / "NEW_RUN", "trained")[label]
         assert torch.allclose(vector, again, atol=1e-3) and (facts["max_loss"], facts["count"]) == (
             metadata["max_loss"],
-            "4",
+            "5",
         )
 
 

@@ -19,6 +19,7 @@ def test_forty_times_the_sentences_take_about_the_same_memory(tmp_path):
     for count in (1_000, 40_000):
         write_corpus(tmp_path / "corpus.csv", count)
         words = ["activations", "corpus.csv", "--model", "model", "--device", "cpu", "--out", str(count)]
+        words += ["--hold-out", "0"]
         env = {**os.environ, "OMP_NUM_THREADS": "1"}
         output = subprocess.check_output([sys.executable, "-c", MEASURED, *words], cwd=tmp_path, env=env, text=True)
         peaks.append(int(output.split(" kB")[0].split()[-1]))

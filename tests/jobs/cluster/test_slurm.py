@@ -61,7 +61,7 @@ def test_a_job_from_another_jobs_shell_has_its_own_workers_and_needs_no_network(
     shutil.copy(corpus_csv, data / "train.csv")
     (model / "pytorch_model.bin").write_text("a second copy, which is not needed")
     shell = ["srun", "--pty", "--ntasks=1", "--cpus-per-task=2", "--mem-per-cpu=100", "env", "RANK=0", "WORLD_SIZE=1"]
-    job = ["train", "hf:owner/moods", "--model", "owner/tiny", "--device", "cpu", "--out", run]
+    job = ["train", "hf:owner/moods", "--model", "owner/tiny", "--hold-out", "0", "--device", "cpu", "--out", run]
     submitting = ["submit", "--hold", "--nodes", "2", "--export=NONE", "--setup", "export GLOO_SOCKET_IFNAME=lo"]
     words = [*shell, sys.executable, "-c", ONLY_THE_HUB, *submitting, "--", *job]
     terminal, inside = os.openpty()

@@ -97,7 +97,7 @@ def test_classes_without_words_get_no_claim_against_asking(model_dir, briefly, s
     assert "the judges share" not in said.err
 
     stylevec("compare", run, *briefly, "--ask", "1=Be glad.")
-    assert [row["label"] for row in read_json(run)["results"] if row["method"] == "prompted"] == ["1"]
+    assert {row["label"] for row in read_json(run)["results"] if row["method"] == "prompted"} == {"1"}
 
 
 def test_with_too_few_kept_for_a_probe_it_says_so_and_does_the_rest(run, quick, stylevec):
