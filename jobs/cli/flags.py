@@ -48,7 +48,8 @@ def add_flags(parser: ArgumentParser, kind: type[Settings], *, config: bool = Fa
             if flag.parse:
                 options["type"] = _checking(flag.parse)
             if flag.positional:
-                parser.add_argument(name, nargs="*" if flag.many else "?" if flag.optional else None, **options)
+                single = "?" if flag.optional else None
+                parser.add_argument(name, nargs="*" if flag.many else single, **options)
             else:
                 options["nargs"] = "+" if flag.many else None if flag.parse else 0
                 group.add_argument(flag_name(name), dest=name, const=flag.if_repeated, default=default, **options)

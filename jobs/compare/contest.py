@@ -21,7 +21,6 @@ from steering.evaluation.baselines import UNSTEERED
 from steering.evaluation.bench import Bench
 from steering.evaluation.encoders import load_embedder
 from steering.evaluation.evaluate import BASELINES, evaluate
-from steering.evaluation.prompt_sets import CHATS
 from steering.model.continuation import STILL_REASONING
 from steering.model.dtype_names import dtype_name
 from steering.model.language_model import LanguageModel
@@ -115,7 +114,7 @@ class Contest:
         deciding, *others = protocol.prompts
         kinds = [deciding]
         for prompts in others:
-            if prompts.kind == CHATS:
+            if prompts.is_added_chats:
                 readable = [chat for chat in prompts.test if self._answerer.can_answer(chat, protocol.ask.values())]
                 prompts = replace(prompts, test=readable)
             if prompts.test:

@@ -45,8 +45,8 @@ def judge_rows(run: Run, labels: Sequence[str], rivals: Iterable[Run] = ()) -> J
     for label in labels:
         texts[label] = _texts(unseen, label)[:wanted].to_pylist()
         used = _texts(lendable, label)
-        has_its_own = texts[label] and len(_texts(run.held_out, label))
-        if not has_its_own and len(texts[label]) < min(HELD_OUT_OF_A_CLASS, len(used)):
+        holds_some_out = bool(texts[label]) and len(_texts(run.held_out, label)) > 0
+        if not holds_some_out and len(texts[label]) < min(HELD_OUT_OF_A_CLASS, len(used)):
             loan = used[::-1][: wanted - len(texts[label])].to_pylist()
             texts[label] += loan
             borrowed += len(loan)

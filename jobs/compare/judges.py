@@ -22,7 +22,9 @@ ASKED_OF_A_CHAT_MODEL = 96  # questions, for the same
 
 
 def answers_as_examples(answerer: Answerer, protocol: Protocol, requests: Mapping[str, str]) -> dict[str, list[str]]:
-    """Return the model's whole answers under each class's request. They stand in for rows, and none is to the test."""
+    """Return the model's whole answers under each class's request. They stand in for rows, and use no test prompt."""
+    if not requests:
+        return {}
     tested = protocol.prompts[0].test
     prompts = [*protocol.prompts[0].sweep]
     prompts += [prompt for prompt in bundled_set().sweep if prompt not in prompts + tested]

@@ -74,14 +74,15 @@ def checked_protocol(run: Run, settings: ComparisonSettings) -> Protocol:
         held_out_pairs(run, labels, settings.pairs)
 
     seen = seen_in_refining(run, labels)
-    own = [prompt for prompt in own_prompts(run) if prompt_key(prompt) not in seen]
-    return protocol_for(settings, Classes(known, labels, steered, run.manifest.descriptions), own, seen)
+    of_the_rows = [] if settings.prompts else own_prompts(run)
+    row_prompts = [prompt for prompt in of_the_rows if prompt_key(prompt) not in seen]
+    return protocol_for(settings, Classes(known, labels, steered, run.manifest.descriptions), row_prompts, seen)
 
 
 def protocol_for(
-    settings: ComparisonSettings, classes: Classes, own: Sequence[Prompt] = (), seen: Collection[str] = ()
+    settings: ComparisonSettings, classes: Classes, row_prompts: Sequence[Prompt] = (), seen: Collection[str] = ()
 ) -> Protocol:
-    """`own` has the prompts of the user's rows, and `seen` the keys of those that the vectors were refined on."""
+    """`row_prompts` are those of the user's rows, and `seen` has the keys of those that refining has read."""
     known, labels = classes.known, classes.labels
     toward = named_classes("--toward", list(settings.toward), {folded(label): label for label in labels})
     judge_labels = dict(by_label("--judge-labels", settings.judge_labels, known, labels))
@@ -94,14 +95,14 @@ def protocol_for(
         raise InputError("--contrast gives every class the same text. Give each its own, such as positive=love.")
 
     named = [(name, _unseen(prompts, prompts, seen)) for name, prompts in prompts_by_name(settings.prompts)]
-    prompts = prompt_sets(named, own)
-    own_keys = {prompt_key(prompt) for prompt in own} if not named else set()
+    prompts = prompt_sets(named, row_prompts)
+    row_keys = {prompt_key(prompt) for prompt in row_prompts}
     facts = _facts(settings)
     strengths = settings.strengths or ()
     as_given = ("answer_only", "max_new_tokens", "system", "prompt_template", "embedding_model", "thinking")
     return Protocol(
         prompts=prompts,
-        own_test_prompts=sum(prompt_key(prompt) in own_keys for prompt in prompts[0].test),
+        own_test_prompts=sum(prompt_key(prompt) in row_keys for prompt in prompts[0].test),
         facts=fact_set(_unseen(facts, [fact.question for fact in facts], seen)),
         exercises=exercise_set(),
         budget=BUDGET,

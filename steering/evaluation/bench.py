@@ -49,7 +49,7 @@ class Bench:
     @cached_property
     def evaluators(self) -> dict[str, Evaluator]:
         """There is one for each kind of prompt, but the chats are held to the standard of the kind that decides."""
-        single = [prompts for prompts in self.prompts if prompts.decides or prompts.kind != CHATS]
+        single = [prompts for prompts in self.prompts if not prompts.is_added_chats]
         kinds = {prompts.kind: prompts.sweep + prompts.test for prompts in single}
         questions = [self._question(_PLAIN, prompt) for prompts in kinds.values() for prompt in prompts]
         replies = iter(self.answerer.replies(questions))
@@ -98,7 +98,7 @@ class Bench:
     def held_out_strength(self, setting: Setting) -> float:
         """The one that refining chose for the setting's vector, on prompts of its own. Other vectors have 0."""
         style = self.styles[setting.method, setting.label]
-        return style.refining.held_out_strength if style.refining and setting.method != RANDOM else 0.0
+        return style.refining.held_out_strength if style.refining else 0.0
 
     def vector(self, setting: Setting, seed: str) -> torch.Tensor:
         """What the setting adds. `random` has a new direction for each seed, so intervals cover the draw's luck too."""

@@ -121,14 +121,14 @@ def _tested(
     log.info("Testing %d settings", len(vectors) + len(others))
     test = Record(bench, TEST)
     for prompts in bench.prompts:
-        if prompts.decides or prompts.kind != CHATS:
+        if not prompts.is_added_chats:
             test.answer(vectors + others, prompts.kind, prompts.test)
     test.ask(vectors + others, bench.facts.test)
 
     finalists = [choice.setting for choice in choices if choice.within_budget and _gains(bench, test, choice.setting)]
     finalists += [setting for setting in others if setting.method != RANDOM]
-    for prompts in bench.prompts[1:]:
-        if prompts.kind == CHATS:
+    for prompts in bench.prompts:
+        if prompts.is_added_chats:
             test.answer(finalists, CHATS, prompts.test)
     test.ask(finalists, bench.exercises.test)
     return test

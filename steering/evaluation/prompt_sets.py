@@ -28,6 +28,11 @@ class PromptSet:
     sweep: list[Prompt]  # only the kind that decides has any
     test: list[Prompt]
 
+    @property
+    def is_added_chats(self) -> bool:
+        """Whether these are the chats that are tried beside the kind that decides."""
+        return self.kind == CHATS and not self.decides
+
 
 def prompt_sets(named: Sequence[tuple[str, list[str]]] = (), own: Sequence[Prompt] = ()) -> list[PromptSet]:
     """Return the kind that decides, any other kinds, and the chats.

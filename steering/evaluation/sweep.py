@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from steering.evaluation.baselines import RANDOM, UNSTEERED
+from steering.evaluation.baselines import UNSTEERED
 from steering.evaluation.bench import SWEEP, Arm, Bench, Record
 from steering.evaluation.curve import TIE, Curve, Point
 from steering.evaluation.scores import BUDGET, Scores, Setting, skills_kept
@@ -46,8 +46,7 @@ class Sweep:
         self.record.ask(plain, self._bench.facts.sweep)
         self.record.answer(plain, self._prompts.kind, self._prompts.sweep)
 
-        arms = [arm for arm in self._bench.styles if arm[0] != RANDOM]
-        self._try([Setting(*arm, strength) for arm in arms for strength in self._first(arm)])
+        self._try([Setting(*arm, strength) for arm in self._bench.styles for strength in self._first(arm)])
         while True:
             while following := self._following():
                 self._try(following)
