@@ -57,6 +57,17 @@ class PrepackedLinear(OneDnnLinear):
         return prepack(self._weight.T)
 
 
+class DecodingLinear(FrozenLinear):
+    """bf16 from a copy of the weight in the order that oneDNN reads. For a few rows that is twice as fast."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return onednn(x, self._prepacked, self._bias)
+
+    @cached_property
+    def _prepacked(self) -> Tensor:
+        return prepack(self._weight)
+
+
 class UpcastLinear(FrozenLinear):
     """Half precision on a CPU that is slow at it: a piece of the weight at a time is converted, and used in fp32."""
 

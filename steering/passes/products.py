@@ -13,6 +13,7 @@ from torch.nn.functional import linear
 
 from steering.model.memory import free_bytes
 from steering.passes.linear import (
+    DecodingLinear,
     FrozenLinear,
     MakeLinear,
     OneDnnLinear,
@@ -40,9 +41,23 @@ def fastest_products(model: Any) -> Products:
         return half_precision_products(head.dtype)
     if not has_onednn():
         return Products()
-    # The prepacked copies take up to twice the model's memory again. They change no number, so free memory may decide.
-    has_room = 4 * sum(weight.nbytes for weight in model.parameters()) < free_bytes(head.device)
-    return Products(PrepackedLinear if has_room else OneDnnLinear)
+    return Products(PrepackedLinear if _has_room(model, copies=2) else OneDnnLinear)
+
+
+def decoding_product(model: Any) -> MakeLinear:
+    """Return the fastest product for few rows and no backward pass."""
+    usual = fastest_products(model).linear
+    head = model.get_output_embeddings().weight
+    is_native_bf16 = head.is_cpu and head.dtype == torch.bfloat16 and usual is FrozenLinear
+    if is_native_bf16 and has_onednn() and _has_room(model, copies=1):
+        return DecodingLinear
+    return usual
+
+
+def _has_room(model: Any, copies: int) -> bool:
+    """Prepacked copies of the weights may take half of the free memory. They change no number, so that may decide."""
+    model_bytes = sum(weight.nbytes for weight in model.parameters())
+    return 2 * copies * model_bytes < free_bytes(torch.device("cpu"))
 
 
 def half_precision_products(dtype: torch.dtype) -> Products:

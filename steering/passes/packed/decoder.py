@@ -10,68 +10,18 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from steering.model.devices import without_cudnn_attention
 from steering.model.language_model import LanguageModel
 from steering.passes.answers import Answers, States
 from steering.passes.batching import BATCH_TOKENS
 from steering.passes.cross_entropy import CrossEntropy
-from steering.passes.packed.attention import Attend, AttentionSpec, Heads, PackedAttention, attention_weights, is_hidden
+from steering.passes.packed.attention import Attend, PackedAttention
+from steering.passes.packed.kv_cache import new_cache
 from steering.passes.packed.stack import Stack
 from steering.passes.packing import Packing, Rows, pack_rows
 
 PREFILL_BATCHES = 4  # a prefill takes so many batches of padded tokens, since most of those are shared
-
-
-class KVCache:
-    """Each row is at a position of its own."""
-
-    def __init__(self, lengths: list[int], most_rows: int, room: int, stack: Stack) -> None:
-        """Rows have read `lengths` tokens once they are filled, and may read `room` more."""
-        self._shape, self._dtype = (most_rows, max(lengths) + room), stack.dtype
-        self._layers: dict[int, Tensor] = {}  # [key or value, row, head, position, size]
-        self.positions, self._all = (
-            torch.tensor(lengths, device=stack.device),
-            torch.arange(most_rows, device=stack.device),
-        )
-        self._visible = max(lengths) + 1
-
-    @property
-    def rows(self) -> Tensor:
-        return self._all[: len(self.positions)]
-
-    def fill(self, first_row: int, layer: int, key: Tensor, value: Tensor) -> None:
-        """With a prefill's [row, head, position, size]. What it padded is masked until it is overwritten."""
-        rows, heads, positions, size = key.shape
-        if layer not in self._layers:
-            self._layers[layer] = key.new_zeros(2, self._shape[0], heads, self._shape[1], size, dtype=self._dtype)
-        for buffer, new in zip(self._layers[layer], (key, value), strict=True):
-            buffer[first_row : first_row + rows, :, :positions] = new
-
-    def attend(self, heads: Heads, spec: AttentionSpec) -> tuple[Tensor, None]:
-        """For one new token in each row."""
-        query, *new = (part.to(self._dtype) for part in heads)
-        keys, values = self._layers[spec.layer][:, : len(query), :, : self._visible]
-        keys[self.rows, :, self.positions], values[self.rows, :, self.positions] = new
-        grouped = query.unflatten(1, (keys.shape[1], -1))  # a group's queries stand in for positions
-        mask = is_hidden(self.positions, self._visible, spec.window)[:, None, None]
-        if spec.softcap:
-            mixed = attention_weights(grouped.float(), keys.float(), mask, spec)[0] @ values.float()
-        else:
-            mixed = _fused_attention(grouped, keys, values, ~mask, spec.scale)
-        return mixed.flatten(1, 2), None
-
-    def advance(self) -> None:
-        self.positions, self._visible = self.positions + 1, self._visible + 1
-
-    def keep(self, places: list[int]) -> None:
-        """The rows become those at these places, which may repeat. Only those whose place changes are copied."""
-        if moves := [(new, old) for new, old in enumerate(places) if new != old]:
-            new, old = torch.tensor(moves, device=self.rows.device).T
-            for layer in self._layers.values():
-                layer[:, new, :, : self._visible] = layer[:, old, :, : self._visible]
-        self.positions = self.positions[places]
 
 
 class LowerBlocks:
@@ -80,7 +30,8 @@ class LowerBlocks:
     def __init__(self, stack: Stack, layer: int, prompts: Rows, room: int) -> None:
         distinct = sorted(set(map(tuple, prompts)))
         self._stack, self._layer = stack, layer
-        self._cache, states = KVCache(list(map(len, distinct)), len(prompts), room, stack), list[Tensor]()
+        self._cache = new_cache(list(map(len, distinct)), len(prompts), room, stack)
+        states: list[Tensor] = []
         for part in _prefills(distinct, stack):
             packing = Packing.sharing(texts := distinct[part], [None] * len(texts), stack.device)
             attend = PackedAttention(packing, keep=partial(self._cache.fill, part.start), needs_backward=False)
@@ -109,7 +60,7 @@ class PackedDecoder:
     name = "packed"
 
     def __init__(self, lm: LanguageModel) -> None:
-        self._stack = Stack(lm)
+        self._stack = Stack(lm, for_decoding=True)
 
     @without_cudnn_attention()
     def answer(
@@ -118,7 +69,7 @@ class PackedDecoder:
         stack, groups = self._stack, _groups(vectors)
         live = sorted(range(len(prompts)), key=lambda row: (0 if answer_only else groups[row], list(prompts[row])))
         lower = LowerBlocks(stack, min(layers), prompts, answers.max_new_tokens)
-        upper = KVCache([len(prompts[row]) for row in live], len(live), answers.max_new_tokens, stack)
+        upper = new_cache([len(prompts[row]) for row in live], len(live), answers.max_new_tokens, stack)
         answers.add_states(range(len(prompts)), lower.prompt_states)
         for part in _prefills([prompts[row] for row in live], stack):
             rows = live[part]
@@ -182,15 +133,6 @@ class PackedDecoder:
         for output, _ in stack.run(x, positions, attend, range(first + 1, stack.depth), added, rows):
             x = output
         return stack.final_norm(x)[0]
-
-
-def _fused_attention(queries: Tensor, keys: Tensor, values: Tensor, is_seen: Tensor, scale: float) -> Tensor:
-    """All are [row, head, position, size], but for the mask."""
-    count = queries.shape[2]
-    if count == 1 and queries.is_cpu and queries.dtype != torch.float32:
-        # In half precision, a CPU's kernel takes up to twice as long for one query as for two.
-        queries = queries.expand(-1, -1, 2, -1)
-    return scaled_dot_product_attention(queries, keys, values, is_seen, scale=scale)[:, :, :count]
 
 
 def _prefix_states(stack: Stack, layer: int, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:

@@ -12,16 +12,16 @@ from steering.passes.linear import MakeLinear
 from steering.passes.packed.attention import Attend, Rope
 from steering.passes.packed.block import Backward, Block, RMSNorm
 from steering.passes.packed.families import FAMILIES
-from steering.passes.products import fastest_products
+from steering.passes.products import decoding_product, fastest_products
 
 
 class Stack:
     @torch.no_grad()
-    def __init__(self, lm: LanguageModel, linear: MakeLinear | None = None) -> None:
+    def __init__(self, lm: LanguageModel, linear: MakeLinear | None = None, *, for_decoding: bool = False) -> None:
         """The blocks' products are by default the fastest exact ones."""
         model, config = lm.model, lm.model.config.get_text_config()
         family, decoder, head = FAMILIES[config.model_type], model.get_decoder(), model.get_output_embeddings()
-        exact = fastest_products(model).linear
+        exact = decoding_product(model) if for_decoding else fastest_products(model).linear
         self.device, self.dtype, self.depth = lm.device, head.weight.dtype, lm.depth
         self.embed = model.get_input_embeddings()
         self._rotary = decoder.rotary_emb

@@ -8,6 +8,7 @@ from steering.passes.answers import Answers
 from steering.passes.batching import BATCH_TOKENS
 from steering.passes.decoder import Decoder, PlainDecoder, SingleRowDecoder
 from steering.passes.packed.decoder import PackedDecoder
+from steering.passes.packed.kv_cache import PAGE
 from tests.tiny import VARIANTS, roughened, tiny_lm
 
 PROMPTS = ["the soup was", "our room was so good and my coat was a mess", "the band", "the soup was", "a day out was"]
@@ -148,3 +149,15 @@ def test_answers_that_outgrow_a_short_rope_are_the_models_own():
     lm = tiny_lm(kind, **{**changes, "original_max_position_embeddings": 20})
     prompts, vectors = rows_for(lm)
     assert Decoder(lm).answers(prompts[:1], LAYERS, vectors[:1], 12) == one_at_a_time(lm, prompts[:1], vectors[:1])
+
+
+def test_answers_that_pass_a_page_of_the_cache_are_the_plain_models(lm):
+    prompts = [list(range(3, 3 + length)) for length in (5, PAGE - 2, PAGE + 9)]
+    vectors = 0.1 * torch.randn(3, 1, lm.width, generator=torch.Generator().manual_seed(0))
+    logits = []
+    for path in (PackedDecoder(lm), PlainDecoder(lm)):
+        answers = Answers(3, (), PAGE + 3, keep_logits=True)
+        with torch.inference_mode():
+            path.answer(prompts, [2], vectors, answers, False)
+        logits.append(torch.stack([step for row in answers.logits for step in row]))
+    torch.testing.assert_close(*logits, atol=1e-3, rtol=1e-3)

@@ -117,6 +117,15 @@ def test_the_prepacked_copies_change_no_number(rows):
     assert torch.equal(plain.backward(grad), prepacked.backward(grad))
 
 
+@needs_onednn
+@pytest.mark.parametrize("rows", [1, 2, 40, 700])
+def test_the_copy_for_decoding_in_bf16_changes_no_number(rows):
+    if products.half_precision_products(torch.bfloat16).linear is not FrozenLinear:
+        pytest.skip("this processor is slow at bf16")
+    weight, bias, x = (torch.randn(shape).bfloat16() for shape in ((1536, 576), (1536,), (rows, 576)))
+    assert torch.equal(FrozenLinear(weight, bias).forward(x), linear.DecodingLinear(weight, bias).forward(x))
+
+
 @pytest.mark.parametrize(
     ("features", "held_to", "is_native", "int8_pays"),
     [
