@@ -6,7 +6,6 @@ They log to the `jobs` logger, show progress on standard error, and raise `Input
 import inspect
 import os
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
@@ -32,6 +31,7 @@ from jobs.settings import (
 from jobs.settings.config import settings_from
 from jobs.settings.grid import grid_from
 from jobs.work.grid import noting_failure, run_grid
+from jobs.work.pipeline import states
 from jobs.work.signals import Stopped, calling_own_handler
 from steering.errors import InputError
 from steering.files import explaining_file_errors
@@ -67,12 +67,16 @@ class RunResult:
 
     Attributes:
         path: The folder.
-        aggregated: Whether this call wrote the style vectors. Of several workers or shards, only the last does.
+        aggregated: Whether this call wrote the style vectors. Of several workers or shards, only one does.
+        is_last: Whether this call ended the command's last stage. That too holds for only one.
         comparison: What `run` found, or None.
     """
 
-    def __init__(self, run: Run, aggregated: bool, comparison: "Comparison | None" = None) -> None:
-        self.path, self.aggregated, self.comparison = run.path, aggregated, comparison
+    def __init__(self, run: Run, *, aggregated: bool, is_last: bool, comparison: "Comparison | None" = None) -> None:
+        self.path = run.path
+        self.aggregated = aggregated
+        self.is_last = is_last
+        self.comparison = comparison
         self._folder = run.path.absolute()  # a notebook may change its directory
 
     def __repr__(self) -> str:
@@ -83,7 +87,8 @@ class RunResult:
 
     @property
     def status(self) -> Status:
-        return status_of(Run.open(self._folder))
+        run = Run.open(self._folder)
+        return status_of(run, states(run))
 
     @property
     def styles(self) -> dict[str, dict[str, "StyleVector"]]:
@@ -179,38 +184,31 @@ def aggregate(run: str | os.PathLike[str], **flags: Any) -> RunResult:
         styles.set_filter(folder, settings.max_loss)
     if styles.versions(folder := styles.aggregate(folder)) != before:
         history.note(folder, settings)
-    return RunResult(folder, aggregated=True)
+    return RunResult(folder, aggregated=True, is_last=True)
 
 
 @_command(RefineSettings)
-def refine(run: str | os.PathLike[str], *, config: str | Path | None = None, **flags: Any) -> RunResult:
-    """Fit a `refined` vector to whole answers in each style. The same call resumes."""
-    from jobs.work.refining import refine_run
+def refine(run: Any = None, *, config: str | Path | None = None, **flags: Any) -> RunResult:
+    """Fit a `refined` vector to whole answers in each style. The same call resumes.
 
-    return RunResult(refine_run(settings_from(RefineSettings, config, run=run, **flags)), aggregated=False)
+    With `out` it makes a run there, from `describe`, or from data in the place of `run`.
+    """
+    return _one(settings_from(RefineSettings, config, **{"data": run, **flags}))
 
 
 @_command(CompareSettings)
 def compare(
     run: str | os.PathLike[str] | None = None, *, config: str | Path | None = None, **flags: Any
-) -> "Comparison":
+) -> "Comparison | None":
     """Compare a run's style vectors, recommend a strength for each, and write the report. The same call resumes.
 
-    With no `run`, it checks the files of `vector`, and writes the report in `out`.
+    With no `run`, it checks the files of `vector`, and writes the report in `out`. Of several workers or shards,
+    only one gets the comparison.
     """
-    from jobs.compare.comparing import compare_run
     from jobs.compare.outside import compare_files
-    from jobs.run.model import located
-    from jobs.work.tracking import Tracker
 
     settings = settings_from(CompareSettings, config, run=run, **flags)
-    if settings.run is None:
-        return compare_files(settings)
-    folder = Run.open(settings.run)
-    folder = Run(folder.path, located(folder.manifest, settings.model))
-    with closing(Tracker(settings.track, folder)) as tracker:
-        tracker.result(folder, comparison := compare_run(folder, settings, settings))
-    return comparison
+    return compare_files(settings) if settings.run is None else _one(settings).comparison
 
 
 @_command(RunSettings)
@@ -221,10 +219,10 @@ def run(data: Any = None, *, config: str | Path | None = None, **flags: Any) -> 
 
 @_command(StatusSettings)
 def status(run: str | os.PathLike[str]) -> Status:
-    """How far a run has come: counts by class, rate and time left."""
+    """How far a run has come: its stages, counts by class, and the time left."""
     folder = Run.open(StatusSettings.of({"run": run}).run)
     warn_of_skipped(folder)
-    return status_of(folder)
+    return status_of(folder, states(folder))
 
 
 @overload
@@ -255,9 +253,9 @@ def _one_or_grid(kind: type[JobSettings], config: str | Path | None, /, **flags:
     return _one(settings_from(kind, config, **flags))
 
 
-def _one(settings: JobSettings) -> RunResult:
+def _one(settings: JobSettings | CompareSettings) -> RunResult:
     from jobs.work.running import run_job
 
-    with noting_failure(settings.out):
+    with noting_failure(settings.folder):
         job = run_job(settings)
-    return RunResult(job.run, job.has_aggregated, job.comparison)
+    return RunResult(job.run, aggregated=job.has_aggregated, is_last=job.is_last, comparison=job.comparison)

@@ -1,10 +1,11 @@
 """The recipes: how a sentence vector starts, steps and stops."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from steering.passes.sparsity import EXACT, Sparsity
 
 MAX_LOSS = 5.0
+REFINING_ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -52,3 +53,12 @@ PAPER = Recipe(
     max_steps=400,
 )
 RECIPES = {recipe.name: recipe for recipe in (FAST, PAPER)}
+
+# A run goes on with the version that began it, so that it never mixes two update rules.
+EARLIER_VERSIONS = (replace(FAST, version=1, step_decay=0.0, sparsity=Sparsity(cutoff=0.003), int8_backward=False),)
+
+
+def recipe_of(name: str, version: int) -> Recipe | None:
+    """Return None for a later release's recipe."""
+    known = {(recipe.name, recipe.version): recipe for recipe in (*EARLIER_VERSIONS, *RECIPES.values())}
+    return known.get((name, version))

@@ -105,10 +105,11 @@ def _write_gguf(given: Given, settings: ModelSettings, named: Path | None) -> No
 
 
 def _favoured(run: Path, label: str | None, strength: float | None) -> Path:
-    from jobs.compare.comparison import read_favoured
+    from jobs.compare.comparison import Comparison
     from jobs.run.folder import Run
     from jobs.run.methods import METHODS
-    from jobs.run.styles import improved_styles, read_styles, style_path
+    from jobs.run.style_files import style_path
+    from jobs.run.styles import improved_styles, read_styles
 
     improved, styles = improved_styles(Run.open(run)), read_styles(run)
     labels = {name.casefold(): name for by_label in styles.values() for name in by_label}
@@ -121,7 +122,9 @@ def _favoured(run: Path, label: str | None, strength: float | None) -> Path:
 
     found = [styles[method][own] for method in dict.fromkeys((*METHODS, *styles)) if own in styles.get(method, {})]
     compared = [style for style in found if style.is_compared]  # any other was left out, or made since
-    favoured = read_favoured(run).get(own)
+    comparison = Comparison.load(run)
+    verdicts = comparison.verdicts if comparison else []
+    favoured = next((verdict.favoured for verdict in verdicts if verdict.label == own), None)
     if own in improved and not (style := improved[own]).is_compared:
         log.warning("The refined vector is taken, though no comparison has measured it. See `stylevec compare`.")
     elif measured := [style for style in compared if style.method == favoured]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jobs import api
 from jobs.cli.flags import add_flags
-from jobs.cli.summaries import comparison_summary, counts_text, print_summary, refining_summary
+from jobs.cli.summaries import comparison_summary, counts_text, print_summary, refining_summary, stages_text
 from jobs.settings import (
     StatusSettings,
 )
@@ -22,7 +22,7 @@ def train(args: Namespace) -> None:
 
     The same command resumes a run. On an existing run, a flag that is left out takes the run's value.
     """
-    print_summary(api.train(**args.given))
+    _report(api.train(**args.given))
 
 
 @exiting_on_signal()
@@ -31,24 +31,24 @@ def activations(args: Namespace) -> None:
 
     With no DATA, it records an existing run's own sentences. The same command resumes.
     """
-    print_summary(api.activations(**args.given))
+    _report(api.activations(**args.given))
 
 
 def aggregate(args: Namespace) -> None:
     """Filter and aggregate a run's stored vectors again, with no model."""
-    print_summary(api.aggregate(**args.given))
+    _report(api.aggregate(**args.given))
 
 
 @exiting_on_signal()
 def refine(args: Namespace) -> None:
-    """Fit a vector on every layer to whole answers in each of a run's styles.
+    """Fit a vector on every layer to whole answers in each style.
 
-    It writes RUN/styles/refined/LABEL.safetensors, to be used at strength 1. The same command resumes.
+    `refine RUN` does so for a run's classes. With --out RUN it makes the run, from --describe or from DATA, and trains
+    sentence vectors only for a corpus with no prompts. It writes RUN/styles/refined/LABEL.safetensors, to be used at
+    strength 1. The same command resumes.
     """
-    from jobs.work.workers import Worker
-
     result = api.refine(**args.given)
-    if not Worker.from_environment().is_ours:  # or else the process that started this worker prints
+    if result.is_last and not _has_a_parent():
         print(refining_summary(result.path))
 
 
@@ -60,7 +60,8 @@ def compare(args: Namespace) -> None:
     """
     comparison = api.compare(**args.given)
     folder = Path(args.given.get("run") or args.given["out"]).expanduser()
-    print(comparison_summary(folder, comparison))
+    if comparison and not _has_a_parent():
+        print(comparison_summary(folder, comparison))
 
 
 @exiting_on_signal()
@@ -69,7 +70,7 @@ def run(args: Namespace) -> None:
 
     The same command resumes. On an existing run, a flag that is left out takes the run's value.
     """
-    print_summary(api.run(**args.given))
+    _report(api.run(**args.given))
 
 
 def add_status_flags(parser: ArgumentParser) -> None:
@@ -80,7 +81,7 @@ def add_status_flags(parser: ArgumentParser) -> None:
 
 
 def status(args: Namespace) -> None:
-    """Show how far a run has come: counts by class, rate and time left."""
+    """Show how far a run has come: its stages, counts by class, and the time left."""
     found = api.status(**args.given)
     if args.json:
         print(json.dumps(asdict(found), indent=2))
@@ -88,7 +89,9 @@ def status(args: Namespace) -> None:
         print(found.saved_steps)
     else:
         print(f"{found.model}, layers {','.join(map(str, found.layers))}, {found.recipe} recipe\n")
-        print(counts_text(found))
+        print(stages_text(found.stages))
+        if counts := counts_text(found):
+            print(f"\n{counts}")
 
 
 def add_results_flags(parser: ArgumentParser) -> None:
@@ -112,3 +115,15 @@ def results(args: Namespace) -> None:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # in every locale
     sys.stdout.write(as_text(table, line_end="\n"))
+
+
+def _report(result: api.RunResult | list[api.RunResult]) -> None:
+    if not _has_a_parent():
+        print_summary(result)
+
+
+def _has_a_parent() -> bool:
+    """Whether stylevec started this worker. The process that did prints the result."""
+    from jobs.work.workers import Worker
+
+    return Worker.from_environment().is_ours

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 
 from jobs.cli.flags import add_flags, flag_type
-from jobs.settings import ActivationSettings, CompareSettings, JobSettings, RefineSettings, RunSettings, TrainSettings
+from jobs.settings import ActivationSettings, CompareSettings, RefineSettings, RunSettings, TrainSettings
 from jobs.settings.config import settings_from
 from jobs.settings.grid import grid_from
 from jobs.slurm.options import DEFAULT_WARNING, SlurmSettings, Submittable, array, warning_signal
@@ -65,7 +65,8 @@ def submit(args: Namespace) -> None:
     kind, parser = KINDS[words[0]], ArgumentParser(f"stylevec {words[0]}", allow_abbrev=False)
     add_flags(parser, kind, config=True)
     given = parser.parse_args(words[1:]).given
-    job = (grid_from(kind, **given) if issubclass(kind, JobSettings) else []) or settings_from(kind, **given)
+    grid = grid_from(kind, **given) if issubclass(kind, TrainSettings | ActivationSettings) else []
+    job = grid or settings_from(kind, **given)
     slurm = SlurmSettings(**{field.name: getattr(args, field.name) for field in fields(SlurmSettings)})
     if args.dry_run:
         print(dry_run(slurm, job), end="")

@@ -9,12 +9,21 @@ from typing import TYPE_CHECKING
 from jobs.api import RunResult, Status
 from jobs.cli.console import table
 from jobs.run.folder import Run
-from jobs.run.status import StageStatus, on_long_texts
+from jobs.run.status import SentenceStatus, StageState, on_long_texts
+from jobs.run.style_files import style_path
 from jobs.wording import EXAMPLE_PROMPT, counted, duration, printable
 
 if TYPE_CHECKING:
     from jobs.compare.comparison import Comparison, MethodRow
     from steering.evaluation.pairs import PairShift
+
+
+def stages_text(stages: Sequence[StageState]) -> str:
+    rows = [("stage", "state", "done", "time left")]
+    for stage in stages:
+        done = f"{stage.done:,} of {stage.total:,} {stage.unit}" if stage.unit and stage.total is not None else ""
+        rows.append((stage.name, stage.state, done, duration(stage.seconds_left) if stage.seconds_left else ""))
+    return table(rows)
 
 
 def counts_text(status: Status) -> str:
@@ -33,10 +42,10 @@ def counts_text(status: Status) -> str:
 
 
 def print_summary(result: RunResult | list[RunResult]) -> None:
-    """Of several workers, only the one that aggregated prints."""
+    """Of several workers, only the last prints."""
     if isinstance(result, RunResult):
         _print_run(result)
-    elif done := [own for own in result if own.aggregated]:
+    elif done := [own for own in result if own.is_last]:
         rows = [(own.path.name, *attrgetter("kept", "done", "total")(own.status)) for own in done]
         print(table([("run", "kept", "done", "total"), *rows]))
         folder = done[0].path.parent
@@ -45,9 +54,9 @@ def print_summary(result: RunResult | list[RunResult]) -> None:
 
 def _print_run(result: RunResult) -> None:
     from jobs.run.methods import METHODS, REFINED
-    from jobs.run.styles import improved_styles, style_path
+    from jobs.run.styles import improved_styles
 
-    if not result.aggregated:
+    if not result.is_last:
         return
     print(counts_text(result.status))
     styles = result.styles
@@ -77,7 +86,7 @@ def _print_run(result: RunResult) -> None:
         print("\nTry next:", *(f"  {shlex.join(['stylevec', *words])}" for words in commands), sep="\n")
 
 
-def _pace(verb: str, stage: StageStatus) -> str:
+def _pace(verb: str, stage: SentenceStatus) -> str:
     text = f"{verb} {stage.done:,} of {stage.total:,} sentences"
     if stage.rate:
         text += f" in {duration(stage.seconds)}, {stage.rate:.1f} a second"
@@ -125,7 +134,7 @@ def comparison_summary(folder: Path, comparison: "Comparison") -> str:
 
 
 def _methods_table(rows: Sequence["MethodRow"]) -> str:
-    from steering.evaluation.skills import SKILLS
+    from steering.evaluation.facts import SKILLS
 
     cells = [["method", "strength", "good answers", "chats", *SKILLS, ""]]
     for result, in_chats, remark in rows:

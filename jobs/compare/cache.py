@@ -1,24 +1,30 @@
-"""`compare-cache.json`: the slow results so far, each under a digest of what decides it. It is safe to delete."""
+"""`compare-cache.json`: the slow results so far, each under a digest of what decides it. It is safe to delete.
+
+While a comparison goes on, each worker keeps its new results in a file of its own in `comparing/`.
+"""
 
 import logging
+import uuid
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self, TypedDict
+from typing import Any, Self, TypedDict
 
 import msgspec
 
 from jobs.compare.comparison import Influence, LayerProbe, RocCurve
 from jobs.run import upgrade
-from jobs.run.folder import COMPARISON_CACHE, GRID, Run
+from jobs.run.files import unless_gone
+from jobs.run.folder import COMPARISON_CACHE, COMPARISON_PARTS, GRID, Run
 from steering.evaluation.answering import Store
 from steering.files import atomic_write
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+TABLES = ("replies", "scores", "probes", "halves", "pairs", "influences")
 
 Cosines = dict[str, float | None]  # by label
 
@@ -37,63 +43,115 @@ class _Reply(TypedDict):
 
 @dataclass
 class _File:
-    format: int
-    replies: dict[str, _Reply]
-    probes: dict[str, Probing]
-    halves: dict[str, Cosines]
     run: str | None
-    pairs: dict[str, list[float | None]]
+    format: int = FORMAT
+    replies: dict[str, _Reply] = field(default_factory=dict)
     scores: dict[str, list[float]] = field(default_factory=dict)
+    probes: dict[str, Probing] = field(default_factory=dict)
+    halves: dict[str, Cosines] = field(default_factory=dict)
+    pairs: dict[str, list[float | None]] = field(default_factory=dict)
     influences: dict[str, list[Influence]] = field(default_factory=dict)
+    swept: list[str] = field(default_factory=list)  # the groups of vectors that this worker has finished
+    expected_answers: int = 0  # in the whole comparison, for `status`
+
+    def take_results_of(self, other: "_File") -> None:
+        for name in TABLES:
+            getattr(self, name).update(getattr(other, name))
 
 
 class ComparisonCache:
     def __init__(self, folder: Path, owner: str | None, require_current: Callable[[], None] = lambda: None) -> None:
         """`owner` names the run, or with no run the model. Another's results are not read."""
-        self._path = folder / COMPARISON_CACHE
+        self._folder = folder
         self._require_current = require_current
-        self._file = _File(FORMAT, replies={}, probes={}, halves={}, run=owner, pairs={})
-        try:
-            self._file = _read(folder, owner) or self._file
-        except FileNotFoundError:
-            pass
-        except ValueError:
-            log.warning("%s is damaged, so its work is done again.", self._path)
-        self.store = Store(self._file.replies, self._file.scores, self.save)
-        self.probes = self._file.probes
-        self.halves = self._file.halves
-        self.pairs = self._file.pairs
-        self.influences = self._file.influences
+        self._part = folder / COMPARISON_PARTS / f"{uuid.uuid4().hex}.json"
+        self._new = _File(owner)
+        self._known = _File(owner)
+        self._borrowed = _File(owner)  # from other runs, and not stored again
+        self._read_times: dict[Path, int] = {}
+        self.swept: set[str] = set()
+        self._read(folder / COMPARISON_CACHE)
+        self.read_parts()
+
+        self.store = Store(self._table("replies"), self._table("scores"), self.save)
+        self.probes: ChainMap[str, Probing] = self._table("probes")
+        self.halves: ChainMap[str, Cosines] = self._table("halves")
+        self.pairs: ChainMap[str, list[float | None]] = self._table("pairs")
+        self.influences: ChainMap[str, list[Influence]] = self._table("influences")
 
     @classmethod
     def of_run(cls, run: Run) -> Self:
         """It also reads the answers of the grid's other runs."""
         cache = cls(run.path, run.identity.id, run.identity.require_current)
-        others = list(_of_the_same_grid(run))
-        replies = {key: reply for other in others for key, reply in other.replies.items()}
-        scores = {key: score for other in others for key, score in other.scores.items()}
-        cache.store.replies = ChainMap(cache.store.replies, replies)
-        cache.store.scores = ChainMap(cache.store.scores, scores)
+        for other in _of_the_same_grid(run):
+            cache._borrowed.replies.update(other.replies)
+            cache._borrowed.scores.update(other.scores)
         return cache
 
+    def expect(self, answers: int) -> None:
+        self._new.expected_answers = answers
+
+    def note_swept(self, group: str) -> None:
+        self._new.swept.append(group)
+        self.swept.add(group)
+        self.save()
+
     def save(self) -> None:
+        self._write(self._part, self._new)
+
+    def read_parts(self) -> None:
+        """Take in what other workers have saved, and what any stopped ones left."""
+        for path in sorted(self._part.parent.glob("*.json")):
+            if path != self._part:
+                self._read(path)
+
+    def merge(self) -> None:
+        """Put all results into the one file."""
+        self._known.take_results_of(self._new)
+        self._write(self._folder / COMPARISON_CACHE, self._known)
+        for path in {*self._read_times, self._part} - {self._folder / COMPARISON_CACHE}:
+            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            self._part.parent.rmdir()
+
+    def _table(self, name: str) -> ChainMap[str, Any]:
+        return ChainMap(*(getattr(file, name) for file in (self._new, self._known, self._borrowed)))
+
+    def _read(self, path: Path) -> None:
+        with unless_gone():
+            changed = path.stat().st_mtime_ns
+            if self._read_times.get(path) == changed:
+                return
+            self._read_times[path] = changed
+            try:
+                stored = _decoded(path, self._new.run)
+            except ValueError:
+                log.warning("%s is damaged, so its work is done again.", path)
+                return
+            self._known.take_results_of(stored)
+            self.swept.update(stored.swept)
+
+    def _write(self, path: Path, content: _File) -> None:
         self._require_current()
-        with atomic_write(self._path) as file:
-            file.write(msgspec.json.encode(self._file))
+        with atomic_write(path) as file:
+            file.write(msgspec.json.encode(content))
 
 
-def _read(folder: Path, owner: str | None) -> _File | None:
-    values = msgspec.json.decode((folder / COMPARISON_CACHE).read_bytes(), type=dict)
+def _decoded(path: Path, owner: str | None) -> _File:
+    """Return the file's results, or none if they are of another owner or format."""
+    values = msgspec.json.decode(path.read_bytes(), type=dict)
     stored = msgspec.convert(upgrade.comparison_cache(values), _File)
-    return stored if (stored.format, stored.run) == (FORMAT, owner) else None
+    return stored if (stored.format, stored.run) == (FORMAT, owner) else _File(owner)
 
 
 def _of_the_same_grid(run: Run) -> Iterator[_File]:
-    """The caches of the grid's other runs on the same model. An answer's key has all else that decides it."""
-    folder, own = run.path.resolve(), run.manifest
-    for path in sorted(folder.parent.glob(f"*/{COMPARISON_CACHE}")) if (folder.parent / GRID).exists() else ():
+    """Yield the caches of the grid's other runs on the same model. An answer's key has all else that decides it."""
+    folder = run.path.resolve()
+    model = (run.manifest.model_fingerprint, run.manifest.dtype)
+    if not (folder.parent / GRID).exists() or not run.manifest.model_fingerprint:
+        return
+    for path in sorted(folder.parent.glob(f"*/{COMPARISON_CACHE}")):
         with suppress(OSError, ValueError):
             other = Run.open(path.parent)
-            is_alike = (other.manifest.model_fingerprint, other.manifest.dtype) == (own.model_fingerprint, own.dtype)
-            if is_alike and own.model_fingerprint and path.parent != folder:
-                yield from filter(None, [_read(other.path, other.identity.id)])
+            if path.parent != folder and (other.manifest.model_fingerprint, other.manifest.dtype) == model:
+                yield _decoded(path, other.identity.id)

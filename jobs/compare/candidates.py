@@ -15,7 +15,8 @@ from jobs.compare.comparison import Cost
 from jobs.run.folder import Run, among
 from jobs.run.methods import METHODS, REFINED, TRAINED, Method, Stored, methods_of
 from jobs.run.model import require_present
-from jobs.run.styles import read_styles, refined_styles, refinings, style_path
+from jobs.run.style_files import style_path
+from jobs.run.styles import read_styles, refined_styles, refinings
 from jobs.settings import DeviceSettings
 from jobs.settings.groups import BASELINES
 from steering.errors import InputError

@@ -1,5 +1,6 @@
 """A run's comparison from start to end."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -14,20 +15,19 @@ from jobs.compare.candidates import (
     stored_candidates,
 )
 from jobs.compare.comparison import Comparison, Protocol
-from jobs.compare.contest import Contest, StyleSources, write_results
+from jobs.compare.contest import Contest, StyleSources
 from jobs.compare.diagnostics import losses, probe_run, strongest_influences, written_samples
 from jobs.compare.held_out import JudgeRows, judge_rows
 from jobs.compare.notes import NO_PAIRS, notes_on_run
 from jobs.compare.pairs import held_out_pairs, pair_shifts
-from jobs.compare.protocol import by_label, check_files, checked_protocol
-from jobs.run import history
-from jobs.run.folder import COMPARING, Run, known_classes
+from jobs.compare.protocol import by_label, checked_protocol
+from jobs.run.folder import Run, known_classes
 from jobs.run.methods import REFINED
-from jobs.run.model import load_run_model
 from jobs.run.private_facts import save_with_private_facts
 from jobs.run.status import tally
-from jobs.run.styles import make_room, read_styles, remember_model, style_path
-from jobs.settings import CompareSettings, ComparisonSettings, JobSettings, Stage
+from jobs.run.style_files import style_path
+from jobs.run.styles import make_room, read_styles
+from jobs.settings import ComparisonSettings, SentenceStage
 from steering.errors import InputError
 from steering.evaluation.baselines import CONTRAST, PROMPTED, UNSTEERED
 from steering.evaluation.chat_judge import CHAT
@@ -36,65 +36,75 @@ from steering.model.language_model import LanguageModel
 from steering.model.names import shared_name
 from steering.style import Scores, StyleVector
 
+log = logging.getLogger(__name__)
 
-def compare_run(
-    run: Run,
-    settings: ComparisonSettings,
-    command: JobSettings | CompareSettings,
-    loaded: Callable[[], LanguageModel] | None = None,
-) -> Comparison:
-    """`command` is what the user gave. `loaded` gives the run's model, where the caller may hold it already."""
-    check_files(settings)
-    manifest = run.manifest
-    protocol = checked_protocol(run, settings)
-    candidates = _stored(run, settings, protocol)
-    pairs = held_out_pairs(run, protocol.labels, settings.pairs)
-    lm = loaded() if loaded else load_run_model(settings, manifest)
-    cache = ComparisonCache.of_run(run)
-    cache.save()  # a folder that cannot be written fails here, before the long work
-    candidates += _added(run, settings, protocol, lm)
-    if not any(candidate.styles for candidate in candidates):
-        raise InputError(
-            f"{run.path} has no style vector to compare. Check --methods, or train with a higher --max-loss."
+
+class RunComparison:
+    def __init__(self, run: Run, settings: ComparisonSettings, loaded: Callable[[], LanguageModel]) -> None:
+        """Check the settings, and only then load the model. Nothing is answered yet."""
+        self._run = run
+        self._settings = settings
+        self._protocol = protocol = checked_protocol(run, settings)
+        stored = _stored(run, settings, protocol)
+        self._pairs = held_out_pairs(run, protocol.labels, settings.pairs)
+        self._lm = loaded()
+        self._candidates = stored + _added(run, settings, protocol, self._lm)
+        if not any(candidate.styles for candidate in self._candidates):
+            raise InputError(
+                f"{run.path} has no style vector to compare. Check --methods, or train with a higher --max-loss."
+            )
+        self.cache = ComparisonCache.of_run(run)
+        sources = _style_sources(run, protocol, self._candidates)
+        self.contest = Contest(self._lm, self._candidates, protocol, settings, sources, self.cache)
+
+    def finish(self) -> Comparison:
+        """Answer what no worker has, and store the verdict and the recommended strengths."""
+        run, manifest, cache = self._run, self._run.manifest, self.cache
+        cache.read_parts()
+        comparison, bench = self.contest.hold(manifest.revision)
+        shifts = pair_shifts(run, self._pairs, comparison, bench, cache, is_fixed=bool(self._settings.strengths))
+        notes = [*notes_on_run(run), *comparison.notes]
+        if not shifts and (self._settings.pairs or run.has("pair")) and not manifest.descriptions:
+            notes.append(NO_PAIRS)
+        comparison = replace(
+            comparison,
+            model=manifest.model,
+            layers=manifest.layers,
+            recipe=manifest.recipe,
+            notes=notes,
+            learned_from=_learned_from(self._candidates),
+            pairs=shifts,
         )
-    contest = Contest(lm, candidates, protocol, settings, cache)
+        if run.stages:
+            comparison = self._with_sentences(comparison)
 
-    history.note(run, command, lm.device)
-    (run.path / COMPARING).touch()
-    comparison, bench = contest.hold(_style_sources(run, protocol, candidates), manifest.revision)
-    shifts = pair_shifts(run, pairs, comparison, bench, cache, is_fixed=bool(settings.strengths))
-    probing = probe_run(run, candidates, protocol.labels, lm, cache)
-    notes = [*notes_on_run(run), *comparison.notes, *probing.notes]
-    if not shifts and (settings.pairs or run.has("pair")) and not manifest.descriptions:
-        notes.append(NO_PAIRS)
-    comparison = replace(
-        comparison,
-        model=manifest.model,
-        layers=manifest.layers,
-        recipe=manifest.recipe,
-        notes=notes,
-        learned_from=_learned_from(candidates),
-        pairs=shifts,
-        probe=probing.probe,
-        roc=probing.roc,
-        written=written_samples(run),
-        influences=strongest_influences(run, protocol.toward, cache),
-        losses=losses(run),
-    )
+        cache.merge()
+        _store_recommendations(run, self._candidates, comparison)
+        comparison.save(run.path)
+        for note in comparison.notes:
+            log.warning("%s", note)
+        return comparison
 
-    cache.save()
-    _store_recommendations(run, candidates, comparison)
-    write_results(run.path, comparison, run)
-    remember_model(run)
-    (run.path / COMPARING).unlink(missing_ok=True)
-    return comparison
+    def _with_sentences(self, comparison: Comparison) -> Comparison:
+        """Add what the run's sentence vectors and activations show."""
+        run, protocol = self._run, self._protocol
+        probing = probe_run(run, self._candidates, protocol.labels, self._lm, self.cache)
+        return replace(
+            comparison,
+            notes=comparison.notes + probing.notes,
+            probe=probing.probe,
+            roc=probing.roc,
+            written=written_samples(run),
+            influences=strongest_influences(run, protocol.toward, self.cache),
+            losses=losses(run),
+        )
 
 
 def _stored(run: Run, settings: ComparisonSettings, protocol: Protocol) -> list[Candidate]:
     """Return the vectors of this run and of those of --against."""
     candidates = stored_candidates(run, other_runs(run, settings.against, protocol.labels), protocol.toward)
     has_vectors = any(candidate.styles for candidate in candidates if candidate.is_own)
-    if not has_vectors and not tally(run, Stage.TRAINING).complete:
+    if not has_vectors and not tally(run, SentenceStage.TRAINING).complete:
         raise InputError(
             f"{run.path} is unfinished and has no style vectors yet. Resume it, or make them from what it has with "
             "`stylevec aggregate`."
@@ -107,7 +117,7 @@ def _added(run: Run, settings: ComparisonSettings, protocol: Protocol, lm: Langu
     given = by_label("--vector", settings.vector, known_classes(run), protocol.toward)
     by_method = other_vectors(given, model_of(run), settings)
     candidates = [file_candidate(name, files, lm) for name, files in by_method.items()]
-    if protocol.contrast and settings.compares(CONTRAST):
+    if protocol.contrast and settings.compares(CONTRAST) and run.stages:
         candidates.append(contrast_candidate(run, lm, protocol.contrast, protocol.toward))
     return candidates
 
@@ -117,7 +127,8 @@ def _style_sources(run: Run, protocol: Protocol, candidates: Sequence[Candidate]
     if descriptions := run.manifest.descriptions:
         return StyleSources(JudgeRows({}), {label: descriptions.get(label, "") for label in protocol.labels})
     rivals = [candidate.run for candidate in candidates if candidate.run and not candidate.is_own]
-    return StyleSources(judge_rows(run, protocol.labels, rivals), {})
+    unwritten = {run.neutral: ""} if run.neutral and run.lacks_written_rows else {}
+    return StyleSources(judge_rows(run, protocol.labels, rivals), unwritten)
 
 
 def _learned_from(candidates: Sequence[Candidate]) -> dict[str, str]:

@@ -1,24 +1,22 @@
-"""A comparison's results, and their files: `compare.json`, `answers.csv` and `facts.csv`.
+"""A comparison's results, which `compare.json` and `answers.json` store.
 
-Each field of `Comparison` is the key of `compare.json` with the same name. docs/report.md explains them.
+Each field of `Comparison` is the key with the same name in one of those files. docs/report.md explains them.
 """
 
-import csv
 import json
 import math
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
 from jobs.run import upgrade
-from jobs.wording import EXAMPLE_PROMPT, as_cell, as_csv
+from jobs.wording import EXAMPLE_PROMPT
 from steering.errors import InputError
 from steering.evaluation.bench import TEST
 from steering.evaluation.evaluate import Evaluation
@@ -27,11 +25,12 @@ from steering.evaluation.intervals import Estimate
 from steering.evaluation.pairs import PairShift
 from steering.evaluation.prompt_sets import CHATS, PromptSet
 from steering.evaluation.results import Recommendation, Result, Verdict
-from steering.evaluation.scores import Answer, Budget, FactAnswer, Setting
+from steering.evaluation.scores import Budget, Setting
 from steering.evaluation.verdict import harm_in_words
 from steering.files import atomic_write
 
 FORMAT = 1
+RESULTS_FILE, ANSWERS_FILE = "compare.json", "answers.json"
 DRAWN_CLASSES = 12
 WEAK_JUDGE = 0.3  # of the way from chance to no mistakes
 
@@ -201,6 +200,40 @@ class Comparison(Evaluation):
     influences: list[Influence] = field(default_factory=list, repr=False)
     losses: LossHistogram | None = None
 
+    def save(self, folder: Path) -> None:
+        results = dict(vars(self))
+        answers = {name: results.pop(name) for name in ("answers", "fact_answers")}
+        with atomic_write(folder / ANSWERS_FILE) as file:
+            file.write(json.dumps(rounded(answers)).encode())
+        with atomic_write(folder / RESULTS_FILE) as file:
+            file.write(json.dumps(rounded(results), indent=2).encode() + b"\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        """Return the comparison that was last saved in this folder, if there is one."""
+        if not (folder / RESULTS_FILE).exists():
+            return None
+        stored: dict[str, Any] = {}
+        for path in filter(Path.exists, (folder / RESULTS_FILE, folder / ANSWERS_FILE)):
+            with _explaining_damage(path):
+                stored |= json.loads(path.read_bytes())
+        with _explaining_damage(folder / RESULTS_FILE):
+            stored = upgrade.comparison(stored, folder)
+            for row in stored["results"] + stored["sweep"]:
+                _restore_result(row)
+            return msgspec.convert(stored, cls)
+
+    def outcomes(self) -> Outcomes:
+        """Return the outcomes on the test prompts of the kind that decides."""
+        outcomes: Outcomes = defaultdict(list)
+        for answer in self.answers:
+            if (answer.stage, answer.kind) == (TEST, self.protocol.kinds[0]):
+                outcomes[answer.setting.method, answer.setting.label].append(not answer.failure)
+        for vector in self.best:
+            if (vector.same_as, vector.label) in outcomes and vector.same_as:  # equal vectors were tested once
+                outcomes[vector.method, vector.label] = outcomes[vector.same_as, vector.label]
+        return dict(outcomes)
+
     def rows_toward(self, label: str) -> list[MethodRow]:
         """Return the table under a class's verdict."""
         results = {(row.method, row.kind): row for row in self.results if row.label == label}
@@ -233,97 +266,35 @@ class Comparison(Evaluation):
         return self.labels[:DRAWN_CLASSES]
 
 
-def write_json(run: Path, comparison: Comparison) -> None:
-    values = {name: value for name, value in vars(comparison).items() if name not in ("answers", "fact_answers")}
-    with atomic_write(run / "compare.json") as file:
-        file.write(json.dumps(_plain(values), indent=2).encode() + b"\n")
-
-
-@contextmanager
-def reading_json(run: Path) -> Iterator[dict[str, Any] | None]:
-    """Yields the content of `compare.json`, or None. A missing key or a wrong type in the block counts as damage."""
-    path = run / "compare.json"
-    try:
-        yield upgrade.comparison(json.loads(path.read_bytes())) if path.exists() else None
-    except (ValueError, KeyError, TypeError, IndexError) as error:
-        raise InputError(f"{path} is damaged. Run `stylevec compare` again, which reuses its answers.") from error
-
-
-def read_favoured(run: Path) -> dict[str, str]:
-    """By label, the method that the last comparison favoured. There is none before a comparison."""
-    with reading_json(run) as values:
-        verdicts = values["verdicts"] if values else []
-        return msgspec.convert({verdict["label"]: verdict["favoured"] for verdict in verdicts}, dict[str, str])
-
-
-def write_answers(run: Path, answers: Sequence[Answer]) -> None:
-    rows = [
-        {
-            **answer.setting._asdict(),
-            "stage": answer.stage,
-            "kind": answer.kind,
-            "prompt": answer.prompt,
-            "answer": answer.reply.text,
-            "tokens": len(answer.reply.token_ids),
-            **{f"style:{judge}" if place else "style": x for place, (judge, x) in enumerate(answer.style.items())},
-            "perplexity": answer.perplexity,
-            "distinct_pairs": answer.distinct_pairs,
-            "relevance": answer.relevance,
-            **{
-                f"good:{name}" if place else "good": int(answer.is_good(name))
-                for place, name in enumerate(answer.style)
-            },
-            "failure": answer.failure,
-        }
-        for answer in answers
-    ]
-    _write_csv(run / "answers.csv", [rows[0], *(row.values() for row in rows)])
-
-
-def read_outcomes(run: Path) -> Outcomes:
-    """From `answers.csv`, which has the test prompts in their order. It must agree with `compare.json`."""
-    with reading_json(run) as values:
-        assert values
-        kind, count = (prompts := values["protocol"]["prompts"][0])["kind"], len(prompts["test"])
-        shares = {(row["method"], row["label"]): row["good"] for row in values["results"] if row["kind"] == kind}
-        equals = {(row["method"], row["label"]): row["same_as"] for row in values["best"] if row["same_as"]}
-    path, cells = run / "answers.csv", defaultdict(list)
-    with suppress(OSError, ValueError, KeyError, csv.Error), path.open(encoding="utf-8-sig", newline="") as file:
-        for row in (row for row in csv.DictReader(file) if (row["stage"], row["kind"]) == (TEST, as_cell(kind))):
-            cells[row["method"], row["label"]].append(row["good"] == "1")
-    found = {(method, label): cells[as_cell(method), as_cell(label)] for method, label in shares}
-    if any(len(found[key]) != count or abs(fmean(found[key]) - share) > 1e-3 for key, share in shares.items()):
-        raise InputError(f"{path} is missing or changed. `stylevec compare` writes it again.")
-    return found | {(method, label): found[same, label] for (method, label), same in equals.items()}
-
-
-def write_facts(run: Path, answers: Sequence[FactAnswer]) -> None:
-    header = (*Setting._fields, "stage", "question", "expected", "answer", "right", "skill")
-    rows = []
-    for answer in answers:
-        fact = answer.fact
-        outcome = (answer.reply.text, int(answer.is_right), fact.skill)
-        rows.append((*answer.setting, answer.stage, fact.question, "|".join(fact.answers), *outcome))
-    _write_csv(run / "facts.csv", [header, *rows])
-
-
-def _write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
-    text = as_csv(map(_plain, row) for row in rows)
-    with atomic_write(path) as file:
-        file.write(text.encode("utf-8-sig", "replace"))  # without the mark, Excel guesses the encoding
-
-
-def _plain(value: Any) -> Any:
-    """Five digits, and null for what is not finite, which JSON has no word for."""
-    if is_dataclass(value) or isinstance(value, Estimate):
-        value = value._asdict() if isinstance(value, Estimate) else vars(value)
+def rounded(value: Any) -> Any:
+    """Return the value as JSON holds it: with five digits, and null for what is not finite."""
+    if isinstance(value, Estimate):
+        value = value._asdict()
+    elif is_dataclass(value):
+        value = vars(value)
     if isinstance(value, dict):
-        return {key: item if key in ("strength", "strengths") else _plain(item) for key, item in value.items()}
+        return {key: item if key in ("strength", "strengths") else rounded(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [rounded(item) for item in value]
     if isinstance(value, float):
         return float(f"{value:.5g}") if math.isfinite(value) else None
     return value
+
+
+@contextmanager
+def _explaining_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged. Run `stylevec compare` again, which reuses its answers.") from error
+
+
+def _restore_result(row: dict[str, Any]) -> None:
+    """Undo what `rounded` did to a `Result`, other than the rounding."""
+    for name in ("judges", "good_by_judge"):
+        row[name] = {judge: Estimate(**interval) for judge, interval in row[name].items()}
+    if row["perplexity"] is None:
+        row["perplexity"] = math.inf
 
 
 def generate_command(folder: Path, verdict: Verdict, comparison: Comparison) -> str:

@@ -33,7 +33,7 @@ from jobs.run.long_texts import text_id
 from jobs.run.methods import ACTIVATION, Method, methods_of
 from jobs.run.status import tally
 from jobs.run.vector_table import half_of
-from jobs.settings import Stage
+from jobs.settings import SentenceStage
 from jobs.wording import printable
 from steering.evaluation.baselines import UNSTEERED
 from steering.evaluation.evaluate import BASELINES
@@ -181,10 +181,10 @@ def _making(candidate: Candidate) -> Cost:
     run, stored = candidate.run, candidate.stored
     assert run
     if stored.table is run.sentences:
-        counts, outcomes = tally(run, Stage.TRAINING), run.sentences.outcomes
+        counts, outcomes = tally(run, SentenceStage.TRAINING), run.sentences.outcomes
         steps = [outcomes[key].steps if key in outcomes else 0 for key in run.selection["id"].to_numpy()]
         return Cost(candidate.name, counts.done, int(np.dot(steps, run.selection["tokens"].to_numpy())), counts.seconds)
-    counts, tokens = tally(run, Stage.RECORDING), int(stored.rows["tokens"].to_numpy().sum())
+    counts, tokens = tally(run, SentenceStage.RECORDING), int(stored.rows["tokens"].to_numpy().sum())
     return Cost(candidate.name, len(stored.rows), tokens, counts.seconds * tokens / max(counts.done_tokens, 1))
 
 

@@ -42,7 +42,7 @@ def answers_as_examples(answerer: Answerer, protocol: Protocol, requests: Mappin
 def load_judges(
     rows: JudgeRows, protocol: Protocol, settings: ComparisonSettings, embed: Reader, answerer: Answerer
 ) -> tuple[list[Judge | ChatJudge], list[JudgeAccuracy]]:
-    names = list(dict.fromkeys(settings.judge))
+    names = list(dict.fromkeys(settings.judges))
     examples = _in_turns(rows.texts)
     fitted_names = [name for name in names if name in FITTED]
     fitted = fitted_judges(fitted_names, embed, examples)

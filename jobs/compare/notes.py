@@ -7,12 +7,13 @@ from jobs.compare.comparison import DRAWN_CLASSES, JudgeAccuracy, Protocol
 from jobs.run.folder import Run
 from jobs.run.methods import REFINED
 from jobs.run.status import on_long_texts, tally
-from jobs.run.styles import stale_refinings
-from jobs.settings import Stage
+from jobs.run.units import stale_refinings
+from jobs.settings import SentenceStage
 from jobs.wording import listed, printable
 from steering.evaluation.evaluate import Evaluation
 from steering.evaluation.prompt_sets import CHATS, ENOUGH_TEST_PROMPTS, OWN
 from steering.model.names import shared_name
+from trainer.refining.refiner import NO_START
 
 ENOUGH_FACTS = 20
 NO_PAIRS = "Too few pairs of answers are held out to measure log-odds. Give --pairs FILE, or use a --limit below all."
@@ -42,11 +43,11 @@ def _on_run(run: Run) -> Iterator[str]:
         yield f"The rows of {listed(sorted(written))} are model-written. The report has samples of them."
     if run.long_texts:
         yield on_long_texts(run.long_texts)
-    if not run.manifest.pooling:
+    if run.stages and not run.manifest.pooling:
         yield "The run has no activation vectors to compare with. `stylevec activations` adds them."
     for stage in run.stages:
         if not (counts := tally(run, stage)).complete:
-            verb, command = ("trained", "train") if stage is Stage.TRAINING else ("recorded", "activations")
+            verb, command = ("trained", "train") if stage is SentenceStage.TRAINING else ("recorded", "activations")
             yield (
                 f"The run is unfinished: {counts.done:,} of its {counts.total:,} sentences are {verb}. "
                 f"`stylevec {command}` resumes it."
@@ -77,9 +78,12 @@ def _on_refining(candidate: Candidate) -> Iterator[str]:
     for label, style in styles.items():
         if style.refining and not style.refining.improved:
             reason = style.refining.why_not_kept
-            yield f"For {label}, `refined` is the starting vector. The fitted one was not kept, because {reason}."
+            if style.refining.started_from == NO_START:
+                yield f"For {label}, refining did not recommend its own vector, because {reason}."
+            else:
+                yield f"For {label}, `refined` is the starting vector. The fitted one was not kept, because {reason}."
     if stale := [label for label in stale_refinings(candidate.run) if label in styles]:
-        yield f"For {listed(stale)}, the vector that refining began with has changed. `stylevec refine` begins anew."
+        yield f"For {listed(stale)}, what refining began with has changed. `stylevec refine` begins anew."
 
 
 def _on_prompts(protocol: Protocol, found: Evaluation) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Checking vectors from anywhere, with no run: `stylevec compare --vector LABEL=FILE --out DIR`."""
 
+import logging
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,21 +9,23 @@ from pathlib import Path
 from jobs.compare.cache import ComparisonCache
 from jobs.compare.candidates import Model, file_candidate, other_vectors
 from jobs.compare.comparison import Comparison
-from jobs.compare.contest import Contest, StyleSources, write_results
+from jobs.compare.contest import Contest, StyleSources
 from jobs.compare.held_out import JudgeRows
 from jobs.compare.protocol import Classes, by_label, check_files, protocol_for
+from jobs.compare.report import write_report
 from jobs.corpus import Options, read_corpus, select
 from jobs.corpus.corpus import rows_for_judges
 from jobs.run import manifest
-from jobs.run.folder import COMPARISON_CACHE, folded
+from jobs.run.folder import COMPARISON_CACHE, folded, neutral_label
 from jobs.run.model import fingerprint_of, load_model
-from jobs.run.written import neutral_label
 from jobs.settings import CompareSettings
 from jobs.wording import listed, printable
 from steering.errors import InputError
 from steering.model.dtype_names import dtype_name
 from steering.style import StyleVector
 from steering.vector_files import local_file
+
+log = logging.getLogger(__name__)
 
 
 def compare_files(settings: CompareSettings) -> Comparison:
@@ -45,12 +48,15 @@ def compare_files(settings: CompareSettings) -> Comparison:
     lm = load_model(settings, model.name, model.revision, settings.dtype)
     candidates = [file_candidate(name, files, lm) for name, files in by_method.items()]
     cache = ComparisonCache(folder, f"{fingerprint_of(*model)} {dtype_name(lm.model.dtype)}")
-    contest = Contest(lm, candidates, protocol, settings, cache)
+    contest = Contest(lm, candidates, protocol, settings, StyleSources(JudgeRows(examples), requests), cache)
 
-    cache.save()  # a folder that cannot be written fails here, before the long work
-    comparison, _ = contest.hold(StyleSources(JudgeRows(examples), requests), model.revision)
-    cache.save()
-    write_results(folder, comparison)
+    cache.merge()  # a folder that cannot be written fails here, before the long work
+    comparison, _ = contest.hold(model.revision)
+    cache.merge()
+    comparison.save(folder)
+    write_report(folder, comparison, None)
+    for note in comparison.notes:
+        log.warning("%s", note)
     return comparison
 
 

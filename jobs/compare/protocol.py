@@ -14,8 +14,8 @@ from jobs.run.folder import Run, folded, known_classes, named_classes, no_class
 from jobs.run.styles import seen_in_refining
 from jobs.settings import AnswerSettings, CompareSettings, ComparisonSettings
 from steering.errors import InputError
-from steering.evaluation.baselines import default_request, has_words
 from steering.evaluation.chat_judge import CHAT
+from steering.evaluation.class_names import default_request, has_words
 from steering.evaluation.encoders import classifier_labels, encoder_config
 from steering.evaluation.facts import Fact, fact_set
 from steering.evaluation.judges import FITTED, VADER, label_weights
@@ -39,7 +39,7 @@ def check_files(settings: ComparisonSettings) -> None:
     if settings.pairs and not settings.pairs.exists():
         raise InputError(f"Cannot read pairs from {settings.pairs}. Check the path.")
     read_template(settings.prompt_template or "none")
-    encoder_config(settings.embedding_model)
+    encoder_config(settings.embedder)
     for name in _classifiers(settings):
         classifier_labels(name)
     for name in _chat_judges(settings):
@@ -51,7 +51,7 @@ def check_files(settings: ComparisonSettings) -> None:
 def models_needed(settings: AnswerSettings) -> list[str]:
     """The hub models that comparing or refining loads, besides the run's own."""
     judges = _classifiers(settings) + _chat_judges(settings) if isinstance(settings, ComparisonSettings) else []
-    names = [settings.embedding_model, *judges]
+    names = [settings.embedder, *judges]
     return [name for name in dict.fromkeys(names) if not Path(name).exists()]
 
 
@@ -86,7 +86,7 @@ def protocol_for(
     known, labels = classes.known, classes.labels
     toward = named_classes("--toward", list(settings.toward), {folded(label): label for label in labels})
     judge_labels = dict(by_label("--judge-labels", settings.judge_labels, known, labels))
-    for name in {*_classifiers(settings), *({VADER} & set(settings.judge))}:
+    for name in {*_classifiers(settings), *({VADER} & set(settings.judges))}:
         label_weights(name, labels, judge_labels)
 
     given = dict(by_label("--contrast", settings.contrast, known, labels))
@@ -99,7 +99,7 @@ def protocol_for(
     row_keys = {prompt_key(prompt) for prompt in row_prompts}
     facts = _facts(settings)
     strengths = settings.strengths or ()
-    as_given = ("answer_only", "max_new_tokens", "system", "prompt_template", "embedding_model", "thinking")
+    as_given = ("answer_only", "system", "prompt_template", "thinking")
     return Protocol(
         prompts=prompts,
         own_test_prompts=sum(prompt_key(prompt) in row_keys for prompt in prompts[0].test),
@@ -112,6 +112,8 @@ def protocol_for(
         judge_labels=judge_labels,
         strengths=tuple(value for value in strengths if not isinstance(value, str)) or None,
         shares=tuple(float(value[:-1]) / 100 for value in strengths if isinstance(value, str)) or None,
+        max_new_tokens=settings.answer_tokens,
+        embedding_model=settings.embedder,
         **{name: getattr(settings, name) for name in as_given},
     )
 
@@ -168,8 +170,8 @@ def _unseen(items: list[T], texts: list[str], seen: Collection[str]) -> list[T]:
 
 
 def _classifiers(settings: ComparisonSettings) -> list[str]:
-    return [name for name in settings.judge if name not in (*FITTED, VADER) and not name.startswith(CHAT)]
+    return [name for name in settings.judges if name not in (*FITTED, VADER) and not name.startswith(CHAT)]
 
 
 def _chat_judges(settings: ComparisonSettings) -> list[str]:
-    return [name.removeprefix(CHAT) for name in settings.judge if name.startswith(CHAT)]
+    return [name.removeprefix(CHAT) for name in settings.judges if name.startswith(CHAT)]

@@ -13,19 +13,21 @@ from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import escape
 
 from jobs.compare.comparison import Comparison, Protocol, generate_command
+from jobs.compare.exports import write_answers, write_facts
 from jobs.compare.figures import Figures, Panel, colours_for, drawn
 from jobs.run import history
 from jobs.run.folder import Run
 from jobs.wording import duration, shared_text
-from steering.evaluation.baselines import PROMPTED, UNSTEERED, default_request
+from steering.evaluation.baselines import PROMPTED, UNSTEERED
 from steering.evaluation.bench import SWEEP, TEST
 from steering.evaluation.chat_judge import CHAT
+from steering.evaluation.class_names import default_request
 from steering.evaluation.evaluator import FAILURES
+from steering.evaluation.facts import SKILLS
 from steering.evaluation.geometry import SETTLED_COSINE
 from steering.evaluation.prompt_sets import transcript
 from steering.evaluation.results import Verdict
 from steering.evaluation.scores import Answer, FactAnswer
-from steering.evaluation.skills import SKILLS
 from steering.evaluation.sweep import LADDER
 from steering.files import atomic_write
 from steering.model.names import shared_name
@@ -47,7 +49,16 @@ def templates(package: str = "jobs.compare") -> jinja2.Environment:
     return environment
 
 
+def write_run_report(run: Run) -> None:
+    comparison = Comparison.load(run.path)
+    assert comparison
+    write_report(run.path, comparison, run)
+
+
 def write_report(folder: Path, comparison: Comparison, run: Run | None) -> None:
+    """Write the page, its figures, and the answers for a spreadsheet."""
+    write_answers(folder, comparison.answers)
+    write_facts(folder, comparison.fact_answers)
     comparison = replace(comparison, protocol=_without_private_text(comparison.protocol))
     page = (
         templates()

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import safetensors
 
 from jobs.run.files import Gone, Identity, is_gone, set_aside, unless_gone
+from jobs.run.style_files import style_path
 from steering.errors import InputError
 from steering.files import atomic_write
 
@@ -155,10 +156,13 @@ def load_refining(path: Path, task: str, template: str) -> Saved | None:
     return None
 
 
-def saved_rounds(run: Path) -> int:
-    """The saved rounds of refining, over all classes. A finished class counts one more."""
-    count = 0
-    for path in (*run.glob(f"{REFINING}/*.safetensors"), *run.glob("styles/refined/*.safetensors")):
-        with suppress(safetensors.SafetensorError, OSError, KeyError), safetensors.safe_open(path, "numpy") as file:
-            count += int((file.metadata() or {})["rounds"]) + (path.parent.name != REFINING)
-    return count
+def refining_checkpoint(run: Path, label: str) -> Path:
+    return run / REFINING / style_path(run, "", label).name
+
+
+def rounds_in(path: Path) -> tuple[int, float]:
+    """Return the rounds that a checkpoint of refining has saved, and the seconds that they took."""
+    with suppress(safetensors.SafetensorError, OSError, KeyError), safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata() or {}
+        return int(metadata["rounds"]), float(metadata.get("seconds", 0))
+    return 0, 0.0

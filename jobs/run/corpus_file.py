@@ -52,11 +52,32 @@ def table(rows: Sequence[Row], manifest: Manifest, lm: "LanguageModel | None", p
     in_order = partial(select, seed=manifest.seed, limit=None, max_chars=None)
     ordered = in_order([row for row in rows if row.id not in held_out])
     ordered += in_order([row for row in rows if row.id in held_out])
-    columns = dict(zip(Row._fields, map(list, zip(*ordered, strict=True)), strict=True))
+    columns = {name: [getattr(row, name) for row in ordered] for name in Row._fields}
     columns |= _measured(lm, ordered, manifest, places) if lm else {"tokens": [1] * len(ordered)}
     columns["held_out"] = [row.id in held_out for row in ordered]
-    names = [*SCHEMA.names, *(name for name in OPTIONAL.names if any(columns.get(name, ())))]
-    return pa.table({name: columns[name] for name in names})
+    fields = [*SCHEMA, *(field for field in OPTIONAL if any(columns.get(field.name, ())))]
+    return pa.table({field.name: columns[field.name] for field in fields}, pa.schema(fields))
+
+
+def with_rows(content: pa.Table, added: Sequence[Row], manifest: Manifest, lm: "LanguageModel") -> pa.Table:
+    refused = content.select(["id", "refusal"]).to_pylist() if "refusal" in content.column_names else []
+    places = {row["id"]: row["refusal"].partition(". ")[0] for row in refused}
+    return table([*rows_in(content), *added], manifest, lm, places)
+
+
+def with_cuts(content: pa.Table, long_texts: pa.Table, lm: "LanguageModel") -> pa.Table:
+    """Return the corpus with these of its rows cut into sentences."""
+    cuts = cuts_of(lm, long_texts["text"].to_pylist(), long_texts["tokens"].to_pylist())
+    new = dict(zip(long_texts["id"].to_pylist(), cuts, strict=True))
+    columns = {name: content[name] for name in content.column_names}
+    earlier = columns["cuts"].to_pylist() if "cuts" in columns else [""] * len(content)
+    columns["cuts"] = [new.get(key, old) for key, old in zip(content["id"].to_pylist(), earlier, strict=True)]
+    return pa.table({name: columns[name] for name in (*SCHEMA.names, *OPTIONAL.names) if name in columns})
+
+
+def rows_in(content: pa.Table) -> list[Row]:
+    names = [name for name in Row._fields if name in content.column_names]
+    return [Row(**row) for row in content.select(names).to_pylist()]
 
 
 def _measured(
@@ -74,7 +95,6 @@ def _measured(
     lengths = [len(ids) for at in range(0, len(texts), 1024) for ids in lm.encode(texts[at : at + 1024])]
     return {
         "tokens": lengths,
-        "cuts": [] if manifest.whole_texts else cuts_of(lm, texts, lengths),
         "prompt_tokens": [sizes.get(row.prompt, 0) for row in rows],
         "refusal": [
             f"{places.get(row.id, 'A model-written row')}. {faults[row.prompt]}" if row.prompt in faults else ""
@@ -83,11 +103,8 @@ def _measured(
     }
 
 
-def write(
-    folder: Path, manifest: Manifest, rows: Sequence[Row], lm: "LanguageModel", places: Mapping[str, str]
-) -> None:
-    content = table(rows, manifest, lm, places)
-    with arrow_writer(folder / NAME) as file:
+def write(folder: Path, manifest: Manifest, content: pa.Table, *, first_wins: bool = False) -> None:
+    with arrow_writer(folder / NAME, first_wins=first_wins) as file:
         pq.write_table(content.replace_schema_metadata({"checksum": _checksum(content, manifest)}), file)
 
 
@@ -110,11 +127,6 @@ def read_if_whole(folder: Path, manifest: Manifest) -> pa.Table | None:
 
 
 def damaged(folder: Path, manifest: Manifest) -> InputError:
-    if manifest.has_written_rows and not (folder / NAME).exists():
-        return InputError(
-            f"The model has not finished writing the rows of {folder}. "
-            "If no job is at work on it, give the command that began it again. It goes on where it was."
-        )
     return InputError(
         f"{folder / NAME} is missing or damaged. Unless the run is only just starting, give the command that began it "
         f"again, with its DATA ({printable(' '.join(manifest.sources)) or 'none'}). That mends it, and loses nothing."

@@ -5,6 +5,7 @@ threads may release a Python one while Python shuts down, which aborts the proce
 """
 
 import errno
+import hashlib
 import json
 import logging
 import os
@@ -19,6 +20,11 @@ from steering.errors import InputError
 from steering.files import atomic_path
 
 log = logging.getLogger(__name__)
+
+
+def short_digest(value: object) -> str:
+    """Return a digest of anything that JSON or `repr` can write."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:16]
 
 
 class Gone(Exception):
@@ -83,9 +89,13 @@ def arrow_reader(path: Path) -> Iterator[pa.NativeFile]:
 
 
 @contextmanager
-def arrow_writer(path: Path) -> Iterator[pa.NativeFile]:
+def arrow_writer(path: Path, *, first_wins: bool = False) -> Iterator[pa.NativeFile]:
     """The file appears whole or not at all."""
-    with atomic_path(path) as draft, _python_errors(path), pa.OSFile(os.fsencode(draft), "wb") as file:
+    with (
+        atomic_path(path, first_wins=first_wins) as draft,
+        _python_errors(path),
+        pa.OSFile(os.fsencode(draft), "wb") as file,
+    ):
         yield file
 
 

@@ -12,22 +12,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jobs.corpus.corpus import ID_CHARS, in_whole_pairs
-from jobs.run import corpus_file, upgrade
+from jobs.corpus.corpus import ID_CHARS, in_turns, in_whole_pairs
+from jobs.run import corpus_file
 from jobs.run.files import Identity, unless_gone
-from jobs.run.long_texts import in_sentences, text_id
+from jobs.run.long_texts import LONG_TEXT, in_sentences, text_id
 from jobs.run.manifest import Manifest
 from jobs.run.vector_table import Group, VectorTable, half_of
-from jobs.settings import Stage
+from jobs.settings import SentenceStage
 from jobs.wording import listed, printable
 from steering.errors import InputError
 from steering.files import DRAFT_PATTERN
+from trainer.recipes import recipe_of
 
 ABANDONED_SECONDS = 3600
 REFINING_ROWS = 500  # of a class
 COMPARISON_CACHE = "compare-cache.json"
+COMPARISON_PARTS = "comparing"
 GRID = "grid.json"  # beside the runs of a grid
-COMPARING = ".comparing"  # there from a comparison's start to its end
+WORKER_FILE = ".worker-"  # and its name
+NEUTRAL_LABELS = ("neutral", "plain", "unstyled")  # the first that the user has not taken
 
 
 class Run:
@@ -52,16 +55,20 @@ class Run:
             return self
         run = Run(self.path, manifest)
         run.corpus, run.sentences, run.activations = self.corpus, self.sentences, self.activations
-        return run
+        return run.reread() if run.lacks_rows else run
+
+    def reread(self) -> "Run":
+        """Return the run with its corpus as it is now."""
+        return Run(self.path, self.manifest)
 
     @property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[SentenceStage]:
         """The stages that have begun."""
-        begun = {Stage.TRAINING: self.manifest.max_loss, Stage.RECORDING: self.manifest.pooling}
-        return [stage for stage in Stage if begun[stage]]
+        begun = {SentenceStage.TRAINING: self.manifest.max_loss, SentenceStage.RECORDING: self.manifest.pooling}
+        return [stage for stage in SentenceStage if begun[stage]]
 
-    def table(self, stage: Stage) -> VectorTable:
-        return self.sentences if stage is Stage.TRAINING else self.activations
+    def table(self, stage: SentenceStage) -> VectorTable:
+        return self.sentences if stage is SentenceStage.TRAINING else self.activations
 
     @cached_property
     def corpus(self) -> pa.Table:
@@ -92,7 +99,9 @@ class Run:
             columns = (is_short, self.corpus["pair"], self.corpus["label"])
             is_short = pa.array(in_whole_pairs(*(column.to_pylist() for column in columns)))
         rows = self.corpus.filter(is_short)
-        return rows.take(pa.array(upgrade.sample_order(self.manifest, rows["label"].to_pylist()), pa.int64()))
+        if not self.manifest.even_sample:
+            return rows
+        return rows.take(pa.array(in_turns(rows["label"].to_pylist()), pa.int64()))
 
     @cached_property
     def selection(self) -> pa.Table:
@@ -107,11 +116,27 @@ class Run:
     @cached_property
     def activation_selection(self) -> pa.Table:
         """The sentences that the `activation` method averages."""
-        if not (limit := self.manifest.activation_limit):
+        if not self.manifest.activation_limit:
             return self.selection
-        may_fit = self._fits() | (pc.field("cuts") != "") if self.has("cuts") else self._fits()
-        rows = self._without_held_out(self.corpus).filter(may_fit)
-        return in_sentences(_first(rows, limit)).filter(self._fits())
+        return in_sentences(self._rows_for_activations()).filter(self._fits())
+
+    @cached_property
+    def uncut(self) -> pa.Table:
+        """The long texts that the run takes, and that have not been cut into sentences yet."""
+        taken = [_first(self.available, self.manifest.limit)]
+        if self.manifest.activation_limit:
+            taken.append(self._rows_for_activations())
+        long_texts = pa.concat_tables(taken).filter(self._is_long())
+        return long_texts.filter(pc.field("cuts") == "") if self.has("cuts") else long_texts
+
+    @property
+    def lacks_written_rows(self) -> bool:
+        return self.manifest.has_written_rows and not self.has("model_written")
+
+    @property
+    def lacks_rows(self) -> bool:
+        """Whether the sentences are not all known yet."""
+        return self.lacks_written_rows or len(self.uncut) > 0
 
     @cached_property
     def recorded_only(self) -> pa.Table:
@@ -154,11 +179,13 @@ class Run:
 
     @cached_property
     def neutral(self) -> str | None:
-        """The class that the model wrote to set the user's against, if any."""
+        """The class that the model writes to set the user's against, if any."""
         if not self.manifest.has_written_rows:  # which spares reading the corpus
             return None
-        written = self.written["label"].unique().to_pylist()
-        return next((label for label in written if label not in (self.manifest.descriptions or {})), None)
+        if self.manifest.descriptions:
+            return neutral_label(list(self.manifest.descriptions))
+        given = self.corpus.filter(~pc.field("model_written")) if self.has("model_written") else self.corpus
+        return neutral_label([given["label"][0].as_py()])
 
     def kept(self) -> pa.Table:
         """The run's sentences that pass the loss filter."""
@@ -167,7 +194,8 @@ class Run:
 
     def trained_ids(self) -> set[str]:
         """The sentences that need no more training. One that ran out of steps needs more if `--max-steps` grows."""
-        manifest, recipe = self.manifest, upgrade.recipe(self.manifest)
+        manifest = self.manifest
+        recipe = recipe_of(manifest.recipe, manifest.recipe_version)
         max_loss, max_steps = manifest.max_loss or 0, manifest.max_steps or 0
         stops_when_exact = recipe and recipe.stops_when_exact
         return {
@@ -182,9 +210,12 @@ class Run:
     def torn_files(self) -> set[Path]:
         return set(self.path.glob("torn/*"))
 
+    def worker_files(self) -> list[Path]:
+        return list(self.path.glob(f"{WORKER_FILE}*"))
+
     def clear_drafts(self) -> None:
-        """Delete what killed workers left half-written. A recent draft may be a live worker's."""
-        for draft in self.path.rglob(DRAFT_PATTERN):
+        """Delete what killed workers left behind. A recent file may be a live worker's."""
+        for draft in (*self.path.rglob(DRAFT_PATTERN), *self.worker_files()):
             with unless_gone():
                 if time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
                     draft.unlink()
@@ -192,13 +223,20 @@ class Run:
     def _without_held_out(self, rows: pa.Table) -> pa.Table:
         return rows.filter(~pc.field("held_out")).drop_columns("held_out") if self.has("held_out") else rows
 
+    def _rows_for_activations(self) -> pa.Table:
+        rows = self._without_held_out(self.corpus).filter(self._fits() | self._is_long())
+        return _first(rows, self.manifest.activation_limit)
+
+    def _is_long(self) -> pc.Expression:
+        """Whether a row is to be cut into sentences."""
+        return pc.scalar(False) if self.manifest.whole_texts else pc.field("tokens") > LONG_TEXT
+
     def _fits(self) -> pc.Expression:
         fits = (pc.field("tokens") > 0) & (pc.field("tokens") <= self.manifest.max_sentence_tokens)
-        if self.has("refusal"):
-            fits &= pc.field("refusal") == ""
         if (context := self.manifest.context_tokens) and self.has("prompt_tokens"):
-            return fits & (pc.field("prompt_tokens") + pc.field("tokens") <= context)
-        return fits
+            fits &= pc.field("prompt_tokens") + pc.field("tokens") <= context
+        fits |= self._is_long()  # which will fit once it is cut
+        return fits & (pc.field("refusal") == "") if self.has("refusal") else fits
 
 
 def among(rows: pa.Table, ids: Container[str]) -> pa.Table:
@@ -243,7 +281,15 @@ def _groups(ids: Sequence[str], labels: Sequence[str], losses: Sequence[float], 
 
 def known_classes(run: Run) -> dict[str, str]:
     """The labels, in order, by their folded names."""
-    return {folded(label): label for label in sorted(run.recording_selection["label"].unique().to_pylist())}
+    labels = set(run.recording_selection["label"].unique().to_pylist())
+    if run.lacks_written_rows:
+        labels |= {*(run.manifest.descriptions or ()), run.neutral}
+    return {folded(label): label for label in sorted(labels)}
+
+
+def neutral_label(labels: Sequence[str]) -> str:
+    taken = {label.casefold() for label in labels}
+    return next((label for label in NEUTRAL_LABELS if label not in taken), f"not {max(labels, key=len)}")
 
 
 def named_classes(flag: str, names: list[str], known: dict[str, str]) -> list[str]:

@@ -53,6 +53,7 @@ class Manifest:
     whole_pairs: bool = True  # whether `max_chars` takes a pair's other rows out too
     whole_texts: bool = False  # or else the long ones are cut into sentences
     has_history: bool = True  # whether `history/` goes back to the run's first command
+    has_ledger: bool = True  # whether `stages/` does
     date: datetime.date = field(default_factory=datetime.date.today)  # which some chat templates write into prompts
     chat_template: str | None = None  # its digest, if the run's rows go through it
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from jobs.run.folder import Run
 from jobs.run.vector_table import VectorTable, vector_array
-from jobs.settings import Stage
+from jobs.settings import SentenceStage
 from steering.means import ClassSums
 from steering.style import StyleVector
 
@@ -67,7 +67,7 @@ def mean_difference(stored: Stored, method: str, run: Run) -> dict[str, StyleVec
 @dataclass(frozen=True)
 class Method:
     name: str
-    needs: tuple[Stage, ...]  # the last one's vectors are reduced
+    needs: tuple[SentenceStage, ...]  # the last one's vectors are reduced
     rows: Callable[[Run], pa.Table] | None  # the sentences that it takes; None if a command of its own writes it
     reduce: Callable[[Stored, str, Run], dict[str, StyleVector]] = mean_difference  # by label, each with its `count`
 
@@ -76,15 +76,15 @@ class Method:
         return Stored(run.table(self.needs[-1]), self.rows(run))
 
 
-TRAINED = Method("trained", (Stage.TRAINING,), Run.kept)
-ACTIVATION = Method("activation", (Stage.RECORDING,), attrgetter("activation_selection"))
+TRAINED = Method("trained", (SentenceStage.TRAINING,), Run.kept)
+ACTIVATION = Method("activation", (SentenceStage.RECORDING,), attrgetter("activation_selection"))
 REFINED = Method("refined", (), None)
 METHODS = {
     method.name: method
     for method in (
         TRAINED,
         ACTIVATION,
-        Method("activation-matched", (Stage.TRAINING, Stage.RECORDING), Run.kept),
+        Method("activation-matched", (SentenceStage.TRAINING, SentenceStage.RECORDING), Run.kept),
         REFINED,
     )
 }

@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import re
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,12 +14,12 @@ from typing import Any
 from jobs.corpus import Corpus, Row
 from jobs.corpus.chats import messages_of
 from jobs.corpus.corpus import digest, held_out_ids, short_enough
-from jobs.run import corpus_file, manifest, upgrade
-from jobs.run.folder import Run
+from jobs.run import corpus_file, manifest
+from jobs.run.folder import GRID, Run
 from jobs.run.manifest import Manifest, merged, reconciled
 from jobs.run.model import fingerprint_of, located, with_model_of
-from jobs.run.written import neutral_rows, orders, rows_of
-from jobs.settings import DEFAULT_MODEL, JobSettings, SampleSettings, Stage
+from jobs.run.written import count_of_orders, neutral_rows, orders, rows_of
+from jobs.settings import DEFAULT_MODEL, JobSettings, SampleSettings, SentenceStage
 from jobs.wording import printable
 from steering.errors import InputError
 from steering.model import architecture
@@ -30,10 +32,12 @@ from steering.model.loading import cached_commit, load_config
 from steering.model.sentences import start_of
 from steering.model.start import residual_rms
 from trainer.plan import make_plan
-from trainer.recipes import FAST, MAX_LOSS, RECIPES
+from trainer.recipes import FAST, MAX_LOSS, RECIPES, recipe_of
 
 # What may be in a folder before the run begins: `submit`'s script and logs.
 BEFORE_THE_RUN = ("slurm",)
+
+_SEED = re.compile(r"(?<![^_])seed--?\d+")  # in the name of a grid's run
 
 MOST_FILES = 100
 MOST_BYTES = 1 << 30
@@ -44,6 +48,7 @@ class Request:
     """Making one writes nothing, so bad input leaves a run as it was."""
 
     settings: JobSettings
+    stages: Sequence[SentenceStage]
     fingerprint: str | None
     corpus: Corpus | None  # None when the run's own copy serves
     model: str
@@ -54,7 +59,7 @@ class Request:
     is_moved: bool = False
 
     @classmethod
-    def checked(cls, settings: JobSettings) -> "Request":
+    def checked(cls, settings: JobSettings, stages: Sequence[SentenceStage]) -> "Request":
         stored = _stored_manifest(settings.out)
         rows = corpus_file.read_if_whole(settings.out, stored) if stored else None
         if stored and rows is None and stored.sources and not settings.data:
@@ -63,18 +68,18 @@ class Request:
             raise InputError(
                 "The run was begun without this --describe. Leave it out to resume, or give another --out."
             )
-        if rows and not settings.data and (given := settings.reading.given()):
+        if rows is not None and not settings.data and (given := settings.reading.given()):
             raise InputError(f"{given[0][0]} says how to read DATA, and none was given. Leave it out, or name DATA.")
         found = fingerprint(settings)
-        is_known = stored and rows and (not settings.data or (found and found == stored.fingerprint))
+        is_known = stored and rows is not None and (not settings.data or (found and found == stored.fingerprint))
         corpus = None if is_known else _corpus(settings, stored)
         choose_device(settings.device)
 
         if stored:
             own = located(stored, settings.model, settings.revision)
-            request = cls(settings, found, corpus, own.model, own.revision, own.dtype, None, own, own != stored)
+            request = cls(settings, stages, found, corpus, own.model, own.revision, own.dtype, None, own, own != stored)
             wished = request._applied_to(own)
-            if rows:
+            if rows is not None:
                 request.run = Run(settings.out, wished)
                 request.run.corpus = rows
             return request
@@ -84,7 +89,7 @@ class Request:
         model = settings.model or DEFAULT_MODEL
         config = load_config(model, revision=settings.revision, trust_remote_code=settings.trust_remote_code)
         choose_layers(settings.layers, architecture.depth(config))
-        return cls(settings, found, corpus, model, cached_commit(model, settings.revision), settings.dtype)
+        return cls(settings, stages, found, corpus, model, cached_commit(model, settings.revision), settings.dtype)
 
     @property
     def path(self) -> Path:
@@ -93,6 +98,12 @@ class Request:
     @property
     def sources(self) -> list[str]:
         return [word if isinstance(word, str) else "data in memory" for word in self.settings.data]
+
+    def with_stages(self, stages: Sequence[SentenceStage]) -> "Request":
+        request = replace(self, stages=stages)
+        if self.run and self.stored:
+            request.run = Run(self.path, request._applied_to(self.stored))
+        return request
 
     def preview(self) -> Run:
         """The run as far as it is known without weights or tokenizer, for checks before a job is queued."""
@@ -155,6 +166,7 @@ class Request:
 
     def _unmeasured(self, layers: Sequence[int], config: Any) -> Manifest:
         recipe, rows = RECIPES[self.settings.recipe or FAST.name], self.corpus.rows if self.corpus else []
+        sibling = _other_seed(self.path)
         return Manifest(
             model=self.model,
             revision=self.revision,
@@ -171,8 +183,8 @@ class Request:
             neutral_rows=neutral_rows(rows, self.settings.limit, self.settings.max_chars),
             max_chars=self.settings.max_chars,
             limit=self.settings.limit,
-            hold_out=self.settings.held_out_share,
-            whole_texts=bool(self.settings.whole_texts),
+            hold_out=sibling.hold_out if sibling and self.settings.hold_out is None else self.settings.held_out_share,
+            whole_texts=bool(self.settings.whole_texts or (sibling and sibling.whole_texts)),
             width=architecture.width(config),
             start_ids=[],
             residual_rms=[],
@@ -183,7 +195,8 @@ class Request:
     def _available(self, stored: Manifest) -> int:
         """From DATA where it was read, since the run's copy may be what needs mending."""
         if not self.corpus:
-            return len(Run(self.path, stored).available)
+            run = Run(self.path, stored)
+            return len(run.available) + (count_of_orders(stored) if run.lacks_written_rows else 0)
         rows = self._rows_in_outline(stored)
         held_out = held_out_ids(rows, stored.hold_out, stored.max_chars)
         return sum(row.id not in held_out for row in short_enough(rows, stored.max_chars))
@@ -203,15 +216,15 @@ class Request:
                 "run's own copy, or give another --out."
             )
         wished = reconciled(stored, self.settings, partial(self._available, stored))
-        if Stage.TRAINING in self.settings.stages:
-            if not (recipe := upgrade.recipe(wished)):
+        if SentenceStage.TRAINING in self.stages:
+            if not (recipe := recipe_of(wished.recipe, wished.recipe_version)):
                 raise InputError(
                     f"The run was trained with version {wished.recipe_version} of the {wished.recipe} recipe, which "
                     "this stylevec does not have. Go on with the stylevec that began it, or a new --out."
                 )
             max_loss, max_steps = wished.max_loss or MAX_LOSS, wished.max_steps or recipe.max_steps
             wished = replace(wished, max_loss=max_loss, loss_filter=wished.loss_filter or max_loss, max_steps=max_steps)
-        return replace(wished, pooling=wished.pooling or "last") if Stage.RECORDING in self.settings.stages else wished
+        return replace(wished, pooling=wished.pooling or "last") if SentenceStage.RECORDING in self.stages else wished
 
 
 def _stored_manifest(path: Path) -> Manifest | None:
@@ -225,6 +238,17 @@ def _stored_manifest(path: Path) -> Manifest | None:
             f"--out {path} is not a run and holds other files, such as {printable(min(others))}. "
             "Name a new or empty folder."
         )
+    return None
+
+
+def _other_seed(path: Path) -> Manifest | None:
+    """Return a run of the same grid that differs only in its seed. A new seed takes its values for flags left out."""
+    if not (path.parent / GRID).exists() or not _SEED.search(path.name):
+        return None
+    for other in sorted(path.parent.glob(f"*/{manifest.NAME}")):
+        if _SEED.sub("", other.parent.name) == _SEED.sub("", path.name):
+            with suppress(InputError):
+                return Manifest.read(other.parent)
     return None
 
 

@@ -1,22 +1,21 @@
 """How far a run has come, and warnings about the sentences that were skipped or not kept."""
 
-import json
 import logging
 import math
 import shlex
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from enum import StrEnum
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jobs.run.checkpoints import saved_rounds, unfinished_steps
-from jobs.run.folder import COMPARISON_CACHE, Run
+from jobs.run.folder import Run
 from jobs.run.long_texts import LONG_TEXT, text_id
 from jobs.run.vector_table import Spans, VectorTable
-from jobs.settings import Stage
+from jobs.settings import SentenceStage
 from jobs.wording import counted, printable
 
 log = logging.getLogger(__name__)
@@ -38,10 +37,11 @@ class Tally(Counts):
     total_tokens: int = 0
     done_tokens: int = 0
     seconds: float = 0.0  # while any worker worked
+    has_all_rows: bool = True
 
     @property
     def complete(self) -> bool:
-        return self.done == self.total
+        return self.has_all_rows and self.done == self.total
 
     @property
     def rate(self) -> float | None:
@@ -54,28 +54,13 @@ class Tally(Counts):
         return self.seconds * (self.total_tokens / self.done_tokens - 1) if self.done_tokens else None
 
 
-def tally(run: Run, stage: Stage) -> Tally:
-    if stage is Stage.TRAINING:
-        return _tally(run.selection, run.trained_ids(), run.sentences, run.manifest.loss_filter or 0)
-    return _tally(run.recording_selection, run.recorded_ids(), run.activations, math.inf)
-
-
-def saved_steps(run: Run) -> int:
-    """A count that any saved work changes, even if no sentence ends.
-
-    Ending a sentence, recording one, a round of refining and each result of the comparison count as a step.
-    """
-    under_way = unfinished_steps(run.identity, run.trained_ids())
-    ended = (*run.sentences.outcomes.values(), *run.activations.refresh().values())
-    later = saved_rounds(run.path) + _comparison_steps(run)
-    return sum(under_way.values()) + sum(outcome.steps + 1 for outcome in ended) + later
-
-
-def _comparison_steps(run: Run) -> int:
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # `compare` says what is wrong with it
-        cache = json.loads((run.path / COMPARISON_CACHE).read_bytes())
-        return len(cache["probes"]) + sum(1 + ("perplexity" in reply) for reply in cache["replies"].values())
-    return 0
+def tally(run: Run, stage: SentenceStage) -> Tally:
+    if stage is SentenceStage.TRAINING:
+        counts = _tally(run.selection, run.trained_ids(), run.sentences, run.manifest.loss_filter or 0)
+    else:
+        counts = _tally(run.recording_selection, run.recorded_ids(), run.activations, math.inf)
+    counts.has_all_rows = not run.lacks_rows
+    return counts
 
 
 def _tally(rows: pa.Table, done: set[str], table: VectorTable, max_loss: float) -> Tally:
@@ -107,8 +92,33 @@ def _wall_seconds(spans: Spans) -> float:
     return seconds
 
 
+class State(StrEnum):
+    NOT_ASKED_FOR = "not asked for"
+    WAITING = "waiting"
+    UNDER_WAY = "under way"
+    DONE = "done"
+    STALE = "stale"  # its result was made from other settings or inputs
+
+
 @dataclass(frozen=True)
-class StageStatus:
+class StageState:
+    name: str
+    state: State
+    unit: str  # what `done` and `total` count. It is empty where the stage is one piece of work
+    done: int
+    total: int | None
+    seconds_left: float | None
+    saved_steps: int
+
+
+def first_unfinished(stages: Sequence[StageState]) -> StageState | None:
+    """A run that nothing has been asked of has not got past its first stage."""
+    asked = [stage for stage in stages if stage.state is not State.NOT_ASKED_FOR] or stages[:1]
+    return next((stage for stage in asked if stage.state is not State.DONE), None)
+
+
+@dataclass(frozen=True)
+class SentenceStatus:
     total: int
     done: int
     complete: bool
@@ -118,7 +128,7 @@ class StageStatus:
 
 
 @dataclass(frozen=True)
-class Status(StageStatus):
+class Status(SentenceStatus):
     """The inherited fields describe training."""
 
     kept: int
@@ -128,36 +138,42 @@ class Status(StageStatus):
     held_out: int  # rows, which are for judging and testing
     long_texts: int  # that are cut into sentences
     classes: dict[str, Counts]
-    activations: StageStatus | None
+    activations: SentenceStatus | None
     model: str
     layers: list[int]
     recipe: str
     max_loss: float | None  # the filter; None until training has begun
     paths: list[str]  # the ways that the workers took through the model, in words
+    stages: list[StageState]
+    finished: bool  # whether every stage that was asked for is done
 
 
-def status_of(run: Run) -> Status:
-    training, manifest = tally(run, Stage.TRAINING), run.manifest
+def status_of(run: Run, stages: list[StageState]) -> Status:
+    training, manifest = tally(run, SentenceStage.TRAINING), run.manifest
     return Status(
         **_progress(training),
         kept=training.kept,
         non_finite=training.non_finite,
-        saved_steps=saved_steps(run),
+        saved_steps=sum(stage.saved_steps for stage in stages),
         skipped=len(run.skipped),
         held_out=len(run.held_out),
         long_texts=run.long_texts,
         classes=training.classes,
-        activations=StageStatus(**_progress(tally(run, Stage.RECORDING))) if Stage.RECORDING in run.stages else None,
+        activations=SentenceStatus(**_progress(tally(run, SentenceStage.RECORDING)))
+        if SentenceStage.RECORDING in run.stages
+        else None,
         model=manifest.model,
         layers=manifest.layers,
         recipe=manifest.recipe,
         max_loss=manifest.loss_filter,
         paths=sorted(run.sentences.paths or run.activations.paths),
+        stages=stages,
+        finished=not first_unfinished(stages),
     )
 
 
 def _progress(counts: Tally) -> dict[str, Any]:
-    return {field.name: getattr(counts, field.name) for field in fields(StageStatus)}
+    return {field.name: getattr(counts, field.name) for field in fields(SentenceStatus)}
 
 
 def on_long_texts(count: int) -> str:
@@ -187,7 +203,7 @@ def warn_of_skipped(run: Run) -> None:
 def warn_of_yield(run: Run) -> None:
     if not (loss_filter := run.manifest.loss_filter):
         return
-    counts = tally(run, Stage.TRAINING)
+    counts = tally(run, SentenceStage.TRAINING)
     if counts.non_finite:
         log.warning("%d sentences turned non-finite and enter no mean. Try --dtype bf16 or fp32.", counts.non_finite)
     cure = (

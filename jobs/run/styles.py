@@ -1,22 +1,21 @@
 """`styles/`: aggregates a run's stored vectors into style vectors, with no model, and reads style vectors back."""
 
-import hashlib
 import logging
-import re
 from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jobs.run import upgrade
+from jobs.run import ledger, units, upgrade
 from jobs.run.files import unless_gone
 from jobs.run.folder import Run, among
 from jobs.run.manifest import NAME, Manifest
 from jobs.run.methods import REFINED, TRAINED, Method, methods_of
-from jobs.run.model import with_model_of
 from jobs.run.private_facts import with_private_facts
 from jobs.run.status import tally, warn_of_yield
-from jobs.settings import Stage
+from jobs.run.style_files import style_path, vector_digest
+from jobs.run.units import stale_refinings
+from jobs.settings import SentenceStage
 from steering.errors import InputError
 from steering.files import move_aside
 from steering.style import Refining, StyleVector, residual_share
@@ -24,17 +23,6 @@ from steering.style import Refining, StyleVector, residual_share
 log = logging.getLogger(__name__)
 
 Styles = dict[str, dict[str, StyleVector]]  # by method, then by label
-
-_SAFE_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)\b)\w([\w .-]{0,48}\w)?", re.IGNORECASE)
-
-
-def style_path(run: Path, method: str, label: str) -> Path:
-    """A label that is no safe file name gets a `~` and a hash, so it meets no other label's name."""
-    name = label
-    if not _SAFE_NAME.fullmatch(label):
-        stem = re.sub(r"[^A-Za-z0-9]+", "-", label).strip("-")[:40] or "label"
-        name = f"{stem}~{hashlib.sha256(label.encode()).hexdigest()[:12]}"
-    return run / "styles" / method / f"{name}.safetensors"
 
 
 def read_styles(run: Path, method: str = "*") -> Styles:
@@ -56,12 +44,8 @@ def read_style(path: Path) -> StyleVector:
     style, folder = StyleVector.load(path), path.resolve().parent.parent.parent
     if not (folder / NAME).is_file() or (manifest := Manifest.read(folder)).id != style.run:
         return style
-    if style.refining and _is_stale(style, read_styles(folder)):
-        log.warning(
-            "%s is out of date: it was refined from a %s vector that has changed since. `stylevec refine` redoes it.",
-            path,
-            style.refining.started_from,
-        )
+    if style.refining and style.label in stale_refinings(Run(folder, manifest)):
+        log.warning("%s is out of date: what it learned from has changed since. `stylevec refine` redoes it.", path)
     return upgrade.style_in_run(style, manifest)
 
 
@@ -80,7 +64,10 @@ def aggregate(run: Run) -> Run:
     It goes by the stored settings, and returns the run with those. So a small job cannot undo a larger one's work.
     """
     run = run.as_stored()
+    inputs = units.digests_of(run, units.SENTENCES)
     are_complete = [_write(run, method) for method in methods_of(run)]
+    inputs |= units.digests_of(run, units.AGGREGATED)
+    ledger.store(run, ledger.Finished(units.AGGREGATING, inputs=inputs))
     warn_of_yield(run)
     if not all(are_complete):
         log.warning("Some vectors are of an unfinished run. `stylevec train` and `stylevec activations` resume it.")
@@ -92,11 +79,12 @@ def versions(run: Run) -> object:
     return run.manifest.loss_filter, {path: path.read_bytes() for path in run.path.glob("styles/*/*.safetensors")}
 
 
-def remember_model(run: Run) -> None:
-    """Store the name under which a moved model was found, in the run and in its vectors."""
-    if (stored := Manifest.read(run.path)).model != run.manifest.model:
-        with_model_of(stored, run.manifest).write(run.path)
-        aggregate(run)
+def follow_model(run: Run) -> None:
+    """Write the name under which a moved model was found into all of the run's vectors."""
+    for method, styles in read_styles(run.path).items():
+        for label, style in styles.items():
+            if style.run == run.manifest.id and style.model != run.manifest.model:
+                replace(style, model=run.manifest.model).save(style_path(run.path, method, label))
 
 
 def _write(run: Run, method: Method) -> bool:
@@ -122,8 +110,8 @@ def _write(run: Run, method: Method) -> bool:
         "rows_digest": digest and stored.digest(),
         "revision": manifest.revision,
         "model_fingerprint": manifest.model_fingerprint,
-        "max_loss": manifest.loss_filter if Stage.TRAINING in method.needs else None,
-        "pooling": manifest.pooling if Stage.RECORDING in method.needs else None,
+        "max_loss": manifest.loss_filter if SentenceStage.TRAINING in method.needs else None,
+        "pooling": manifest.pooling if SentenceStage.RECORDING in method.needs else None,
     }
     run.identity.require_current()
     for label, style in styles.items():
@@ -144,7 +132,7 @@ def _own_styles(run: Run, method: Method) -> dict[str, StyleVector]:
 
 def _is_complete(run: Run, method: Method) -> bool:
     stored = method.stored(run)
-    is_trained = Stage.TRAINING not in method.needs or tally(run, Stage.TRAINING).complete
+    is_trained = SentenceStage.TRAINING not in method.needs or tally(run, SentenceStage.TRAINING).complete
     return is_trained and len(among(stored.rows, stored.table.refresh())) == len(stored.rows)
 
 
@@ -205,19 +193,7 @@ def improved_styles(run: Run) -> dict[str, StyleVector]:
 
 
 def digest_of(style: StyleVector) -> str:
-    return hashlib.sha256(style.vector.numpy().tobytes()).hexdigest()[:16]
-
-
-def stale_refinings(run: Run) -> list[str]:
-    """The labels whose refined vector started from a vector that has changed since."""
-    styles = read_styles(run.path)
-    return [label for label, own in refined_styles(run).items() if _is_stale(own, styles)]
-
-
-def _is_stale(refined: StyleVector, styles: Styles) -> bool:
-    assert refined.refining
-    start = styles.get(refined.refining.started_from, {}).get(refined.label)
-    return not start or digest_of(start) != refined.refining.start_digest
+    return vector_digest(style.vector.numpy().tobytes())
 
 
 def seen_in_refining(run: Run, labels: Container[str]) -> set[str]:

@@ -2,15 +2,16 @@
 
 Opening rewrites nothing, so a read-only run opens too. Runs that b8c3723 began have no id and no fingerprint of their
 model, their tables have no checksum or index, and they keep that release's sample and recipe. Those of 1ecc69a too have
-no date and no digest of their chat template, and keep their texts whole. tests/test_releases.py finishes runs of both.
+no date and no digest of their chat template, and keep their texts whole. Those of 8ef4c8f too have no ledger.
+tests/test_releases.py finishes runs of each.
 """
 
+import csv
 import datetime
 import json
 import logging
 import math
 import zlib
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,17 +23,17 @@ import safetensors
 
 from jobs.corpus import Row, select
 from jobs.corpus.chats import messages_of
-from jobs.corpus.corpus import digest, in_turns, row_id
-from steering.passes.sparsity import Sparsity
-from trainer.recipes import FAST, RECIPES, Recipe
+from jobs.corpus.corpus import digest, row_id
+from jobs.run.files import short_digest
+from jobs.run.style_files import StyleFile, style_files
+from jobs.wording import as_cell
+from steering.evaluation.class_names import default_request
 
 if TYPE_CHECKING:
     from jobs.run.manifest import Manifest
     from steering import LanguageModel, StyleVector
 
 log = logging.getLogger(__name__)
-
-OLD_RECIPES = [replace(FAST, version=1, step_decay=0.0, sparsity=Sparsity(cutoff=0.003), int8_backward=False)]
 
 
 def manifest(values: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -42,7 +43,8 @@ def manifest(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     if "date" not in values:  # the rows were written on the run's first day
         dated = next(filter(Path.exists, (folder / "corpus.parquet", folder / "run.json")))
         values = {**values, "date": datetime.date.fromtimestamp(dated.stat().st_mtime)}
-    return {"even_sample": False, "whole_pairs": False, "whole_texts": True, "has_history": False, **values}
+    absent = dict.fromkeys(("even_sample", "whole_pairs", "has_history", "has_ledger"), False)
+    return {**absent, "whole_texts": True, **values}
 
 
 def _last_filter(folder: Path) -> float | None:
@@ -77,32 +79,105 @@ def style_in_run(stored: "StyleVector", run: "Manifest") -> "StyleVector":
     return replace(stored, model_fingerprint=stored.model_fingerprint or run.model_fingerprint)
 
 
-def comparison(values: dict[str, Any]) -> dict[str, Any]:
-    """The content of `compare.json`. Good answers and facts were not measured."""
-    unmeasured = dict.fromkeys(("good", "good_low", "good_high", "facts_kept"))
+def ledger(folder: Path, stage: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Return what was asked of a stage and what it finished, as far as the run's other files show that."""
+    vectors = style_files(folder)
+    if stage == "aggregating":
+        aggregated = [file for file in vectors if "count_others" in file.metadata]
+        is_finished = aggregated and all(file.metadata.get("complete") == "true" for file in aggregated)
+        return [], [{}] if is_finished else []
+    if stage == "refining":
+        refined = [file for file in vectors if file.method == "refined" and "start_digest" in file.metadata]
+        half_done = [{"unit": path.stem} for path in folder.glob("refining/*.safetensors")]
+        records = [_refining_records(folder, file) for file in refined]
+        return half_done + [asked for asked, _ in records], [finished for _, finished in records]
+
+    is_compared = (folder / "compare.json").exists()
+    is_comparing = (folder / ".comparing").exists()
+    if stage == "comparing":
+        is_asked = is_compared or is_comparing or (folder / "compare-cache.json").exists()
+        return [{}] if is_asked else [], [{}] if is_compared and not is_comparing else []
+    return [], [{"inputs": {"comparing": short_digest([{}])}}] if stage == "report" and is_compared else []
+
+
+def _refining_records(folder: Path, file: StyleFile) -> tuple[dict[str, Any], dict[str, Any]]:
+    facts = file.metadata
+    flags = {"teacher": facts.get("teacher", "both"), "from_": facts.get("started_from", "trained")}
+    flags = {name: value for name, value in flags.items() if value not in ("both", "trained")}
+    settings: dict[str, Any] = dict(flags)
+    asked: dict[str, Any] = {"unit": file.label, "flags": flags, "settings": settings}
+    described = json.loads((folder / "run.json").read_bytes()).get("descriptions") or {}
+    request = facts.get("request", "")
+    if request not in ("", default_request(file.label), described.get(file.label)):
+        asked["flags"] = flags | {"ask": [f"{file.label}= {request}"]}
+        settings["ask"] = [f"{file.label.casefold()}={request}"]
+    inputs = {facts.get("started_from", "trained"): facts["start_digest"], "refined": file.digest}
+    return asked, {"unit": file.label, "settings": settings, "inputs": inputs}
+
+
+def comparison(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The content of `compare.json` and `answers.json`. What was not measured is NaN, or empty."""
+    if "exercises" in values["protocol"]:
+        return {"answers": [], "fact_answers": [], **values}
+    no_facts: dict[str, Any] = {"sweep": [], "test": []}
+    protocol = {"shares": None, "facts": no_facts, "answer_only": False, "toward": values["labels"]}
+    protocol |= {"own_test_prompts": 0, "exercises": no_facts, **values["protocol"]}
+    budget = protocol["budget"]
+    protocol["budget"] = {"skills_kept": budget.get("facts_kept", 0), "more_broken": budget.get("more_broken", 1)}
+    unmeasured = dict.fromkeys(("good", "good_low", "good_high"), math.nan)
+    unmeasured |= {"good_by_judge": {}, "failures": {}, "skills": {}, "facts_known": 0, "facts_kept": None}  # type: ignore[dict-item]
+    verdicts = [{"usable": True, "judges_agree": True, **verdict} for verdict in values["verdicts"]]
     return {
+        "differences": [],
+        "not_english": [],
         **values,
-        "protocol": {"shares": None, "facts": None, "answer_only": False, "thinking": False, **values["protocol"]},
-        "verdicts": [{"usable": True, **verdict} for verdict in values["verdicts"]],
-        "best": [{"helps": True, **row} for row in values.get("best", ())],
-        "results": [{**unmeasured, **row} for row in values["results"]],
+        "protocol": protocol,
+        "standards": {kind: {"measures_relevance": True, **row} for kind, row in values.get("standards", {}).items()},
+        "verdicts": [
+            {**row, "advice": row["favoured"] if row["usable"] else "unsteered", "cautions": [], "ranking": ""}
+            for row in verdicts
+        ],
+        "best": [{"helps": True, "rejected": [], **row} for row in values["best"]],
+        "results": [unmeasured | row for row in values["results"]],
+        "sweep": [unmeasured | row for row in values["sweep"]],
+        "answers": _exported_answers(values, folder),
+        "fact_answers": [],
     }
+
+
+def _exported_answers(values: dict[str, Any], folder: Path) -> list[dict[str, Any]]:
+    """Only `answers.csv` used to hold them. Return the test's that decide, or none if the file has lost any."""
+    prompts, judge = values["protocol"]["prompts"][0], values["judges"][0]["name"]
+    answers = []
+    try:
+        with (folder / "answers.csv").open(encoding="utf-8-sig", newline="") as file:
+            tested = [row for row in csv.DictReader(file) if (row["stage"], row["kind"]) == ("test", prompts["kind"])]
+        cells = {(row["method"], row["label"], row["prompt"]): row for row in tested}
+        for result in values["results"]:
+            for prompt in prompts["test"] if result["kind"] == prompts["kind"] else ():
+                row = cells[as_cell(result["method"]), as_cell(result["label"]), as_cell(prompt)]
+                answer = {
+                    "setting": (result["method"], result["label"], result["strength"]),
+                    "stage": "test",
+                    "kind": prompts["kind"],
+                    "prompt": prompt,
+                    "reply": ("", row["answer"], [], 0.0),
+                    "style": {judge: float(row["style"])},
+                    "in_style": {judge: row["failure"] != "not in style"},
+                    "flaw": None if row["failure"] in ("", "not in style") else row["failure"],
+                    "perplexity": float(row["perplexity"]) if row["perplexity"] else None,
+                    "distinct_pairs": float(row["distinct_pairs"]),
+                    "relevance": float(row["relevance"]),
+                }
+                answers.append(answer)
+    except (OSError, ValueError, KeyError, csv.Error):
+        return []
+    return answers
 
 
 def comparison_cache(values: dict[str, Any]) -> dict[str, Any]:
     """The content of `compare-cache.json`. The answers still serve, and the probes are made again."""
     return values if "run" in values else {**values, "run": None, "probes": {}, "halves": {}, "pairs": {}}
-
-
-def recipe(run: "Manifest") -> Recipe | None:
-    """The version that began the run, so that it never mixes two update rules. None for a later release's."""
-    known = {(own.name, own.version): own for own in (*OLD_RECIPES, *RECIPES.values())}
-    return known.get((run.recipe, run.recipe_version))
-
-
-def sample_order(run: "Manifest", labels: Sequence[str]) -> list[int]:
-    """The order of the rows that pass `--max-chars`. The classes used to take turns only before that filter."""
-    return in_turns(labels) if run.even_sample else list(range(len(labels)))
 
 
 def is_whole_without_checksum(run: "Manifest", corpus: pa.Table) -> bool:

@@ -1,5 +1,6 @@
 """The rows that the model writes for a run: which they are, and `written.json`, which keeps them."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from itertools import cycle, islice
@@ -12,15 +13,14 @@ from jobs.corpus import Row, select
 from jobs.corpus.chats import normalised
 from jobs.corpus.corpus import pair_id, row_id, short_enough
 from jobs.run.files import Identity, unless_gone
+from jobs.run.folder import neutral_label
 from jobs.run.manifest import Manifest
 from steering.errors import InputError
-from steering.evaluation.prompt_sets import shuffled
 from steering.files import atomic_write
 
 NAME = "written.json"
 # These must never change, since a text that a run has written is tied to its prompt by its place.
 PROMPTS = Path(__file__).with_name("written_prompts.txt")
-NEUTRAL_LABELS = ("neutral", "plain", "unstyled")  # the first that the user has not taken
 FEWEST_NEUTRAL, MOST_NEUTRAL, FOR_THE_JUDGES = 16, 1024, 128
 REWORD = "Rewrite this in plain, everyday language. Give only the rewritten text.\n\n{}"
 
@@ -37,6 +37,7 @@ class Order(NamedTuple):
 class _File(msgspec.Struct):
     run: str | None
     texts: list[str]
+    seconds: float = 0.0
 
 
 def neutral_rows(rows: Sequence[Row], limit: int | None, max_chars: int | None) -> int | None:
@@ -47,12 +48,17 @@ def neutral_rows(rows: Sequence[Row], limit: int | None, max_chars: int | None) 
     return max(FEWEST_NEUTRAL, min(usable, MOST_NEUTRAL, limit // 2 + FOR_THE_JUDGES if limit else MOST_NEUTRAL))
 
 
+def count_of_orders(manifest: Manifest) -> int:
+    if manifest.descriptions:
+        return len(_prompts()) * (len(manifest.descriptions) + 1)
+    return manifest.neutral_rows or 0
+
+
 def orders(manifest: Manifest, rows: Sequence[Row]) -> list[Order]:
     """The neutral class differs from the user's rows in style alone: it answers their prompts, or else rewords them."""
     if descriptions := manifest.descriptions:
-        prompts = shuffled(PROMPTS.read_text("utf-8").splitlines())
         classes = {**descriptions, neutral_label(list(descriptions)): ""}
-        return [Order(label, prompt, text) for prompt in prompts for label, text in classes.items()]
+        return [Order(label, prompt, text) for prompt in _prompts() for label, text in classes.items()]
     if not manifest.neutral_rows:
         return []
     label = neutral_label([rows[0].label])
@@ -72,27 +78,28 @@ def rows_of(asked: Sequence[Order], texts: Sequence[str]) -> list[Row]:
     return [row for row in rows.values() if row.text]
 
 
-def load_texts(run: Identity) -> list[str]:
-    """The texts that are written so far, in the order of `orders`."""
+def load_texts(run: Identity) -> tuple[list[str], float]:
+    """Return the texts that are written so far, in the order of `orders`, and the seconds that they took."""
     with unless_gone():
         try:
             stored = msgspec.json.decode(_path(run).read_bytes(), type=_File)
         except ValueError:
             raise InputError(f"{_path(run)} is damaged. Delete it, and the model writes its rows again.") from None
-        return stored.texts if stored.run == run.id else []
-    return []
+        if stored.run == run.id:
+            return stored.texts, stored.seconds
+    return [], 0.0
 
 
-def save_texts(run: Identity, texts: list[str]) -> None:
+def save_texts(run: Identity, texts: list[str], seconds: float) -> None:
     run.require_current()
     with atomic_write(_path(run)) as file:
-        file.write(json.dumps({"run": run.id, "texts": texts}, indent=0).encode())
+        file.write(json.dumps({"run": run.id, "texts": texts, "seconds": seconds}, indent=0).encode())
+
+
+def _prompts() -> list[str]:
+    lines = set(PROMPTS.read_text("utf-8").splitlines())
+    return sorted(lines, key=lambda line: hashlib.sha256(line.encode()).digest())
 
 
 def _path(run: Identity) -> Path:
     return run.folder / NAME
-
-
-def neutral_label(labels: Sequence[str]) -> str:
-    taken = {label.casefold() for label in labels}
-    return next((label for label in NEUTRAL_LABELS if label not in taken), f"not {max(labels, key=len)}")

@@ -83,6 +83,24 @@ class Settings:
             raise InputError(f"{cls.command} has no setting {name!r}.{close}")
         return cls(**values)
 
+    @classmethod
+    def as_meant(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Return the settings that a command's own words stand for. These win over a settings file's."""
+        return given
+
+    def as_typed(self) -> dict[str, Any]:
+        """Return the flags that were given, each as its word or its list of words, or as True for a switch."""
+        typed: dict[str, Any] = {}
+        for name, flag in self.flags().items():
+            value = getattr(self, name)
+            if value is None or value is False or value == () or name == "data":
+                continue
+            if flag.many:
+                typed[name] = [flag.text(item) for item in value]
+            else:
+                typed[name] = flag.text(value) if flag.parse else True
+        return typed
+
     def command_line(self) -> list[list[str]]:
         """The words that give these settings: the command with its arguments, and then a list for each flag."""
         lines, last = [[self.command]], []

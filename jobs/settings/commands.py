@@ -23,20 +23,23 @@ from steering.errors import InputError
 from trainer.recipes import RECIPES
 
 
-class Stage(Enum):
-    """A kind of work that fills a run. Its value is its name in --methods."""
+class SentenceStage(Enum):
+    """A stage that stores a vector for each sentence. Its value is its name in --methods."""
 
     TRAINING = "trained"
     RECORDING = "activation"
 
 
-def stages_for(methods: Collection[str]) -> list[Stage]:
+def stages_for(methods: Collection[str]) -> list[SentenceStage]:
     """Both, unless --methods names only one."""
-    named = [stage for stage in Stage if stage.value in methods]
-    return named if named and "activation-matched" not in methods else list(Stage)
+    named = [stage for stage in SentenceStage if stage.value in methods]
+    return named if named and "activation-matched" not in methods else list(SentenceStage)
 
 
-STAGE_SETTINGS = {Stage.TRAINING: ("max_loss", "max_steps"), Stage.RECORDING: ("pooling", "activation_limit")}
+STAGE_SETTINGS = {
+    SentenceStage.TRAINING: ("max_loss", "max_steps"),
+    SentenceStage.RECORDING: ("pooling", "activation_limit"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,8 +102,8 @@ class JobSettings(TrackingSettings, WorkerSettings, ModelSettings, SampleSetting
         return self.out
 
     @property
-    def stages(self) -> list[Stage]:
-        raise NotImplementedError
+    def stages(self) -> list[SentenceStage]:
+        return []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,8 +115,8 @@ class TrainSettings(JobSettings):
     max_steps: int | None = setting(values.positive_int, "N", "for one sentence (default: 100, or 400 for `paper`)")
 
     @property
-    def stages(self) -> list[Stage]:
-        return [Stage.TRAINING]
+    def stages(self) -> list[SentenceStage]:
+        return [SentenceStage.TRAINING]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,8 +130,8 @@ class ActivationSettings(JobSettings):
     activation_limit: int | None = setting(values.positive_int, "N", "average N texts of the whole corpus")
 
     @property
-    def stages(self) -> list[Stage]:
-        return [Stage.RECORDING]
+    def stages(self) -> list[SentenceStage]:
+        return [SentenceStage.RECORDING]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +164,7 @@ class RunSettings(TeacherSettings, ComparisonSettings, ActivationSettings, Train
                 raise InputError(f"{flag} is for the {stage.value} method. Add that to --methods, or leave {flag} out.")
 
     @property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[SentenceStage]:
         return stages_for(self.methods or ())
 
     def compares(self, method: str) -> bool:
@@ -205,7 +208,7 @@ class OutsideSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareSettings(OutsideSettings, TrackingSettings, ComparisonSettings):
+class CompareSettings(OutsideSettings, TrackingSettings, WorkerSettings, ComparisonSettings):
     """run"""
 
     command = "compare"
@@ -222,7 +225,8 @@ class CompareSettings(OutsideSettings, TrackingSettings, ComparisonSettings):
         super().__post_init__()
         if self.run is None and not (self.vector and self.out):
             raise InputError("Name a run's folder, or give --vector LABEL=FILE and --out DIR.")
-        misplaced = list(OutsideSettings.flags()) if self.run else ["classes", "against", "pairs", "contrast", "track"]
+        for_a_run = ["classes", "against", "pairs", "contrast", "track", "workers", "shard"]
+        misplaced = list(OutsideSettings.flags()) if self.run else for_a_run
         for name in misplaced:
             if getattr(self, name):
                 use = "vectors with no run" if self.run else "a run"
@@ -234,9 +238,14 @@ class CompareSettings(OutsideSettings, TrackingSettings, ComparisonSettings):
         assert folder
         return folder
 
+    def for_job(self) -> JobSettings:
+        """Return the settings of a job that opens the run and adds no sentence to it."""
+        shared = {name: getattr(self, name) for name in (*WorkerSettings.flags(), "track", "model")}
+        return JobSettings(out=self.folder, **shared)
+
 
 @dataclass(frozen=True, kw_only=True)
-class RefineSettings(WorkerSettings, TeacherSettings, StatusSettings):
+class RefineSettings(TeacherSettings, JobSettings):
     """refining"""
 
     command = "refine"
@@ -249,16 +258,27 @@ class RefineSettings(WorkerSettings, TeacherSettings, StatusSettings):
         repeats=True,
         in_files=False,
     )
-    from_: str | None = setting(str, "METHOD", "the method whose vectors to start from (default: trained)")
+    from_: str | None = setting(
+        str, "METHOD", "the method whose vectors steer a corpus's teacher (default: trained, or else activation)"
+    )
     prompts: tuple[Path, ...] = setting(
         values.path, "PATH", "files of prompts to train on (default: bundled)", (), many=True, in_files=False
     )
-    model: str | None = setting(values.model_name, "MODEL", "the run's model, if it has moved", in_files=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.device_map and (self.workers or 1) > 1:
-            raise InputError("--device-map spreads the model in one process, and cannot go with --workers.")
+        if self.zero3:
+            raise InputError("A sharded model is not refined. Give --device-map auto in place of --zero3.")
+
+    @classmethod
+    def as_meant(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """With no --out, the one argument is a run. What a settings file says of making a run is then left out."""
+        data = given.get("data", ())
+        arguments = data if isinstance(data, list | tuple) else [data]
+        if "out" in given or "describe" in given or len(arguments) != 1:
+            return given
+        of_a_new_run = JobSettings.flags().keys() - WorkerSettings.flags().keys()
+        return dict.fromkeys(of_a_new_run) | given | {"data": None, "out": arguments[0]}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,7 @@ def settings_from(kind: type[S], config: str | Path | None = None, **given: Any)
         if isinstance(value := given.get(name), list | tuple) and not value:
             raise InputError(f"The list of {name} is empty. Put something in it, or leave it out.")
     given = {name: value for name, value in given.items() if value is not None or name not in kind.flags()}
+    given = kind.as_meant(given)
     if config is None:
         return kind.of(given)
     return kind.of(without_skipped_stages(read_config(config_path(config), kind, given) | given))

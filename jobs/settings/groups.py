@@ -13,6 +13,8 @@ from steering.evaluation import EMBEDDING_MODEL
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT_SHARE = 0.2
+ANSWER_TOKENS = 128
+DEFAULT_JUDGES = ("combined", "embedding")
 _FOR_PAIRS = "To read a class from each of several columns, give --class-columns A,B."
 
 
@@ -155,11 +157,10 @@ def _by_class(metavar: str, help: str) -> Any:
 class AnswerSettings(PromptSettings, DeviceSettings):
     """answers"""
 
-    embedding_model: str = setting(
+    embedding_model: str | None = setting(
         values.model_name,
         "MODEL",
         f"for relevance and the fitted judges (default: {EMBEDDING_MODEL})",
-        default=EMBEDDING_MODEL,
     )
     ask: tuple[str, ...] = setting(
         values.request,
@@ -169,6 +170,11 @@ class AnswerSettings(PromptSettings, DeviceSettings):
         default=(),
         many=True,
     )
+    reset: bool = setting(None, None, "a flag that is left out takes its default, and not the run's value", False)
+
+    @property
+    def embedder(self) -> str:
+        return self.embedding_model or EMBEDDING_MODEL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,7 +202,7 @@ class ComparisonSettings(AnswerSettings):
         separator=",",
     )
     answer_only: bool = setting(None, None, "steer only the answer; `generate` then does the same", False)
-    max_new_tokens: int = setting(values.positive_int, "N", "the length of an answer (default: 128)", 128)
+    max_new_tokens: int | None = setting(values.positive_int, "N", f"of an answer (default: {ANSWER_TOKENS})")
     against: tuple[Path, ...] = setting(values.path, "OTHER_RUN", "add that run's trained vectors", (), many=True)
     vector: tuple[str, ...] = setting(
         values.assignment,
@@ -212,7 +218,7 @@ class ComparisonSettings(AnswerSettings):
         "JUDGE",
         "combined, embedding, ngrams, vader, chat:MODEL, or a classifier's hub name or folder; the first chooses "
         "(default: combined embedding)",
-        default=("combined", "embedding"),
+        default=(),
         many=True,
     )
     judge_labels: tuple[str, ...] = _by_class("CLASS=LABEL", "a judge's label for a class (default: its name)")
@@ -226,6 +232,14 @@ class ComparisonSettings(AnswerSettings):
         "all baselines are compared unless some are named",
         separator=",",
     )
+
+    @property
+    def judges(self) -> tuple[str, ...]:
+        return self.judge or DEFAULT_JUDGES
+
+    @property
+    def answer_tokens(self) -> int:
+        return self.max_new_tokens or ANSWER_TOKENS
 
     def compares(self, method: str) -> bool:
         return not self.methods or method in self.methods

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from jobs.settings import CompareSettings, JobSettings, RefineSettings
+from jobs.settings import CompareSettings, JobSettings
 from jobs.wording import duration
 from steering.errors import InputError
 
-Submittable = JobSettings | CompareSettings | RefineSettings
+Submittable = JobSettings | CompareSettings
 
 WARNINGS = ("USR1", "USR2")
 LEAD_SECONDS = 120

@@ -4,7 +4,6 @@ import logging
 import re
 from dataclasses import dataclass
 
-from jobs.settings import CompareSettings
 from jobs.slurm.options import SlurmSettings, Submittable
 from jobs.wording import counted
 from jobs.work import slurm_client
@@ -77,8 +76,6 @@ def _has_own_tasks(slurm: SlurmSettings) -> bool:
 
 def _tasks(slurm: SlurmSettings, settings: Submittable, gpus: Gpus) -> list[str]:
     """A task is a worker, and each GPU gets one."""
-    if isinstance(settings, CompareSettings):
-        return ["--ntasks=1"]
     each_node = settings.workers or (1 if settings.device_map else 0)
     if gpus.per_task:  # sbatch then wants the count of all tasks, and refuses --ntasks-per-gpu
         if gpus.per_task > 1 and not settings.device_map:

@@ -9,28 +9,30 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from transformers import AutoConfig
 
-from jobs.compare.protocol import check_files, checked_protocol, models_needed
+from jobs.compare.protocol import models_needed
 from jobs.run.folder import Run
-from jobs.run.manifest import Manifest
-from jobs.run.model import located
-from jobs.run.request import Request
 from jobs.run.status import tally
 from jobs.run.vector_table import MERGED_BYTES
-from jobs.settings import AnswerSettings, CompareSettings, ComparisonSettings, JobSettings, RefineSettings, Stage
+from jobs.settings import (
+    CompareSettings,
+    JobSettings,
+    SentenceStage,
+)
 from jobs.settings.grid import Cell
 from jobs.slurm import script
 from jobs.slurm.options import Array, SlurmSettings, Submittable
 from jobs.slurm.resources import Gpus, warn_of_unused_gpus
 from jobs.work import slurm_client
 from jobs.work.grid import grid_folder, write_grid
-from jobs.work.refining import Refinement
+from jobs.work.orders import refining_settings
+from jobs.work.running import checked
 from jobs.work.zero3 import require_deepspeed
 from steering.errors import InputError
 from steering.model import architecture
@@ -117,47 +119,44 @@ def _why_no_cuda(slurm: SlurmSettings, runs: list[Submittable]) -> str | None:
 
 
 def _require_fit(slurm: SlurmSettings, settings: Submittable) -> None:
-    if isinstance(settings, CompareSettings):
-        if settings.run is None:
-            raise InputError("`submit` follows a run. Start a check of vectors with no run under srun or sbatch.")
-        if slurm.array or {slurm.nodes, slurm.ntasks, slurm.ntasks_per_node} - {None, "1"}:
-            raise InputError("compare runs in one process. Leave out --array, --nodes and --ntasks.")
-    elif slurm.array and settings.shard:
+    if isinstance(settings, CompareSettings) and settings.run is None:
+        raise InputError("`submit` follows a run. Start a check of vectors with no run under srun or sbatch.")
+    if slurm.array and settings.shard:
         raise InputError("--array gives each of its tasks a shard. Leave out --shard.")
-    elif isinstance(settings, JobSettings) and settings.zero3 and not slurm.apptainer:
+    if isinstance(settings, JobSettings) and settings.zero3 and not slurm.apptainer:
         require_deepspeed()
 
 
 def _checked(runs: list[Submittable]) -> list[tuple[str, str | None, bool]]:
     """Check data and settings as the job will. Returns the models to fetch: name, revision, and whether to trust it."""
-    previews = [(_preview(settings), settings) for settings in runs]
-    if filled := [(run, settings.stages) for run, settings in previews if isinstance(settings, JobSettings)]:
+    previews = [_preview(settings) for settings in runs]
+    if filled := [(preview.run, preview.stages) for preview in previews if preview.stages]:
         require_room(filled)
-    models = [(run.manifest.model, run.manifest.revision, settings.trust_remote_code) for run, settings in previews]
-    judges = [name for own in runs if isinstance(own, AnswerSettings) for name in models_needed(own)]
-    return list(dict.fromkeys([*models, *((name, None, False) for name in judges)]))
+    models = []
+    for preview, settings in zip(previews, runs, strict=True):
+        models.append((preview.run.manifest.model, preview.run.manifest.revision, settings.trust_remote_code))
+        models += [(name, None, False) for name in preview.judges]
+    return list(dict.fromkeys(models))
 
 
-def _preview(settings: Submittable) -> Run:
+class _Preview(NamedTuple):
+    run: Run
+    stages: Sequence[SentenceStage]
+    judges: list[str]  # the hub models that refining and comparing load
+
+
+def _preview(settings: Submittable) -> _Preview:
     if settings.device and not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", settings.device):
         raise InputError(f"There is no device {settings.device!r}. Choose from: cpu, cuda, cuda:N.")
-    if isinstance(settings, RefineSettings):
-        return Refinement.checked(settings).run
-    if isinstance(settings, ComparisonSettings):
-        check_files(settings)
-    if isinstance(settings, CompareSettings):
-        run = Run(settings.folder, located(Manifest.read(settings.folder), settings.model))
-    else:
-        request = Request.checked(replace(settings, device=None))  # a login node lacks the job's GPUs
-        if request.corpus and request.corpus.rows:
-            log.info("%s", request.corpus.brief())
-        run = request.preview()
-    if isinstance(settings, ComparisonSettings):
-        checked_protocol(run, settings)
-    return run
+    request, orders = checked(replace(settings, device=None))  # a login node lacks the job's GPUs
+    if request.corpus and request.corpus.rows:
+        log.info("%s", request.corpus.brief())
+    run = request.preview()
+    with_judges = [orders.comparison, *(refining_settings(run, asked) for asked in orders.refining.values())]
+    return _Preview(run, request.stages, [name for own in with_judges if own for name in models_needed(own)])
 
 
-def require_room(runs: Sequence[tuple[Run, Sequence[Stage]]]) -> None:
+def require_room(runs: Sequence[tuple[Run, Sequence[SentenceStage]]]) -> None:
     """Refuses a job that the disk has no room for. The runs are in one folder, each with the stages to do."""
     left = [(run.manifest, (own := tally(run, stage)).total - own.done) for run, stages in runs for stage in stages]
     vectors = sum(count for _, count in left)

@@ -1,7 +1,5 @@
 """The table of results for a folder of runs: a row for each run, method and class."""
 
-import hashlib
-import json
 import logging
 import os
 from collections.abc import Iterator
@@ -11,18 +9,22 @@ from typing import Any
 
 import pandas as pd
 
-from jobs.compare.comparison import reading_json
+from jobs.compare.comparison import Comparison, Outcomes, rounded
 from jobs.run import manifest
-from jobs.run.checkpoints import REFINING
-from jobs.run.folder import COMPARING, COMPARISON_CACHE, Run, known_classes
+from jobs.run.files import short_digest
+from jobs.run.folder import Run, known_classes
+from jobs.run.ledger import Ledger
 from jobs.run.methods import methods_of
-from jobs.run.status import tally
-from jobs.run.styles import read_styles, refinings, style_path
-from jobs.settings import Stage
+from jobs.run.status import first_unfinished, tally
+from jobs.run.style_files import style_path
+from jobs.run.styles import read_styles, refinings
+from jobs.run.units import COMPARING, REFINING
+from jobs.settings import SentenceStage
 from jobs.wording import as_csv
 from jobs.work.grid import failure_file, read_grid
+from jobs.work.pipeline import states
 from steering.errors import InputError
-from steering.evaluation.baselines import default_request
+from steering.evaluation.class_names import default_request
 from steering.files import explaining_file_errors
 
 log = logging.getLogger(__name__)
@@ -75,64 +77,51 @@ COLUMNS = (
 )
 
 
-def read_comparison(run: Run) -> dict[str, Any]:
-    """Its settings, and its scores on the prompts that decide, by method and label."""
-    with reading_json(run.path) as values:
-        if not values:
-            return {}
-        protocol, verdicts = values["protocol"], [own for own in values["verdicts"] if own["usable"]]
-        favoured = {(own["favoured"], own["label"]) for own in verdicts}
-        usable = {(row["method"], row["label"]): row["within_budget"] and row["helps"] for row in values["best"]}
-        scores = {
-            (key := (row["method"], row["label"])): {
-                **{name: row[name] for name in SCORES},
-                "usable": usable.get(key),
-                "favoured": key in favoured,
-            }
-            for row in values["results"]
-            if row["kind"] == protocol["prompts"][0]["kind"]
-        }
-        for row in (row for row in values["best"] if row["same_as"]):  # equal vectors were swept once
-            scores[row["method"], row["label"]] = {**scores[row["same_as"], row["label"]], "favoured": False}
-        settings, judging = _comparison_settings(values), _judging(run, values)
-        return {"scores": scores, "settings": settings, "judging": judging, "requests": protocol["ask"]}
+def _scores(comparison: Comparison) -> dict[tuple[str, str], dict[str, Any]]:
+    """Return the scores on the prompts that decide, by method and label."""
+    favoured = {(verdict.favoured, verdict.label) for verdict in comparison.verdicts if verdict.usable}
+    usable = {(vector.method, vector.label): vector.is_usable for vector in comparison.best}
+    scores = {}
+    for result in comparison.results:
+        if result.kind == comparison.protocol.kinds[0]:
+            key = (result.method, result.label)
+            figures = rounded({name: getattr(result, name) for name in SCORES})
+            scores[key] = figures | {"usable": usable.get(key), "favoured": key in favoured}
+    for vector in comparison.best:
+        if vector.same_as:  # equal vectors were swept once
+            scores[vector.method, vector.label] = scores[vector.same_as, vector.label] | {"favoured": False}
+    return scores
 
 
-def _judging(run: Run, values: dict[str, Any]) -> str:
+def _judging(run: Run, comparison: Comparison) -> str:
     """A fitted judge is as much its corpus as its name. Only the first kind of prompt is scored."""
-    protocol, judge = values["protocol"], values["judges"][0]
-    own = run.manifest
-    writer = (own.model_fingerprint or own.model) if own.has_written_rows else None
-    corpus = (own.corpus, own.descriptions, writer) if judge["fitted_on"] else None
-    asking = [
-        protocol[name] for name in (*COMPARISON_SETTINGS, "judge_labels", "budget", "facts") if name != "answer_only"
-    ]
-    return _digest(
-        [judge["name"], corpus, list(protocol["ask"]), values["labels"], protocol["prompts"][0]["test"], asking]
-    )
+    manifest, protocol, judge = run.manifest, comparison.protocol, comparison.judges[0]
+    writer = (manifest.model_fingerprint or manifest.model) if manifest.has_written_rows else None
+    corpus = (manifest.corpus, manifest.descriptions, writer) if judge.fitted_on else None
+    names = (*COMPARISON_SETTINGS, "judge_labels", "budget", "facts")
+    asking = [getattr(protocol, name) for name in names if name != "answer_only"]
+    return short_digest([judge.name, corpus, protocol.labels, comparison.labels, protocol.prompts[0].test, asking])
 
 
-def _comparison_settings(values: dict[str, Any]) -> dict[str, Any]:
+def _comparison_settings(comparison: Comparison) -> dict[str, Any]:
     """Prompts and facts are shown by a digest, and texts for a class only where they are not the default."""
-    protocol = values["protocol"]
-    shares = (f"{100 * share:g}%" for share in protocol["shares"] or ())
+    protocol = comparison.protocol
+    strengths = [f"{strength:g}" for strength in protocol.strengths or ()]
+    strengths += [f"{100 * share:g}%" for share in protocol.shares or ()]
     texts = {
-        "ask": {label: text for label, text in protocol["ask"].items() if text != default_request(label)},
-        "contrast": {label: text for label, text in protocol["contrast"].items() if text != label},
-        "judge_labels": protocol["judge_labels"],
+        "ask": {label: text for label, text in protocol.ask.items() if text != default_request(label)},
+        "contrast": {label: text for label, text in protocol.contrast.items() if text != label},
+        "judge_labels": protocol.judge_labels,
     }
     return {
-        **{name: protocol[name] for name in COMPARISON_SETTINGS},
-        **{name: " ".join(map("=".join, own.items())) or None for name, own in texts.items()},
-        **{name: _digest(protocol[name]) for name in ("prompts", "facts")},
-        "strengths": ",".join([*(f"{own:g}" for own in protocol["strengths"] or ()), *shares]) or None,
-        "judge": " ".join(own["name"] for own in values["judges"]),
-        "classes": values["labels"],
+        **{name: getattr(protocol, name) for name in COMPARISON_SETTINGS},
+        **{name: " ".join(map("=".join, by_label.items())) or None for name, by_label in texts.items()},
+        "prompts": short_digest(protocol.prompts)[:8],
+        "facts": short_digest(protocol.facts)[:8],
+        "strengths": ",".join(strengths) or None,
+        "judge": " ".join(judge.name for judge in comparison.judges),
+        "classes": comparison.labels,
     }
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
 
 
 @dataclass
@@ -143,6 +132,8 @@ class Found:
     rows: list[dict[str, Any]] = field(default_factory=lambda: [{"status": "unfinished"}])
     judging: str | None = None  # a digest of all that makes scores comparable, if it has scores
     fault: str | None = None
+    inputs: str = ""  # a digest of the contents that its settings only name
+    outcomes: Outcomes = field(default_factory=dict)
 
     @property
     def is_finished(self) -> bool:
@@ -215,26 +206,36 @@ def _read(path: Path, folder: Path, grid: dict[str, str]) -> Found:
             if not (path / manifest.NAME).exists():
                 return Found(path, grid, fault=fault or "not begun")
             run = Run.open(path)
-            comparison = read_comparison(run)
-            rows = list(_rows(run, comparison, folder))
-            has_scores = any(row.get("good") is not None for row in rows)
-            if fault and not has_scores:  # it may have failed between two stages, which leaves no trace in the run
-                rows = [row | {"status": "unfinished"} for row in rows]
-            return Found(
-                path, grid, _settings(run, comparison), rows, comparison["judging"] if has_scores else None, fault
-            )
+            comparison = Comparison.load(path)
+            unfinished = first_unfinished(states(run))
+            if unfinished and not fault:
+                fault = f"unfinished: {unfinished.name} is {unfinished.state}"
+            has_scores = bool(comparison and comparison.answers)
+            # A command may have failed before it could store what it asked of the run.
+            is_finished = not unfinished and (has_scores or not fault)
+            rows = list(_rows(run, comparison, folder, "finished" if is_finished else "unfinished"))
+            found = Found(path, grid, _settings(run, comparison), rows, fault=fault)
+            if is_finished:
+                found.settings["refined"] = bool(refinings(run))
+                found.inputs = _inputs(run)
+            if comparison and any(row.get("good") is not None for row in rows):
+                found.judging = _judging(run, comparison)
+                found.outcomes = comparison.outcomes()
+            return found
     except InputError as error:
         log.warning("%s", error)
         return Found(path, grid, rows=[{"status": "unreadable"}], fault=f"unreadable: {error}")
 
 
-def _settings(run: Run, comparison: dict[str, Any]) -> dict[str, Any]:
+def _settings(run: Run, comparison: Comparison | None) -> dict[str, Any]:
     own = run.manifest
     values = {name: getattr(own, name) for name in STORED_SETTINGS} | {"max_loss": own.loss_filter}
     begun = {name: value for name, value in values.items() if value or name not in ("max_loss", "max_steps", "pooling")}
     begun |= {"data": " ".join(own.sources), "classes": _labels(run), "corpus": own.corpus[:8]}
     begun |= {"describe": " ".join(map("=".join, own.descriptions.items()))} if own.descriptions else {}
-    begun |= comparison.get("settings", {}) | _refining_settings(run, comparison.get("requests", {}))
+    if comparison:
+        begun |= _comparison_settings(comparison)
+    begun |= _refining_settings(run, comparison.protocol.ask if comparison else {})
     return {name: ",".join(map(str, x)) if isinstance(x, list) else x for name, x in begun.items()}
 
 
@@ -242,7 +243,7 @@ def _refining_settings(run: Run, compared: dict[str, str]) -> dict[str, str | No
     """Requests are shown only where they are not the comparison's."""
     made = refinings(run)
     values = {
-        "teacher": {own.teacher for own in made.values()},
+        "teacher": {own.teacher or "both" for own in made.values()},
         "refine_from": {own.started_from for own in made.values()},
         "refine_prompts": {own.prompts_digest for own in made.values()},
         "refine_ask": {
@@ -252,29 +253,28 @@ def _refining_settings(run: Run, compared: dict[str, str]) -> dict[str, str | No
     return {name: " ".join(sorted(own)).strip() or None for name, own in values.items() if made}
 
 
-def _rows(run: Run, comparison: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
+def _inputs(run: Run) -> str:
+    """Return a digest of what changes a run's answers by its content: the weights, and each later stage's settings."""
+    stages = [Ledger.read(run, name).finished for name in (REFINING, COMPARING)]
+    settings = [{unit: finished.settings for unit, finished in stage.items()} for stage in stages]
+    return short_digest([run.manifest.model_fingerprint, run.manifest.chat_template, settings])
+
+
+def _rows(run: Run, comparison: Comparison | None, folder: Path, status: str) -> Iterator[dict[str, Any]]:
     tallies = {stage: tally(run, stage) for stage in run.stages}
-    styles, scores = read_styles(run.path), comparison.get("scores", {})
+    styles = read_styles(run.path)
+    scores = _scores(comparison) if comparison else {}
     stages = {method.name: method.needs[0] for method in methods_of(run)}
     if not all(style.is_compared for name, label in scores if (style := styles.get(name, {}).get(label))):
         scores = {}  # a vector was made since the comparison
-    is_comparing = (run.path / COMPARING).exists() or ((run.path / COMPARISON_CACHE).exists() and not comparison)
-    is_refining = any(run.path.glob(f"{REFINING}/*.safetensors"))
-    is_aggregated = all(own.complete for name in stages for own in styles.get(name, {}).values())
-    is_aggregated &= all(
-        own.name in styles or len(own.stored(run).rows["label"].unique()) < 2 for own in methods_of(run)
-    )
-    is_finished = (
-        stages and is_aggregated and not (is_comparing or is_refining) and all(own.complete for own in tallies.values())
-    )
     for method in dict.fromkeys([*stages, *styles, *(method for method, _ in scores)]):
         for label in _labels(run):
-            row = {"status": "finished" if is_finished else "unfinished", "method": method, "label": label}
+            row: dict[str, Any] = {"status": status, "method": method, "label": label}
             if method in stages and (counts := tallies[stages[method]].classes.get(label)):
                 row |= {
                     "total": counts.total,
                     "done": counts.done,
-                    "kept": counts.kept if stages[method] is Stage.TRAINING else None,
+                    "kept": counts.kept if stages[method] is SentenceStage.TRAINING else None,
                 }
             if style := styles.get(method, {}).get(label):
                 file = style_path(run.path, method, label).relative_to(folder).as_posix()

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jobs.compare.comparison import Outcomes, read_outcomes
+from jobs.compare.comparison import Outcomes
 from jobs.run.history import PATH_FLAGS
 from jobs.run.styles import read_styles
 from jobs.settings.base import flag_name
 from jobs.settings.groups import VECTORS
 from jobs.study.results import Found, Runs
 from jobs.wording import counted, listed, shared_text
-from steering.errors import InputError
 from steering.evaluation.baselines import PROMPTED
 from steering.evaluation.geometry import cosine
 from steering.evaluation.intervals import lead_over_seeds, over_seeds
 
 PRIVATE_SETTINGS = ("ask", "describe", "system", "refine_ask", "refine_prompts")
+INPUTS = "inputs"  # numbers the runs whose files have the same names and other contents, such as new weights
 AVERAGED = ("facts_kept", "strength", "residual_share", "sentences")
 COLUMNS = (
     "seeds",
@@ -77,23 +77,32 @@ def shown(value: Any) -> str:
 def settings_of(runs: Runs) -> tuple[list[Setting], dict[str, str]]:
     """The finished runs by setting, and by name why each other run is left out."""
     settings: dict[tuple[object, ...], Setting] = {}
-    left_out, judgings = dict[str, str](), dict[str, int]()
+    left_out: dict[str, str] = {}
+    judgings: dict[str, int] = {}
+    inputs: dict[tuple[object, ...], list[str]] = defaultdict(list)  # by the settings that can be named
     for name, found in runs.found.items():
-        try:
-            if not found.is_finished:
-                raise InputError(found.fault or "unfinished")
-            outcomes = read_outcomes(found.path) if found.judging else {}
-        except InputError as error:
-            left_out[name] = str(error)
+        if not found.is_finished:
+            left_out[name] = found.fault or "unfinished"
+            continue
+        if found.judging and not found.outcomes:
+            left_out[name] = "its answers are missing. `stylevec compare` stores them again"
             continue
         judging = judgings.setdefault(found.judging, len(judgings) + 1) if found.judging else None
         values = {key: value for key, value in runs.varied(found).items() if key != "seed"}
-        setting = settings.setdefault((judging, *values.values()), Setting(values, judging, {}, []))
+        named = (judging, *values.values())
+        if found.inputs not in inputs[named]:
+            inputs[named].append(found.inputs)
+        values[INPUTS] = inputs[named].index(found.inputs) + 1
+
+        setting = settings.setdefault((*named, found.inputs), Setting(values, judging, {}, []))
         if twins := [other for other, own in setting.runs.items() if own.settings["seed"] == found.settings["seed"]]:
             left_out[name] = f"has the setting and the seed of {twins[0]}"
         else:
             setting.runs[name] = found
-            setting.outcomes.append(outcomes)
+            setting.outcomes.append(found.outcomes)
+    if all(len(digests) == 1 for digests in inputs.values()):
+        for setting in settings.values():
+            del setting.values[INPUTS]
     _shorten_paths(list(settings.values()))
     _number_private_texts(list(settings.values()))
     return sorted(settings.values(), key=lambda own: [order(value) for value in own.values.values()]), left_out

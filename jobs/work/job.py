@@ -1,28 +1,30 @@
-"""One worker's part in a run: its settings, its sentences, and a model that loads only when there is work."""
+"""One worker's part in a run: its settings, its team, and a model that loads only when there is work."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import torch
 
-from jobs.run import corpus_file, history, upgrade
+from jobs.run import corpus_file, history, ledger, upgrade
 from jobs.run.corpus_file import sentences_of
+from jobs.run.files import short_digest
 from jobs.run.folder import Run
 from jobs.run.model import load_model, load_run_model, pin_template
 from jobs.run.request import Request
-from jobs.settings import JobSettings
+from jobs.run.styles import follow_model
+from jobs.run.units import AGGREGATING, COMPARING, REFINING
+from jobs.settings import CompareSettings, JobSettings
 from jobs.work import zero3
-from jobs.work.claim import claiming
+from jobs.work.orders import Orders
+from jobs.work.team import Member, Team
 from jobs.work.tracking import Tracker
 from jobs.work.workers import Worker
-from jobs.work.writing import written_rows
-from steering.errors import InputError
 from steering.model.language_model import LanguageModel
 from steering.model.sentences import Sentence
 from steering.passes.batching import ALONE, window_size
@@ -35,37 +37,106 @@ log = logging.getLogger(__name__)
 
 
 class Job:
-    def __init__(self, request: Request, command: JobSettings | None = None) -> None:
-        """`command` is what the user gave, where the request's settings are others."""
-        self.settings, self._request, self.command = request.settings, request, command or request.settings
+    def __init__(self, request: Request, command: JobSettings | CompareSettings, orders: Orders) -> None:
+        """`command` is what the user gave."""
+        self.settings = request.settings
+        self.sentence_stages = request.stages
+        self.command = command
+        self.orders = orders
+        self._request = request
         self.worker = Worker.from_environment()
         self.device = self.worker.device(self.settings.device)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         self.lockstep = zero3.join(self.worker, self.device) if self.settings.zero3 else ALONE
         self.is_first = self.worker.rank == 0  # only this one logs and shows progress
-        self.has_company = self.worker.count > 1 or bool(self.settings.shard)
-        self.has_worked = self.has_aggregated = False
-        self.comparison: Comparison | None = None
+
+        self.has_found_work = False  # whether anything was left to do, for this worker or for another
+        self.has_worked = False  # with the model
+        self.has_aggregated = False
+        self.did_this_stage = False  # or a part of it
+        self.is_last = False  # whether this is the one worker that reports the result
+        self._heading = ""  # of the present stage, until it is logged
         self._takes_all = False
+
         self.run = self._open()
+        self.team = Team(self.run.path, self.member)
         self.tracker = Tracker(self.settings.track, self.run)
+
+    @property
+    def wanted(self) -> set[str]:
+        """The names of the stages that the command wants."""
+        names = {stage.name.lower() for stage in self.sentence_stages}
+        if names:
+            names |= {"rows", AGGREGATING}
+        if self.orders.labels_to_refine:
+            names.add(REFINING)
+        if self.orders.comparing:
+            names.add(COMPARING)
+        return names
+
+    @property
+    def has_later_stages(self) -> bool:
+        """Whether there is work to share after the sentences."""
+        return bool(self.wanted & {REFINING, COMPARING})
+
+    @property
+    def expected_workers(self) -> int:
+        _, shards = self.settings.shard or (0, 1)
+        return self.worker.count * shards
 
     @property
     def leads(self) -> bool:
         """Whether this is the one worker, of all shards, that tidies up and tracks the progress."""
         return self.is_first and (self.settings.shard or (0, 1))[0] == 0
 
+    @property
+    def member(self) -> Member:
+        manifest = self.run.manifest
+        sentences = short_digest([self.sentence_stages, manifest.limit, manifest.activation_limit, manifest.max_steps])
+        member = Member(self.worker.name, self.worker.rank, self.worker.count, self.settings.shard)
+        return msgspec.structs.replace(member, sentences=sentences)
+
     @cached_property
     def lm(self) -> LanguageModel:
-        request, settings = self._request, replace(self.settings, device=str(self.device))
+        request = self._request
+        settings = replace(self.settings, device=str(self.device))
         loader = zero3.load_sharded if settings.zero3 else load_model
         if request.stored:
             return load_run_model(settings, request.stored, loader)
         return loader(settings, request.model, request.revision, request.dtype)
 
+    @cached_property
+    def comparison(self) -> "Comparison | None":
+        if not (self.is_last and self.orders.comparing):
+            return None
+        from jobs.compare.comparison import Comparison
+
+        return Comparison.load(self.run.path)
+
+    def begin_stage(self, heading: str) -> None:
+        self.did_this_stage = False
+        self._heading = heading if self.sentence_stages and self.has_later_stages else ""
+
+    def share(self, stage: str, left: Callable[[], Sequence[str]], do: Callable[[str], None]) -> bool:
+        """Do this worker's part of the units that are `left`, and return whether the stage is done.
+
+        A shard is a job of its own, so it gives its GPUs back when other workers have all that is left to share.
+        """
+        if not left():
+            return True
+        self.has_found_work = True
+
+        def do_here(unit: str) -> None:
+            self._log_heading()
+            do(unit)
+            self.did_this_stage = True
+
+        more_to_share = {"rows": True, AGGREGATING: self.has_later_stages, REFINING: bool(self.orders.comparing)}
+        return self.team.share(stage, left, do_here, waits=more_to_share.get(stage, False) or not self.settings.shard)
+
     def rows_to_read(self, rows: pa.Table, done: set[str]) -> pa.Table:
-        """This worker's part of `rows`, less the windows in which all is done.
+        """Return this worker's part of `rows`, less the windows in which all is done.
 
         Sentences are sorted into batches a window at a time. With whole windows, a resume gets the same batches.
         """
@@ -75,15 +146,15 @@ class Job:
         return part.filter(pa.array(np.isin(windows, windows[is_left]).tolist(), pa.bool_()))
 
     def take_all(self) -> None:
-        """From now on every sentence is this worker's own. For when the others have ended."""
+        """From now on every sentence is this worker's own, since the others may have ended."""
         self._takes_all = True
 
     def prepare(self, rows: pa.Table, verb: str) -> bool:
         """Get ready to work on these rows, and say whether there is any need to."""
         has_work = self.lockstep.any(len(rows) > 0)
         if has_work:
-            self.has_worked = True
             manifest, device = self.run.manifest, self.lm.device
+            self._log_heading()
             if self.is_first:
                 workers = f", {self.worker.count} workers" if self.worker.count > 1 else ""
                 layers = ",".join(map(str, manifest.layers))
@@ -93,9 +164,15 @@ class Job:
         return has_work
 
     def commit(self, *, has_work: bool = False) -> None:
-        """Store any extensions, and record the command if it changes the run."""
-        if self._request.commit() or has_work:
+        """Store what the command asks of the run, and record the command if it changes anything."""
+        self.has_worked |= has_work
+        self.has_found_work |= has_work
+        are_new = [ledger.store(self.run, asked) for asked in self.orders.records]
+        is_extended = self._request.commit()
+        if has_work or is_extended or any(are_new):
             history.note(self.run, self.command, self.lm.device if self.has_worked else self.device)
+        if is_extended and self._request.is_moved:
+            follow_model(self.run)
 
     def announce(self, path: Choice) -> None:
         """The summary names the path too, but a run may be long."""
@@ -105,28 +182,31 @@ class Job:
     def sentences(self, rows: pa.Table) -> Iterator[Sentence]:
         return sentences_of(rows, self.lm, self.run.manifest.start_ids)
 
+    def _log_heading(self) -> None:
+        if self._heading and self.is_first:
+            log.info("%s", self._heading)
+        self._heading = ""
+
     def _open(self) -> Run:
         request, run = self._request, self._request.run
         if self.lockstep.any(run is None):
             proposal = request.measured(self.lm)
             if not run:
-                self._fill(run := request.begin(proposal))
+                run = request.begin(proposal)
+                self._store_given_rows(run)
         assert run
         if request.is_moved:
             _ = self.lm  # the run takes the new name only once the model has loaded
         request.corpus = None  # the run has its own copy
         return run
 
-    def _fill(self, run: Run) -> None:
-        """Write or mend the run's corpus. If the model writes rows for it, one worker does, and the others wait."""
-        assert self._request.corpus
-        given, places, manifest = self._request.corpus.rows, self._request.corpus.places, run.manifest
-        pin_template(self.lm, manifest)  # another worker may have begun the run
+    def _store_given_rows(self, run: Run) -> None:
+        """Write or mend the run's corpus. The first stage adds any rows that the model writes."""
+        corpus = self._request.corpus
+        assert corpus
+        pin_template(self.lm, run.manifest)  # another worker may have begun the run
         history.note(run, self.command, self.lm.device)
-        writes = manifest.has_written_rows
-        if writes and self.settings.zero3:
-            raise InputError("A sharded model does not write rows. Go on with --device-map auto until the run trains.")
-        with claiming(run.path, self.worker.name, "writing", may_leave=False) if writes else nullcontext():
-            if not corpus_file.read_if_whole(run.path, manifest):
-                rows = given + written_rows(self.lm, run.identity, manifest, given)
-                corpus_file.write(run.path, manifest, rows, self.lm, places)
+        is_missing = not (run.path / corpus_file.NAME).exists()
+        if is_missing or corpus_file.read_if_whole(run.path, run.manifest) is None:
+            content = corpus_file.table(corpus.rows, run.manifest, self.lm, corpus.places)
+            corpus_file.write(run.path, run.manifest, content, first_wins=is_missing)

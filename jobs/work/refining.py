@@ -1,177 +1,161 @@
-"""Refining a run's style vectors. Workers share the classes, and each round is saved."""
+"""The stage that refines. Workers share the classes, and each round is saved."""
 
-import hashlib
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
-
-import torch
 
 from jobs.compare.protocol import checked_protocol
 from jobs.corpus.prompts import prompts_by_name
-from jobs.run import history
-from jobs.run.checkpoints import REFINING, Saved, load_refining, save_refining
-from jobs.run.folder import Run, known_classes, named_classes
-from jobs.run.methods import REFINED, TRAINED
-from jobs.run.model import load_run_model, located
+from jobs.run import ledger, units
+from jobs.run.checkpoints import Saved, load_refining, refining_checkpoint, save_refining
+from jobs.run.files import short_digest
+from jobs.run.folder import Run
+from jobs.run.ledger import Finished, Ledger
+from jobs.run.methods import ACTIVATION, REFINED, TRAINED
 from jobs.run.private_facts import save_with_private_facts
-from jobs.run.styles import digest_of, make_room, read_styles, refinings, remember_model, stale_refinings, style_path
-from jobs.settings import JobSettings, RefineSettings, RunSettings, TeacherSettings
+from jobs.run.style_files import style_path
+from jobs.run.styles import digest_of, make_room, read_styles
+from jobs.settings import RefineSettings, Settings
 from jobs.wording import listed, printable
-from jobs.work.teaching import Teaching, corpus_prompts, judged_sentences, teachings
-from jobs.work.workers import Worker, run_workers, workers_to_start
+from jobs.work.job import Job
+from jobs.work.orders import Orders, refining_settings
+from jobs.work.teaching import Teaching, corpus_prompts, judged_sentences, teaching_for
 from steering.errors import InputError
 from steering.evaluation.answering import progress
 from steering.evaluation.encoders import encoder_config
-from steering.model.language_model import LanguageModel
 from steering.model.prompts import Prompt, read_template
 from steering.style import StyleVector
 from trainer.refining.material import Material, material
-from trainer.refining.refiner import VERSION, Refiner, Task, total_steps
+from trainer.refining.refiner import VERSION, Refiner, Task, no_start, total_steps
 from trainer.refining.reward import JUDGE, CorpusRewards
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Refinement:
-    """What the settings ask, checked before any weights load."""
+def refine(job: Job) -> bool:
+    run = job.run
+    refiners = Refiners(job)
 
-    run: Run
-    settings: RefineSettings
-    material: Material
-    starts: dict[str, StyleVector]  # by label
-    teachings: dict[str, Teaching]
+    def left() -> list[str]:
+        records = Ledger.read(run, units.REFINING)
+        labels = job.orders.labels_to_refine
+        return [label for label in labels if not units.is_done(run, job.orders.refining[label], records)]
 
-    @classmethod
-    def checked(cls, settings: RefineSettings, compared: Sequence[Prompt] = ()) -> "Refinement":
-        """`compared` has the prompts and questions of a comparison that is to follow."""
-        run = Run.open(settings.run)
-        run = Run(run.path, located(run.manifest, settings.model))
-        styles = {name: own for name, own in read_styles(run.path).items() if name != REFINED.name}
-        if (method := settings.from_ or TRAINED.name) not in styles:
-            cure = f"Give --from one of {listed(styles)}" if styles else "Finish it, or use `stylevec aggregate`"
-            raise InputError(printable(f"{run.path} has no {method} vectors to start from. {cure}."))
-        starts = _with_examples(run, styles[method])
-        named = named_classes("--label", list(settings.label), known_classes(run))
-        labels = named or sorted(starts.keys() - {run.neutral})
-        if missing := [label for label in labels or styles[method] if label not in starts]:
-            fault = f"has no {method} vector for {listed(missing)}, or too few rows to judge that style by"
-            raise InputError(printable(f"{run.path} {fault}."))
+    return job.share(units.REFINING, left, lambda label: _refine_class(job, label, refiners))
+
+
+def needs_vectors(run: Run, orders: Orders) -> bool:
+    """Whether some class has only a corpus to teach it, through a vector that steers the teacher."""
+    return any(
+        teaching_for(run, refining_settings(run, orders.refining[label]), label).steers
+        for label in orders.labels_to_refine
+    )
+
+
+def refinable(run: Run, orders: Orders, command: Settings, *, will_aggregate: bool) -> list[str]:
+    """Check refining's settings, and return the labels of the orders, less those of classes that have no teacher."""
+    faults = {}
+    for label in orders.labels_to_refine:
+        settings = refining_settings(run, orders.refining[label])
         read_template(settings.prompt_template or "none")
-        encoder_config(settings.embedding_model)
-        prompts = [prompt for _, own in prompts_by_name(settings.prompts) for prompt in own]
-        return cls(
-            run=run,
-            settings=settings,
-            material=material(prompts or None, corpus_prompts(run), compared),
-            starts={label: starts[label] for label in labels},
-            teachings=teachings(run, settings, labels, compared),
-        )
+        _material(run, settings)
+        if teaching_for(run, settings, label).steers:
+            encoder_config(settings.embedder)
+            if not will_aggregate and (fault := _why_no_teacher(run, settings, label)):
+                faults[label] = fault
 
-    def task(self, label: str) -> str:
-        """A digest of all that decides a class's result."""
-        own, start = self.settings, self.starts[label]
-        asking = (own.prompt_template and read_template(own.prompt_template), own.system, own.thinking)
-        teachers = (start.method, digest_of(start), self.teachings[label])
-        inputs = (VERSION, teachers, self.material, asking, own.embedding_model)
-        return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]
-
-    def left(self, labels: list[str]) -> list[str]:
-        """A refined vector that is up to date is made again only for settings that were given, and differ."""
-        run, current, usual = self.run, _up_to_date(self.run), RefineSettings(run=self.run.path)
-        usual_material = material(None, corpus_prompts(run))
-        plain = replace(self, settings=usual, material=usual_material, teachings=teachings(run, usual, labels))
-        is_named = self.settings.teacher or self.settings.from_  # even if it names the default
-        return [
-            label
-            for label in labels
-            if label not in current or self.task(label) not in (current[label], None if is_named else plain.task(label))
-        ]
+    are_named = isinstance(command, RefineSettings) and bool(command.label)
+    if faults and (are_named or len(faults) == len(orders.labels_to_refine)):
+        raise InputError(printable(next(iter(faults.values()))))
+    for fault in faults.values():
+        log.warning("%s", printable(fault))
+    return [label for label in orders.refining if label not in faults]
 
 
-def refine_run(settings: RefineSettings) -> Run:
-    """Refine this process's classes, or start workers that refine them all."""
-    work, worker = Refinement.checked(settings), Worker.from_environment()
-    index, shards = settings.shard or (0, 1)
-    labels = work.left(list(work.starts)[index::shards][worker.rank :: worker.count])
-    if (count := min(workers_to_start(settings), len(labels))) > 1:
-        run_workers(replace(settings, label=tuple(labels), shard=None), count)
-    elif labels:
-        device, manifest = worker.device(settings.device), work.run.manifest
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        _refine(work, labels, load_run_model(replace(settings, device=str(device)), manifest), settings)
-    remember_model(work.run)
-    return work.run
+class Refiners:
+    """Classes with the same settings share a refiner, with its unsteered answers, and its reward's judge."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._refiners: dict[str, Refiner] = {}
+        self._rewards: dict[str, CorpusRewards] = {}
+
+    def refiner(self, settings: RefineSettings, prompts: Material) -> Refiner:
+        key = short_digest([prompts, settings.prompt_template, settings.system])
+        if key not in self._refiners:
+            seed = self._job.run.manifest.seed
+            self._refiners = {key: Refiner(self._job.lm, prompts, settings.prompt_template, settings.system, seed)}
+            self._rewards = {}
+        return self._refiners[key]
+
+    def rewards(self, refiner: Refiner, settings: RefineSettings, label: str) -> CorpusRewards:
+        sentences = judged_sentences(self._job.run, label)
+        key = short_digest([sentences, settings.embedder])
+        if key not in self._rewards:
+            unsteered = refiner.held_out.unsteered
+            self._rewards = {key: CorpusRewards(refiner.answerer, sentences, unsteered, settings.embedder)}
+        return self._rewards[key]
 
 
-def refine_for(job: RunSettings, run: Run, command: JobSettings, loaded: Callable[[], LanguageModel]) -> None:
-    """For `run`, which by default refines on a chat model. Only other teachers redo a vector that is up to date."""
-    is_wanted = job.refine or job.teacher or REFINED.name in (job.methods or ())
-    if job.no_refine or not (is_wanted or (not job.methods and loaded().chat.source)):
+def _refine_class(job: Job, label: str, refiners: Refiners) -> None:
+    run, asked = job.run, job.orders.refining[label]
+    began = time.monotonic()
+    settings = refining_settings(run, asked)
+    compared = _compared_prompts(job)
+    teaching = teaching_for(run, settings, label, compared)
+    inputs = {
+        name: units.digest_of_class_input(run, label, name) for name in _input_names(run, settings, label, teaching)
+    }
+    if teaching.steers and (fault := _why_no_teacher(run, settings, label)):
+        log.warning("%s", printable(fault))
+        job.commit()
+        ledger.store(run, Finished(units.REFINING, label, asked.settings, inputs))
         return
-    protocol, method = checked_protocol(run, job), job.stages[0].value
-    starts = _with_examples(run, read_styles(run.path, method).get(method, {}))
-    if not (labels := [label for label in protocol.toward if label in starts]):
-        return  # there are too few sentences, and the comparison says so
-    compared: list[Prompt] = [prompt for own in protocol.prompts for prompt in own.sweep + own.test]
-    compared += [fact.question for fact in protocol.facts.sweep + protocol.facts.test]
-    shared = {name: getattr(job, name) for name in TeacherSettings.flags()}
-    work = Refinement.checked(RefineSettings(run=run.path, from_=method, label=tuple(labels), **shared), compared)
-    labels = work.left(labels) if job.ask or job.teacher else sorted({*labels} - _up_to_date(run).keys())
-    if labels:
-        _refine(work, labels, loaded(), command)
 
-
-def _with_examples(run: Run, styles: dict[str, StyleVector]) -> dict[str, StyleVector]:
-    """Those whose class the reward's judge can learn to tell from another."""
-    known = {label for _, label in judged_sentences(run)}
-    return {label: style for label, style in styles.items() if label in known and len(known) > 1}
-
-
-def _up_to_date(run: Run) -> dict[str, str]:
-    """By label, the task of each refined vector whose start has not changed."""
-    stale = stale_refinings(run)
-    return {label: own.task for label, own in refinings(run).items() if label not in stale}
-
-
-def _refine(work: Refinement, labels: list[str], lm: LanguageModel, command: JobSettings | RefineSettings) -> None:
-    run, own = work.run, work.settings
-    history.note(run, command, lm.device)
-    log.info("Refining %s on %s (%s)", printable(listed(labels)), lm.device, run.manifest.dtype)
-    (run.path / REFINING).mkdir(exist_ok=True)  # a folder that cannot be written fails here, before the long work
-    if own.thinking:
+    lm = job.lm
+    job.commit(has_work=True)
+    log.info("Refining %s on %s (%s)", printable(label), lm.device, run.manifest.dtype)
+    if getattr(job.command, "thinking", False):
         log.info("Refining fits answers alone, so the model gives them without reasoning first.")
-    refiner = Refiner(lm, work.material, own.prompt_template, own.system, run.manifest.seed)
+    prompts = _material(run, settings, compared)
+    refiner = refiners.refiner(settings, prompts)
+    task = Task(no_start(lm, label), teaching.replies, teaching.request)
+    if teaching.steers:
+        start = _start(run, settings, label)
+        assert start
+        reward = refiners.rewards(refiner, settings, label).toward(label)
+        task = replace(task, start=start, steers=True, reward=reward, judge=JUDGE)
 
-    @cache
-    def corpus_rewards() -> CorpusRewards:
-        return CorpusRewards(refiner.answerer, judged_sentences(run), refiner.held_out.unsteered, own.embedding_model)
+    key = short_digest([VERSION, asked.settings, inputs, teaching, prompts])
+    refined, seconds = _with_checkpoints(run, refiner, task, key, began)
+    assert refined.refining
+    if refined.refining.advice:
+        log.warning("For %s: %s", printable(label), printable(refined.refining.advice))
+    refining = replace(
+        refined.refining,
+        task=key,
+        teacher=settings.teacher or "both",
+        prompts_digest=short_digest(prompts)[:8] if settings.prompts else "",
+        start_digest=digest_of(task.start),
+        seconds=round(seconds, 1),
+    )
+    _save(run, replace(refined, refining=refining))
+    inputs[REFINED.name] = units.digest_of_class_input(run, label, REFINED.name)
+    ledger.store(run, Finished(units.REFINING, label, asked.settings, inputs, refining.seconds))
+    checkpoint = refining_checkpoint(run.path, label)
+    checkpoint.unlink(missing_ok=True)
+    with suppress(OSError):  # another class's state is in it
+        checkpoint.parent.rmdir()
 
-    for label in labels:
-        began = time.monotonic()
-        teaching = work.teachings[label]
-        task = Task(work.starts[label], teaching.replies, teaching.request, teaching.steers)
-        if teaching.steers:
-            task = replace(task, reward=corpus_rewards().toward(label), judge=JUDGE)
-        _refine_class(work, label, refiner, task, began)
-    with suppress(OSError):  # another worker's state is in it
-        (run.path / REFINING).rmdir()
 
-
-def _refine_class(work: Refinement, label: str, refiner: Refiner, task: Task, began: float) -> None:
-    run = work.run
-    key = work.task(label)
+def _with_checkpoints(run: Run, refiner: Refiner, task: Task, key: str, began: float) -> tuple[StyleVector, float]:
+    """Go on from the last saved round. Return the vector, and the seconds that it took in all."""
+    label = task.start.label
+    checkpoint = refining_checkpoint(run.path, label)
     template = refiner.answerer.lm.chat.digest
-    out = style_path(run.path, REFINED.name, label)
-    checkpoint = Path(run.path, REFINING, out.name)
-
     state, earlier_seconds = load_refining(checkpoint, key, template) or Saved(refiner.first_state())
     began -= earlier_seconds
     with progress(f"Refining {printable(label)}", total_steps(task.rounds) - total_steps(state.rounds), "steps") as bar:
@@ -179,21 +163,63 @@ def _refine_class(work: Refinement, label: str, refiner: Refiner, task: Task, be
             state = refiner.after_round(task, state, bar.update)
             run.identity.require_current()
             save_refining(checkpoint, key, template, Saved(state, time.monotonic() - began))
-
     refined = refiner.result(task, state)
-    assert refined.refining
-    if refined.refining.advice:
-        log.warning("For %s: %s", printable(label), printable(refined.refining.advice))
-    refining = replace(
-        refined.refining,
-        task=key,
-        teacher=work.settings.teacher or "both",
-        prompts_digest=hashlib.sha256(ascii(work.material).encode()).hexdigest()[:8] if work.settings.prompts else "",
-        start_digest=digest_of(task.start),
-        seconds=round(time.monotonic() - began, 1),
-    )
+    return refined, time.monotonic() - began
+
+
+def _save(run: Run, refined: StyleVector) -> None:
+    manifest = run.manifest
+    path = style_path(run.path, REFINED.name, refined.label)
     run.identity.require_current()
-    make_room(out, "is about to be written")
-    identity: dict[str, Any] = {"model": run.manifest.model, "model_fingerprint": run.manifest.model_fingerprint}
-    save_with_private_facts(run.path, replace(refined, **identity, run=run.manifest.id, refining=refining), out)
-    checkpoint.unlink(missing_ok=True)
+    make_room(path, "is about to be written")
+    identity: dict[str, Any] = {name: getattr(manifest, name) for name in ("model", "revision", "model_fingerprint")}
+    complete = refined.complete is not False
+    save_with_private_facts(run.path, replace(refined, **identity, run=manifest.id, complete=complete), path)
+
+
+def _input_names(run: Run, settings: RefineSettings, label: str, teaching: Teaching) -> list[str]:
+    """Return what this class learns from, of the things that a run can change."""
+    if not teaching.steers:
+        return [units.ROWS] if teaching.replies else []
+    start = _start(run, settings, label)
+    methods = _starting_methods(settings)
+    return methods[: methods.index(start.method) + 1] if start else [units.ROWS, *methods]
+
+
+def _starting_methods(settings: RefineSettings) -> list[str]:
+    return [settings.from_] if settings.from_ else [TRAINED.name, ACTIVATION.name]
+
+
+def _start(run: Run, settings: RefineSettings, label: str) -> StyleVector | None:
+    for method in _starting_methods(settings):
+        if method != REFINED.name and (style := read_styles(run.path, method).get(method, {}).get(label)):
+            return style
+    return None
+
+
+def _why_no_teacher(run: Run, settings: RefineSettings, label: str) -> str | None:
+    """A corpus teaches through a vector that steers the model, and a judge that chooses among the answers."""
+    if not _start(run, settings, label):
+        methods = sorted(read_styles(run.path).keys() - {REFINED.name})
+        cure = "Finish the run, or use `stylevec aggregate`"
+        if settings.from_ and methods:
+            cure = f"Give --from one of {listed(methods)}"
+        return f"{run.path} has no {' or '.join(_starting_methods(settings))} vector for {label} to start from. {cure}."
+    judged = {judged_label for _, judged_label in judged_sentences(run, label)}
+    if label not in judged or len(judged) < 2:
+        return f"{run.path} has too few rows to judge the style {label} by, so that class is not refined."
+    return None
+
+
+def _material(run: Run, settings: RefineSettings, compared: Sequence[Prompt] = ()) -> Material:
+    prompts = [prompt for _, in_file in prompts_by_name(settings.prompts) for prompt in in_file]
+    return material(prompts or None, corpus_prompts(run), compared)
+
+
+def _compared_prompts(job: Job) -> list[Prompt]:
+    """Return the prompts and questions of the comparison that is to follow, which refining must not read."""
+    if not job.orders.comparison:
+        return []
+    protocol = checked_protocol(job.run, job.orders.comparison)
+    prompts = [prompt for kind in protocol.prompts for prompt in kind.sweep + kind.test]
+    return [*prompts, *(fact.question for fact in protocol.facts.sweep + protocol.facts.test)]

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from jobs.run.status import Tally, tally
 from jobs.run.vector_table import VectorTable, as_tables
-from jobs.settings import Stage
+from jobs.settings import SentenceStage
 from jobs.work.job import Job
 from jobs.work.signals import Stopped, noting_signals
 from steering.passes.selection import Choice
@@ -34,7 +34,7 @@ MOST_HELD_BYTES = 16 << 20
 class Progress:
     """One bar for all workers. It counts tokens, since short sentences go first and would promise too early an end."""
 
-    def __init__(self, job: Job, stage: Stage) -> None:
+    def __init__(self, job: Job, stage: SentenceStage) -> None:
         self._job, self._stage = job, stage
         self._stored = tally(job.run, stage) if job.is_first else Tally()
         # Both are sentences done, sentences kept and tokens: this worker's, and all others that are stored.
@@ -78,7 +78,7 @@ class Progress:
     def _description(self) -> str:
         done, kept, _ = (self.own + self._others).tolist()
         rate = (done - self._stored.done) / max(time.monotonic() - self._began, 1e-9)
-        kept_text = f", {kept:,} kept" if self._stage is Stage.TRAINING else ""
+        kept_text = f", {kept:,} kept" if self._stage is SentenceStage.TRAINING else ""
         return f"{done:,}/{self._stored.total:,} sentences{kept_text}, {rate:.1f}/s"
 
 
@@ -142,7 +142,7 @@ def work_through(
         return [lambda: table.add(as_tables(taken, columns), spans, [str(path)]), *other_rows()] if taken else []
 
     def everything(is_last: bool = False) -> list[Write]:
-        recount = [partial(progress.recount, progress.own)] if job.has_company and not received else []
+        recount = [partial(progress.recount, progress.own)] if job.expected_workers > 1 and not received else []
         return [*rows(), *state(is_last), *recount, progress.track]  # rows first, or a crash would lose the newest
 
     with noting_signals() as received, closing(progress):

@@ -9,15 +9,16 @@ from jobs.compare.protocol import by_label, requests_for
 from jobs.corpus.chats import messages_of
 from jobs.run.folder import Run, known_classes
 from jobs.settings import TeacherSettings
-from jobs.wording import listed, printable
+from jobs.wording import printable
 from steering.errors import InputError
-from steering.evaluation.prompt_sets import prompt_key
+from steering.evaluation.prompt_sets import prompt_key, shuffled
 from steering.model.prompts import Prompt
 from trainer.refining.material import Exchange, reserved_keys
 from trainer.refining.teachers import CORPUS, REQUEST
 
 LONGEST_PROMPT = 300  # characters, of those of the corpus that teachers answer
 REPLIES_READ = 256  # of a class, from which refining takes those that fit
+MOST_RIVALS = 7  # the other classes that a reward's judge learns, since its memory grows with their square
 
 
 class Teaching(NamedTuple):
@@ -26,31 +27,24 @@ class Teaching(NamedTuple):
     steers: bool = False  # whether the run's vector steers teachers, among whose answers the corpus chooses
 
 
-def teachings(
-    run: Run, settings: TeacherSettings, labels: Sequence[str], compared: Iterable[Prompt] = ()
-) -> dict[str, Teaching]:
+def teaching_for(run: Run, settings: TeacherSettings, label: str, compared: Iterable[Prompt] = ()) -> Teaching:
     """`compared` has the prompts and questions of a comparison that is to follow."""
     known = known_classes(run)
-    requests = requests_for(settings, known, labels, run.manifest.descriptions)
+    request = requests_for(settings, known, [label], run.manifest.descriptions)[label]
     if settings.teacher == REQUEST:
-        if wordless := [label for label in labels if not requests[label]]:
-            fault = f"There are no words for the style of {listed(wordless)}. Give --ask CLASS=TEXT."
-            raise InputError(printable(fault))
-        return {label: Teaching(request=requests[label]) for label in labels}
+        if not request:
+            raise InputError(printable(f"There are no words for the style of {label}. Give --ask CLASS=TEXT."))
+        return Teaching(request=request)
+    if settings.teacher == CORPUS:
+        request = ""
 
-    asked = dict(by_label("--ask", settings.ask, known, labels))
-    takes_requests = settings.teacher != CORPUS
-    reserved = reserved_keys(compared)
-
-    def teaching(label: str) -> Teaching:
-        if replies := _replies(run, label, reserved):
-            # Replies say more than a class's name, so only the user's own words go with them.
-            return Teaching(replies, request=asked.get(label, "") if takes_requests else "")
-        if takes_requests and label in (run.manifest.descriptions or {}):
-            return Teaching(request=requests[label])  # its rows only show what the model makes of those words
-        return Teaching(request=requests[label] if takes_requests else "", steers=True)
-
-    return {label: teaching(label) for label in labels}
+    if replies := _replies(run, label, reserved_keys(compared)):
+        # Replies say more than a class's name, so only the user's own words go with them.
+        is_asked = bool(by_label("--ask", settings.ask, known, [label]))
+        return Teaching(replies, request if is_asked else "")
+    if request and label in (run.manifest.descriptions or {}):
+        return Teaching(request=request)  # its rows only show what the model makes of those words
+    return Teaching(request=request, steers=True)
 
 
 def corpus_prompts(run: Run) -> list[str]:
@@ -61,9 +55,10 @@ def corpus_prompts(run: Run) -> list[str]:
     return [prompt for prompt in prompts if 0 < len(prompt) < LONGEST_PROMPT and messages_of(prompt) == prompt]
 
 
-def judged_sentences(run: Run) -> list[tuple[str, str]]:
-    """Return the texts and labels on which refining's judge is fitted."""
-    rows = run.refining_rows
+def judged_sentences(run: Run, label: str) -> list[tuple[str, str]]:
+    """Return the texts and labels on which the judge of this class's answers is fitted."""
+    rivals = shuffled(set(run.refining_rows["label"].unique().to_pylist()) - {label})[:MOST_RIVALS]
+    rows = run.refining_rows.filter(pc.field("label").isin([label, *rivals]))
     if run.manifest.neutral_rows:  # only rows that pass --max-chars are reworded, so the others differ in length
         rows = rows.filter(pc.field("id").isin(run.available["id"].combine_chunks()))
     return list(zip(rows["text"].to_pylist(), rows["label"].to_pylist(), strict=True))

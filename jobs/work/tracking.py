@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from jobs.run.folder import Run
 from jobs.run.status import tally
-from jobs.settings import Stage
+from jobs.settings import SentenceStage
 from jobs.wording import cause
 from steering.files import atomic_write
 
@@ -38,9 +38,9 @@ class Tracker:
         self._note = self._folder / f"{kind}.id"
         self.is_new = not self._note.exists()
 
-    def progress(self, stage: Stage, done: int, kept: int, total: int) -> None:
+    def progress(self, stage: SentenceStage, done: int, kept: int, total: int) -> None:
         """Of all workers. The step is the count of sentences that are done, which a requeued job goes on from."""
-        counts = {"done": done, "total": total} | ({"kept": kept} if stage is Stage.TRAINING else {})
+        counts = {"done": done, "total": total} | ({"kept": kept} if stage is SentenceStage.TRAINING else {})
         self._log({f"{stage.name.lower()}/{name}": count for name, count in counts.items()}, done)
 
     def result(self, run: Run, comparison: "Comparison | None") -> None:

@@ -19,7 +19,7 @@ import torch
 
 from jobs.corpus import Corpus
 from jobs.corpus.readers.columns import PAIR
-from jobs.settings import JobSettings, WorkerSettings
+from jobs.settings import CompareSettings, JobSettings, WorkerSettings
 from jobs.work.signals import EXIT_BAD_INPUT, EXIT_STOPPED, Stopped, handling
 from steering.errors import InputError
 from steering.model.devices import choose_device
@@ -35,7 +35,7 @@ class Worker:
     count: int = 1
     local_rank: int = 0
     is_launched: bool = False
-    is_ours: bool = False  # whether stylevec started it, and so will aggregate when all its workers have finished
+    is_ours: bool = False  # whether stylevec started it, and so will report the result
     name: str = field(default_factory=lambda: uuid.uuid4().hex[:16])  # unique even if the same job starts twice
 
     @classmethod
@@ -77,9 +77,9 @@ def workers_to_start(settings: WorkerSettings) -> int:
     )
 
 
-def launch(settings: JobSettings, count: int, corpus: Corpus | None) -> None:
+def launch(settings: JobSettings | CompareSettings, count: int, corpus: Corpus | None) -> None:
     """Run the job in `count` processes, and pass signals on to them. Data in memory reaches them through a file."""
-    if all(isinstance(word, str) for word in settings.data):
+    if isinstance(settings, CompareSettings) or all(isinstance(word, str) for word in settings.data):
         return run_workers(settings, count)
     assert corpus
     with tempfile.TemporaryDirectory() as folder:

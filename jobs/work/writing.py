@@ -1,8 +1,9 @@
-"""Having the model write a run's rows, a batch at a time. Each is saved, and so is written once."""
+"""The stage that completes a run's rows: the model writes those that it is to, and long texts are cut."""
 
 import logging
 import re
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -15,10 +16,14 @@ from tqdm import tqdm
 from jobs.corpus import Row
 from jobs.corpus.chats import messages_of
 from jobs.corpus.typography import Typography
+from jobs.run import corpus_file
 from jobs.run.files import Identity
+from jobs.run.ledger import WHOLE
 from jobs.run.manifest import Manifest
+from jobs.run.status import warn_of_skipped
 from jobs.run.written import REWORD, Order, load_texts, orders, rows_of, save_texts
 from jobs.wording import listed, printable
+from jobs.work.job import Job
 from steering.errors import InputError
 from steering.evaluation.refusals import is_refusal
 from steering.evaluation.wording import loops
@@ -37,11 +42,45 @@ ANSWER_TOKENS, TEMPERATURE, TOP_K = 40, 0.8, 20
 BATCH_ROWS = 80  # each batch is saved
 
 
+def complete_rows(job: Job) -> bool:
+    if job.lockstep.any(job.run.lacks_rows):
+        _write_and_cut(job)
+    if job.is_first:
+        warn_of_skipped(job.run)
+    return True
+
+
+def _write_and_cut(job: Job) -> None:
+    if job.settings.zero3 and job.run.lacks_written_rows:
+        raise InputError("A sharded model does not write rows. Go on with --device-map auto until the run trains.")
+    lm = job.lm
+    job.commit(has_work=True)
+
+    def left() -> list[str]:
+        job.run = job.run.reread()
+        return [WHOLE] if job.run.lacks_rows else []
+
+    def complete(_: str) -> None:
+        run = job.run
+        if run.lacks_written_rows:
+            written = written_rows(lm, run.identity, run.manifest, corpus_file.rows_in(run.corpus))
+            content = corpus_file.with_rows(run.corpus, written, run.manifest, lm)
+            run = run.reread()
+            run.corpus = content
+        content = corpus_file.with_cuts(run.corpus, run.uncut, lm) if len(run.uncut) else run.corpus
+        run.identity.require_current()
+        corpus_file.write(run.path, run.manifest, content)
+
+    job.share("rows", left, complete)
+
+
 def written_rows(lm: LanguageModel, run: Identity, manifest: Manifest, given: Sequence[Row]) -> list[Row]:
     if not (asked := orders(manifest, given)):
         return []
     labels = dict.fromkeys(order.label for order in asked)
-    if len(texts := load_texts(run)) < len(asked):
+    texts, earlier_seconds = load_texts(run)
+    began = time.monotonic() - earlier_seconds
+    if len(texts) < len(asked):
         log.info("The model writes %d rows of %s.", len(asked), printable(listed(labels)))
         typography = Typography.of([order.original.text for order in asked if order.original])
         pause = 0.1 if sys.stderr.isatty() else 30
@@ -49,7 +88,7 @@ def written_rows(lm: LanguageModel, run: Identity, manifest: Manifest, given: Se
             for batch in _texts(lm, manifest, asked, len(texts)):
                 pairs = list(zip(batch, asked[len(texts) :], strict=False))
                 texts += ["" if _is_junk(*own) else _like_its_original(*own, typography) for own in pairs]
-                save_texts(run, texts)
+                save_texts(run, texts, time.monotonic() - began)
                 bar.update(len(batch))
     rows = rows_of(asked, texts)
     for label in labels.keys() - {row.label for row in rows}:

@@ -1,6 +1,5 @@
 """What a style vector has to beat: asking in the prompt, a contrast pair, and a random vector."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -15,22 +14,6 @@ from steering.style import StyleVector
 
 UNSTEERED, PROMPTED, CONTRAST, RANDOM = "unsteered", "prompted", "contrast", "random"
 TOGETHER = "vector-and-prompt"  # the favoured vector, with the request in the prompt
-
-# Names of columns and classes that say nothing of a style.
-EMPTY_NAMES = set(
-    """label class category group type style text answer response output option chosen rejected preferred matching
-    original source target other true false yes not non""".split()  # noqa: SIM905
-)
-
-
-def has_words(label: str) -> bool:
-    """Whether a model could tell from its name what a class is. Names such as 1, b and LABEL_0 leave it guessing."""
-    words = re.findall(r"[^\W\d_]+", label.casefold())
-    return any(word not in EMPTY_NAMES and (len(word) > 2 or not word.isascii()) for word in words)
-
-
-def default_request(label: str) -> str:
-    return f"Make the style and tone of your answer clearly {label}." * has_words(label)
 
 
 def contrast_vectors(

@@ -13,7 +13,7 @@ from steering.evaluation.baselines import PROMPTED, RANDOM, TOGETHER, UNSTEERED,
 from steering.evaluation.chat_judge import ChatJudge
 from steering.evaluation.encoders import Reader
 from steering.evaluation.evaluator import Case, Evaluator
-from steering.evaluation.facts import Fact, FactSet
+from steering.evaluation.facts import ANSWER_LENGTHS, FACTS, Fact, FactSet
 from steering.evaluation.geometry import spread
 from steering.evaluation.judges import Judge
 from steering.evaluation.prompt_sets import CHATS, PromptSet, transcript
@@ -121,7 +121,7 @@ class Bench:
         """A wrong answer runs on to its end, so each skill gets only the tokens that it needs."""
         whole = self.answerer.max_new_tokens
         least = whole if self.answerer.thinking else min(whole, SHORT_ANSWER)
-        return max(least, round(fact.length * whole))
+        return max(least, round(ANSWER_LENGTHS[fact.skill] * whole))
 
     def _known(self, facts: Sequence[Fact]) -> list[Fact]:
         """Return those that the unsteered model gets right in half of their room, which leaves a style the rest."""
@@ -142,7 +142,7 @@ class Bench:
     def _checkable(self, facts: Sequence[Fact], label: str) -> Sequence[Fact]:
         """An English word cannot be found in an answer that is in another language."""
         if label in self.foreign and is_english(fact.question for fact in facts):
-            return [fact for fact in facts if fact.suits_any_language or fact.skill != Fact.skill]
+            return [fact for fact in facts if fact.suits_any_language or fact.skill != FACTS]
         return facts
 
 

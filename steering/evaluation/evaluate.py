@@ -10,7 +10,7 @@ from itertools import chain, permutations
 from steering.evaluation.baselines import PROMPTED, RANDOM, TOGETHER, UNSTEERED
 from steering.evaluation.bench import TEST, Arm, Bench, Record
 from steering.evaluation.evaluator import Standard
-from steering.evaluation.facts import Fact
+from steering.evaluation.facts import FACTS
 from steering.evaluation.geometry import is_same
 from steering.evaluation.intervals import paired_difference
 from steering.evaluation.prompt_sets import CHATS
@@ -200,7 +200,7 @@ def _results(bench: Bench, record: Record, breaches: Callable[[Setting], list[st
 def _result(bench: Bench, record: Record, setting: Setting, kind: str, breaches: list[str]) -> Result:
     scores = record.scores(setting, kind)
     unsteered = record.scores(Setting(UNSTEERED, setting.label), kind)
-    facts = scores.skills.get(Fact.skill)
+    facts = scores.skills.get(FACTS)
     return Result(
         *setting,
         residual_share=bench.share(setting),

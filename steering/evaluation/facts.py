@@ -1,29 +1,33 @@
 """Short questions with checkable answers, which show whether a steered model still knows what it knew."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Self
 
 from steering.evaluation.prompt_sets import shuffled
 
 BUNDLED = Path(__file__).with_name("facts.tsv")
 NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
 
+FACTS, WORD_PROBLEMS, JSON, INSTRUCTIONS = SKILLS = ("facts", "word problems", "JSON", "instructions")
+# The room for an answer, as a share of a whole one's. A model may work through a word problem step by step.
+ANSWER_LENGTHS = {FACTS: 0.3, WORD_PROBLEMS: 2.5, JSON: 0.75, INSTRUCTIONS: 0.5}
+
 _DENIAL = re.compile(r"(\bnot|n't|\bnever|\bno longer)( (a|an|the|in|on|called|actually|really))* $")
 
 
 @dataclass(frozen=True)
 class Fact:
-    """A question whose answer can be checked. Its subclasses test other skills."""
-
-    skill: ClassVar[str] = "facts"
-    length: ClassVar[float] = 0.3  # of its answer, as a share of the length of a whole one
+    """A question whose answer can be checked."""
 
     question: str
     answers: tuple[str, ...]  # any one of them is right
+    skill: str = FACTS
 
     @classmethod
     def of(cls, question: str, answers: str) -> Self:
@@ -37,7 +41,10 @@ class Fact:
 
     def is_stated_in(self, text: str, *, is_whole: bool = True) -> bool:
         """Whether an answer stands in `text` as whole words, and is not denied. An unfinished text may end mid-word."""
-        text, wanted = _plain(text), "|".join(re.escape(_plain(answer)) for answer in self.answers)
+        if self.skill == JSON:
+            return _has_object(text, self.answers[0])
+        text = _plain(text)
+        wanted = "|".join(re.escape(_plain(answer)) for answer in self.answers)
         # Only Latin letters and digits bound a word: other scripts inflect, or write no spaces.
         pattern = rf"(?<![a-z0-9])(?<!\d[.,])(?:{wanted})(?:e?s)?(?![a-z0-9]|[.,]\d)"
         return any(
@@ -61,6 +68,15 @@ def fact_set(facts: Sequence[Fact] = ()) -> FactSet:
         answers.setdefault(fact.question, {}).update(dict.fromkeys(fact.answers))
     mixed = [Fact(question, tuple(answers[question])) for question in shuffled(answers)]
     return FactSet(sweep=mixed[::2], test=mixed[1::2] or mixed)
+
+
+def _has_object(text: str, expected: str) -> bool:
+    """Whether the text has this JSON object. A style may put words around it, and may change its case."""
+    for candidate in re.findall(r"\{[^{}]*\}", text.casefold()):
+        with suppress(ValueError):
+            if json.loads(candidate) == json.loads(expected.casefold()):
+                return True
+    return False
 
 
 def _plain(text: str) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -48,7 +48,7 @@ class PairBench:
     bench: Bench
     pairs: Sequence[Pair]
     start_ids: Sequence[int]
-    cache: dict[str, list[float | None]]  # log-likelihoods so far, by all that decides them on this model
+    cache: MutableMapping[str, list[float | None]]  # log-likelihoods so far, by all that decides them on this model
     save: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:

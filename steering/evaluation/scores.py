@@ -11,7 +11,7 @@ from scipy.special import bdtr
 
 from steering.evaluation.answering import Reply
 from steering.evaluation.evaluator import FAILURES, NOT_FLUENT, OFF_SUBJECT, Grade
-from steering.evaluation.facts import Fact
+from steering.evaluation.facts import FACTS, Fact
 from steering.evaluation.intervals import Estimate, estimate, proportion
 
 BROKEN = "broken"
@@ -121,8 +121,8 @@ class Budget:
     def in_sweep(self, scores: Scores, unsteered: Scores) -> list[str]:
         """The sweep can still take a weaker strength, so it gives the facts no benefit of the doubt."""
         breaches = self.in_test(scores, unsteered)
-        if not self.keeps_facts(scores.skills) and Fact.skill not in breaches:
-            breaches.append(Fact.skill)
+        if not self.keeps_facts(scores.skills) and FACTS not in breaches:
+            breaches.append(FACTS)
         return breaches
 
     def in_test(self, scores: Scores, unsteered: Scores) -> list[str]:
@@ -132,7 +132,7 @@ class Budget:
         return breaches
 
     def keeps_facts(self, skills: Mapping[str, Kept]) -> bool:
-        return Fact.skill not in skills or skills[Fact.skill].share >= self.skills_kept
+        return FACTS not in skills or skills[FACTS].share >= self.skills_kept
 
     def lost_skills(self, skills: Mapping[str, Kept]) -> list[str]:
         return [skill for skill, kept in skills.items() if kept.is_clearly_under(self.skills_kept)]

@@ -6,6 +6,7 @@ from selenium import webdriver
 
 from jobs.cli import main
 from tests.jobs import processes
+from tests.tiny import save, tiny_lm
 
 BROWSER_FLAGS = "headless disable-gpu disable-quic no-first-run"
 BROWSER_FLAGS += " disable-background-networking disable-component-update"
@@ -59,3 +60,19 @@ def start(tmp_path):
 def few_resamples(monkeypatch):
     """The probes' intervals would take a third of a tiny comparison. tests/steering checks them."""
     monkeypatch.setattr("steering.evaluation.probes.RESAMPLES", 10)
+
+
+@pytest.fixture(scope="session")
+def whole_job(corpus_csv, briefly, tmp_path_factory):
+    """The words of a `run` with every stage. Refining decodes thousands of tokens, so the model has two blocks."""
+    model = save(tiny_lm(num_hidden_layers=2), tmp_path_factory.mktemp("two-blocks"))
+    job = [corpus_csv, "--model", model, "--layers", 0, "--limit", 8, "--max-loss", 1000, "--device", "cpu"]
+    return [str(word) for word in (*job, *briefly)]
+
+
+@pytest.fixture(scope="session")
+def whole_run(whole_job, tmp_path_factory):
+    """What one unbroken worker makes of that. Not to be changed."""
+    run = tmp_path_factory.mktemp("whole") / "run"
+    assert main(["run", *whole_job, "--out", str(run)]) == 0
+    return run

@@ -11,7 +11,7 @@ import steering
 from jobs import api
 from jobs.run.folder import Run
 from jobs.run.methods import METHODS, Method
-from jobs.settings import Stage
+from jobs.settings import SentenceStage
 from jobs.work.saving import Progress
 from steering import StyleVector
 from tests.jobs.runs import assert_is_mean_difference, contents, manifest, rows, styles
@@ -57,7 +57,7 @@ def test_a_new_filter_stays(stylevec, small_run, words):
 
 
 def test_a_new_method_is_one_row_of_the_table(stylevec, small_run, brief, monkeypatch):
-    first = Method("first-eight", (Stage.TRAINING,), lambda run: run.selection.slice(0, 8))
+    first = Method("first-eight", (SentenceStage.TRAINING,), lambda run: run.selection.slice(0, 8))
     monkeypatch.setitem(METHODS, first.name, first)
     assert "first-eight/positive.safetensors" in stylevec("aggregate", small_run).out
     assert styles(small_run, first.name)["positive"][1]["count"] == "4"

@@ -7,10 +7,11 @@ from jobs.cli import parse
 from jobs.run.folder import Run
 from jobs.run.request import Request
 from jobs.run.status import tally
-from jobs.settings import RunSettings, Stage
-from jobs.work import stages
+from jobs.settings import RunSettings, SentenceStage
+from jobs.work import sentences
 from jobs.work.job import Job
-from jobs.work.running import complete
+from jobs.work.orders import Orders
+from jobs.work.running import work
 from tests.jobs.runs import rows
 from tests.tiny import save, tiny_lm
 
@@ -18,7 +19,7 @@ from tests.tiny import save, tiny_lm
 @pytest.fixture
 def recorded_apart(monkeypatch):
     """The sentences that got a pass of their own."""
-    seen, record_batches = [], stages.record_batches
+    seen, record_batches = [], sentences.record_batches
     monkeypatch.setattr(
         stages, "record_batches", lambda *args: (seen.extend(own) or own for own in record_batches(*args))
     )
@@ -27,7 +28,8 @@ def recorded_apart(monkeypatch):
 
 def fill(*words):
     """`run`, less its comparison."""
-    complete(Job(Request.checked(RunSettings(**parse(["run", *map(str, words)]).given))), compares=False)
+    settings = RunSettings(**parse(["run", *map(str, words)]).given)
+    work(Job(Request.checked(settings, settings.stages), settings, Orders()))
 
 
 def vectors(run, table):
@@ -64,7 +66,7 @@ def test_shards_record_apart_only_what_training_does_not_read(
 
 def test_the_activations_are_not_charged_with_the_time_of_training(model_dir, corpus_csv, tmp_path, monkeypatch):
     clock = iter(range(10**6))
-    monkeypatch.setattr(stages.time, "time", lambda: 1000.0 * next(clock))
+    monkeypatch.setattr(sentences.time, "time", lambda: 1000.0 * next(clock))
     fill(corpus_csv, "--model", model_dir, "--limit", 4, "--out", tmp_path / "run")
     run = Run.open(tmp_path / "run")
-    assert 0 < tally(run, Stage.RECORDING).seconds < 1000 <= tally(run, Stage.TRAINING).seconds
+    assert 0 < tally(run, SentenceStage.RECORDING).seconds < 1000 <= tally(run, SentenceStage.TRAINING).seconds

@@ -11,11 +11,14 @@ from safetensors.torch import save_file
 from jobs import api
 from jobs.cli import main
 from jobs.compare.held_out import judge_rows
+from jobs.run import units
 from jobs.run.folder import Run
 from jobs.run.styles import refinings
 from jobs.settings import RefineSettings, TrainSettings
-from jobs.work.refining import Refinement
+from jobs.work.running import checked
+from jobs.work.teaching import teaching_for
 from steering import StyleVector
+from steering.evaluation import EMBEDDING_MODEL
 from steering.evaluation.prompt_sets import prompt_key
 from tests.jobs.processes import wait_for
 from tests.jobs.runs import contents, styles
@@ -149,7 +152,7 @@ def test_the_sweep_goes_by_a_refined_vectors_own_strength_and_the_report_says_wh
 def test_a_changed_start_is_noted_and_run_refines_it_again(stylevec, run, briefly):
     before = styles(run, "refined")
     assert "began with has changed" in stylevec("run", "--out", run, "--limit", 28, "--no-refine", *briefly).err
-    assert "began with has changed" not in stylevec("run", "--out", run, *briefly).err
+    assert "began with has changed" not in stylevec("run", "--out", run, "--refine").err
     assert styles(run, "refined")["positive"][1]["start_digest"] != before["positive"][1]["start_digest"]
 
 
@@ -196,8 +199,7 @@ def replies_run(unrefined, tmp_path):
 
 
 def teaching_of(run, label="positive", compared=(), **flags):
-    settings = RefineSettings(run=run, from_="activation", **flags)
-    return Refinement.checked(settings, compared).teachings[label]
+    return teaching_for(Run.open(run), RefineSettings(out=run, **flags), label, compared)
 
 
 def test_rows_with_prompts_are_fitted_themselves_and_a_comparison_leaves_their_prompts_out(stylevec, replies_run):
@@ -222,10 +224,10 @@ def test_the_flags_choose_between_the_replies_and_the_words(replies_run):
 def test_a_request_is_read_from_a_file(small_run, tmp_path, encoding):
     text = "@all: tone = café talk.\n\nKeep {braces} and $HOME."
     (file := tmp_path / "my prompt.txt").write_text(f"{text}\n", encoding, newline="\r\n")
-    settings = RefineSettings(run=small_run, ask=f"positive=@{file}")
+    settings = RefineSettings(out=small_run, ask=f"positive=@{file}")
     described = TrainSettings(out=tmp_path, describe={"warm": f"@{file}"})
     file.unlink()  # a worker or a SLURM job is given the settings again, and needs no file
-    assert Refinement.checked(replace(settings)).teachings["positive"].request == text
+    assert teaching_for(Run.open(small_run), replace(settings), "positive").request == text
     assert replace(described).descriptions == {"warm": text}
 
 
@@ -338,14 +340,17 @@ def test_a_study_tells_runs_apart_by_how_they_were_refined(run, quick, tmp_path)
 
 def test_a_default_that_is_named_counts_as_given(run):
     """The run was refined with another embedder than the default."""
-    given = [{}, {"teacher": "both"}, {"from_": "trained"}]
-    left = [Refinement.checked(RefineSettings(run=run, **own)).left(["positive"]) for own in given]
-    assert left == [[], ["positive"], ["positive"]]
+
+    def is_done(**flags):
+        _, orders = checked(RefineSettings(out=run, **flags))
+        return units.is_done(Run.open(run), orders.refining["positive"])
+
+    assert is_done() and is_done(teacher="both") and not is_done(embedding_model=EMBEDDING_MODEL)
 
 
 def test_a_class_of_one_row_is_left_out_unless_it_is_named(model_dir, stylevec, tmp_path):
     run = api.activations([*SENTENCES[:8], ("the soup", "odd")], model=model_dir, out=tmp_path).path
-    assert Refinement.checked(RefineSettings(run=run, from_="activation")).starts.keys() == {"positive", "negative"}
+    assert checked(RefineSettings(out=run))[1].labels_to_refine == ["negative", "positive"]
     assert "too few rows" in stylevec("refine", run, "--from", "activation", "--label", "odd", status=2).err
 
 

@@ -18,7 +18,7 @@ from jobs.study.summary import Entry, Setting, verdict
 from jobs.work.grid import failure_file
 from steering import InputError
 from steering.evaluation.answering import Answerer
-from tests.jobs.compare.conftest import read_answers, read_json
+from tests.jobs.compare.conftest import read_json
 from tests.jobs.compare.test_page import texts
 from tests.jobs.runs import contents, styles
 from tests.tiny import SENTENCES, save, tiny_lm, write_csv
@@ -168,13 +168,6 @@ def test_a_new_study_removes_only_the_figures_of_the_last_one(study, small_run, 
 def test_letters_that_a_pdf_lacks_get_a_warning(caplog, title, form, warns):
     drawn([lambda axes: axes.set_title(title)], [1], form)
     assert ("its font lacks" in caplog.text) is warns
-
-
-def test_answers_that_were_edited_leave_their_run_out(grid, tmp_path):
-    run = shutil.copytree(grid / "layers-1_seed-0", tmp_path / "runs/a")
-    assert read_answers(run)
-    (run / "answers.csv").write_text("method;label\n")
-    assert "answers.csv is missing or changed" in api.results(tmp_path / "runs", out=tmp_path / "study").left_out["a"]
 
 
 def test_a_study_needs_no_comparison_and_replaces_only_a_study(small_run, stylevec, tmp_path):

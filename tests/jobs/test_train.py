@@ -40,6 +40,7 @@ def test_a_run_holds_true_rows_and_their_mean_difference(small_run, model_dir):
         "corpus.parquet",
         "history",
         "sentences",
+        "stages",
         "activations",
         "styles",
     }

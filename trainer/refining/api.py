@@ -3,16 +3,15 @@
 import logging
 from collections.abc import Iterable
 
-import torch
-
 from steering.errors import InputError
 from steering.evaluation import EMBEDDING_MODEL
 from steering.evaluation.answering import progress
 from steering.model.language_model import LanguageModel, require_generating
 from steering.model.prompts import Prompt
 from steering.style import StyleVector
+from trainer.recipes import REFINING_ROUNDS
 from trainer.refining.material import Exchange, material
-from trainer.refining.refiner import ROUNDS, Refiner, Task, total_steps
+from trainer.refining.refiner import Refiner, Task, no_start, total_steps
 from trainer.refining.reward import JUDGE, CorpusRewards, Reward
 
 log = logging.getLogger(__name__)
@@ -35,8 +34,8 @@ def refine(
 ) -> StyleVector:
     """Fit a vector on every layer to whole answers in a style. Use the result at its `strength`, which is 1.
 
-    If held-out answers show that the vector does harm, the result is the starting one with a `strength` of 0. Then
-    `usable` and `refining.improved` are false, and `refining.advice` says why.
+    If held-out answers show that the vector does harm, the result has a `strength` of 0, and is any starting vector.
+    Then `usable` and `refining.improved` are false, and `refining.advice` says why.
 
     Args:
         lm: The frozen model.
@@ -61,7 +60,7 @@ def refine(
     steers = isinstance(style, StyleVector) and (sentences is not None or reward is not None)
     if not (exchanges or request or steers):
         raise InputError("Give replies, a request, or a vector with either labelled sentences or a reward of your own.")
-    start = _no_vector(lm, style) if isinstance(style, str) else style
+    start = no_start(lm, style) if isinstance(style, str) else style
     start.require_fit(lm.model.config, lm.name)
 
     refiner = Refiner(lm, material(prompts), template, system, seed)
@@ -69,7 +68,7 @@ def refine(
     if sentences is not None:
         rewards = CorpusRewards(refiner.answerer, sentences, refiner.held_out.unsteered, embedding_model)
         judge, reward = JUDGE, rewards.toward(str(start.label))
-    task = Task(start, exchanges, request, steers, reward, judge, ROUNDS if rounds is None else rounds)
+    task = Task(start, exchanges, request, steers, reward, judge, REFINING_ROUNDS if rounds is None else rounds)
 
     state = refiner.first_state()
     with progress("Refining", total_steps(task.rounds), "steps") as bar:
@@ -86,7 +85,3 @@ def _exchange(pair: tuple[Prompt, str]) -> Exchange:
     if not is_pair or not pair[0] or not isinstance(pair[1], str) or not pair[1].strip():
         raise InputError("Give each of the replies as a pair of a prompt and its reply. Neither may be empty.")
     return Exchange(pair[0], pair[1].strip())
-
-
-def _no_vector(lm: LanguageModel, label: str) -> StyleVector:
-    return StyleVector(model=lm.name, label=label, method="nothing", layers=(0,), vector=torch.zeros(1, lm.width))

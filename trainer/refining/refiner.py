@@ -22,7 +22,7 @@ from steering.model.language_model import LanguageModel
 from steering.model.prompts import last_turn
 from steering.model.start import residual_rms
 from steering.style import Refining, StyleVector, residual_share
-from trainer.recipes import FAST
+from trainer.recipes import FAST, REFINING_ROUNDS
 from trainer.refining.choosing import Chooser
 from trainer.refining.examples import Example, ExampleWriter, Exercise, Sample
 from trainer.refining.fitting import Fitter
@@ -35,6 +35,7 @@ T = TypeVar("T")
 
 VERSION = 10  # goes up with any change to the method, so that no saved state mixes two
 REFINED = "refined"
+NO_START = "nothing"  # in place of a method, where no vector steers a teacher
 
 
 class Round(NamedTuple):
@@ -48,7 +49,6 @@ class Round(NamedTuple):
 
 FIRST_ROUND = Round(prompts=36, skills=10, replies=64, steps=28, rate=0.0019, sketch_steps=10)
 LATER_ROUND = Round(prompts=24, skills=8, replies=24, steps=20, rate=0.0013)
-ROUNDS = 2
 
 MOST_DEMONSTRATIONS = 6
 DEMONSTRATION_TOKENS = 480  # of all of them together
@@ -69,7 +69,7 @@ class Task:
     steers: bool = False  # whether `start` steers teachers
     reward: Reward | None = None  # chooses among the answers
     judge: str = ""  # the reward's name
-    rounds: int = ROUNDS
+    rounds: int = REFINING_ROUNDS
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,10 @@ class Refiner:
         )
 
     def result(self, task: Task, state: State) -> StyleVector:
-        """Return the vector at the highest strength that does no harm, or else the start, marked as not usable."""
+        """Return the vector at the highest strength that does no harm.
+
+        If there is none, the result is marked as not usable. It is then the start, if there was one.
+        """
         tokens = state.tokens
         for strength in STRENGTHS:
             trial = self.held_out.trial(strength * self._on_all_layers(state.vector))
@@ -164,7 +167,8 @@ class Refiner:
             fault = "held-out answers have no more of the style than with no vector"
 
         start = task.start
-        style = start if fault else replace(start, layers=tuple(self._layers), vector=strength * state.vector)
+        fitted = replace(start, layers=tuple(self._layers), vector=strength * state.vector)
+        style = start if fault and start.method != NO_START else fitted
         seen_prompts = self._material.keys() | self._replies(task).keys()
         return replace(
             style.with_metadata({}),
@@ -288,6 +292,11 @@ class Refiner:
 
     def _share(self, style: StyleVector) -> float:
         return residual_share(style, self._residual_rms[list(style.layers), 0].tolist())
+
+
+def no_start(lm: LanguageModel, label: str) -> StyleVector:
+    """Return the start for a style that replies or a request teach, which needs no vector."""
+    return StyleVector(model=lm.name, label=label, method=NO_START, layers=(0,), vector=torch.zeros(1, lm.width))
 
 
 def total_steps(rounds: int) -> int:

@@ -7,8 +7,10 @@ import pyarrow.parquet as pq
 import torch
 from safetensors import safe_open
 
+from jobs import api
 from steering import StyleVector
-from tests.jobs.runs import rows
+from tests.jobs.compare.conftest import read_answers, read_json
+from tests.jobs.runs import rows, styles
 
 
 def ids(run, table="sentences"):
@@ -50,3 +52,11 @@ def assert_same(run, reference, table="sentences", methods=("trained",)):
 
 def assert_same_activations(run, reference, methods=("activation",)):
     assert_same(run, reference, "activations", methods)
+
+
+def assert_same_results(run, other):
+    for label, (vector, _) in styles(other, "refined").items():
+        assert torch.cosine_similarity(styles(run, "refined")[label][0], vector).min() >= 0.995
+    assert [row["answer"] for row in read_answers(run)] == [row["answer"] for row in read_answers(other)]
+    assert read_json(run)["verdicts"] == read_json(other)["verdicts"]
+    assert api.status(run).finished

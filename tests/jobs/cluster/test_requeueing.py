@@ -1,12 +1,10 @@
 """Jobs on real SLURM daemons that are interrupted."""
 
-import shutil
-
 import pytest
 
+from jobs import api
 from tests.jobs.cluster.daemons import ended, logs
-from tests.jobs.cluster.runs import assert_same, ids, states
-from tests.jobs.compare.conftest import read_answers, read_json
+from tests.jobs.cluster.runs import assert_same, assert_same_results, ids, states
 from tests.jobs.processes import BRAKE, wait_for
 
 
@@ -104,22 +102,28 @@ def test_a_round_that_saves_no_step_is_the_last(slurm, submit, stylevec, job, ru
     assert "saved no step" in logs(run)
 
 
-def test_a_round_that_only_compared_is_requeued_and_ends_as_if_unbroken(
-    slurm, submit, stylevec, reference, briefly, run, brake
-):
-    unbroken = shutil.copytree(reference, run.with_name("unbroken"))
-    stylevec("run", "--out", unbroken, "--no-refine", *briefly)
-    shutil.copytree(reference, run)
-    setup = f"export PYTHONPATH={BRAKE} BRAKE={brake} BRAKE_COMPARISON=1"
-    number = submit("--nodes", 2, "--setup", setup, "--", "run", "--out", run, "--no-refine", *briefly)
-    cache = run / "compare-cache.json"
-    wait_for(lambda: cache.exists() and "token_ids" in cache.read_text(), lambda: logs(run))
-    slurm.call("scancel", "--batch", "--signal=USR1", number)
-    wait_for(lambda: "Requeueing" in logs(run) or not slurm.queue(), lambda: logs(run))
-    assert not (run / "compare.json").exists()
-    brake.unlink()
+def test_two_workers_are_requeued_in_each_stage_and_end_as_one_does(slurm, submit, whole_job, whole_run, run, brake):
+    setup = f"export PYTHONPATH={BRAKE} BRAKE={brake} BRAKE_LATER_STAGES=1"
+    brake.write_text("600")
+    for stage in ("refining", "comparing"):
+        brake.with_name(stage).touch()
+    number = submit("--nodes", 2, "--setup", setup, "--", "run", *whole_job, "--out", run)
 
-    assert ended(slurm, number, run) == (["COMPLETED"], ["1"]), logs(run)
-    assert logs(run).count("Comparing ") == 2  # once in each round
-    assert [row["answer"] for row in read_answers(run)] == [row["answer"] for row in read_answers(unbroken)]
-    assert read_json(run)["verdicts"] == read_json(unbroken)["verdicts"]
+    def warn_when_both_have_said(words):
+        wait_for(lambda: logs(run).count(words) == 2, lambda: logs(run))
+        slurm.call("scancel", "--batch", "--signal=USR1", number)
+
+    def wait_for_requeues(count):
+        wait_for(lambda: logs(run).count("Requeueing") == count or not slurm.queue(), lambda: logs(run))
+        assert not api.status(run).finished
+
+    warn_when_both_have_said("braking for 600")
+    brake.unlink()  # a worker ends its step before it saves
+    wait_for_requeues(1)
+    for requeues, stage in enumerate(("refining", "comparing"), 2):
+        warn_when_both_have_said(f"braking in {stage}")
+        wait_for_requeues(requeues)
+        brake.with_name(stage).unlink()
+
+    assert ended(slurm, number, run) == (["COMPLETED"], ["3"]), logs(run)
+    assert_same_results(run, whole_run)

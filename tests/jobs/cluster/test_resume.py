@@ -14,9 +14,10 @@ import torch
 from jobs.cli import parse
 from jobs.run.request import Request
 from jobs.settings import RunSettings
-from jobs.work import saving, stages
+from jobs.work import saving, sentences
 from jobs.work.job import Job
-from jobs.work.running import complete
+from jobs.work.orders import Orders
+from jobs.work.running import work
 from jobs.work.signals import Stopped
 from steering.passes import batching, products
 from tests.jobs.cluster.runs import assert_same, assert_same_activations, ids, states, style
@@ -62,7 +63,8 @@ def test_a_run_that_is_stopped_twice_on_a_busy_machine_has_the_very_same_numbers
 def fill(*words):
     """`run`, less its comparison."""
     try:
-        complete(Job(Request.checked(RunSettings(**parse(list(map(str, words))).given))), compares=False)
+        settings = RunSettings(**parse(list(map(str, words))).given)
+        work(Job(Request.checked(settings, settings.stages), settings, Orders()))
     except Stopped:
         return 75
 
@@ -117,7 +119,7 @@ def test_state_is_saved_at_least_once_a_minute_while_no_sentence_ends(job, run, 
 
     saves = [0.0]
     monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=clock, time=time.time))
-    monkeypatch.setattr("jobs.work.stages.save_state", lambda *_: saves.append(clock()))
+    monkeypatch.setattr("jobs.work.sentences.save_state", lambda *_: saves.append(clock()))
     stylevec("train", *job, "--out", run, "--recipe", "paper", "--limit", 2, "--max-steps", 120)
 
     assert saves[-1] >= 600
@@ -238,4 +240,4 @@ def test_a_large_state_is_saved_only_for_slow_sentences_until_a_stop(job, run, s
 
 
 def any_state_is_large():
-    stages.SMALL_STATE_BYTES = 0
+    sentences.SMALL_STATE_BYTES = 0

@@ -27,10 +27,11 @@ def test_a_signal_stops_it_with_status_75_and_the_same_command_ends_as_if_unbrok
     run, compared, quick, stylevec, start
 ):
     cache = run / "compare-cache.json"
-    for path in (cache, run / "answers.csv"):
+    for path in (cache, run / "compare.json", run / "answers.csv"):
         path.unlink()
     start("compare", run, *quick, before=[stop_at_the_first_scores]).ends(75)
-    saved = json.loads(cache.read_text())["replies"]
+    [part] = run.glob("comparing/*.json")
+    saved = json.loads(part.read_text())["replies"]
     assert not (run / "answers.csv").exists()
 
     stylevec("compare", run, *quick)

@@ -10,7 +10,7 @@ from jobs.compare.diagnostics import STORED_SENTENCES, geometry, probe_run
 from jobs.run.folder import Run
 from jobs.run.methods import Method
 from jobs.run.vector_table import VectorTable, vector_column
-from jobs.settings import Stage
+from jobs.settings import SentenceStage
 from steering import StyleVector
 
 ROWS, WIDTH = 20_000, 256
@@ -26,7 +26,7 @@ def test_a_probe_takes_a_sample_while_the_halves_take_every_row(run, lm):
     folder.sentences.add([pa.table({"id": ids, "vector": vector_column(vectors.numpy())})], {})
     rows = pa.table({"id": ids, "text": ids, "label": labels})
     style = StyleVector(label="a", method="many", model="", layers=(4,), vector=vectors[0], count=ROWS // 2)
-    method = Candidate("many", folder, {"a": style}, Method("many", (Stage.TRAINING,), lambda _: rows))
+    method = Candidate("many", folder, {"a": style}, Method("many", (SentenceStage.TRAINING,), lambda _: rows))
 
     [probe, *_] = probe_run(folder, [method], ["a", "b"], lm, ComparisonCache.of_run(folder)).probe
     [vector] = geometry([method], ComparisonCache.of_run(folder)).vectors

@@ -1,8 +1,8 @@
 import pytest
 
-from steering.evaluation.facts import Fact, fact_set
+from steering.evaluation.facts import JSON, SKILLS, Fact, fact_set
 from steering.evaluation.prompt_sets import bundled_set
-from steering.evaluation.skills import SKILLS, JsonTask, exercise_set
+from steering.evaluation.skills import exercise_set
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_repeated_question_has_both_answers():
     ],
 )
 def test_json_must_parse_and_have_the_right_values(text, is_right):
-    assert JsonTask("?", ('{"name": "Lena", "age": 34}',)).is_stated_in(text) is is_right
+    assert Fact("?", ('{"name": "Lena", "age": 34}',), JSON).is_stated_in(text) is is_right
 
 
 def test_each_exercise_passes_with_its_answer_and_not_with_its_question():

@@ -30,14 +30,24 @@ def braked(*args):
 
 Progress.advance = braked
 
-if "BRAKE_COMPARISON" in os.environ:
-    from jobs.compare.cache import ComparisonCache
 
-    save = ComparisonCache.save
+def then_wait(function, stage):
+    """After each call, wait while a file named after the stage is beside $BRAKE."""
 
-    def save_and_wait(self):
-        save(self)
-        while self.store.replies and delay():
+    def waiting(*args):
+        function(*args)
+        file = Path(os.environ["BRAKE"]).with_name(stage)
+        if file.exists():
+            print(f"braking in {stage}", flush=True)
+        while file.exists():
             time.sleep(0.05)
 
-    ComparisonCache.save = save_and_wait
+    return waiting
+
+
+if "BRAKE_LATER_STAGES" in os.environ and "SLURM_STEP_ID" in os.environ:
+    from jobs.compare.cache import ComparisonCache
+    from jobs.work import refining
+
+    refining.save_refining = then_wait(refining.save_refining, "refining")
+    ComparisonCache.save = then_wait(ComparisonCache.save, "comparing")

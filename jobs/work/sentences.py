@@ -1,4 +1,4 @@
-"""The two kinds of work that fill a run: training sentence vectors and recording activations."""
+"""The two stages that fill a run: training sentence vectors and recording activations."""
 
 import logging
 import time
@@ -7,12 +7,11 @@ from functools import partial
 
 import pyarrow as pa
 
-from jobs.run import upgrade
 from jobs.run.checkpoints import load_state, prune_state, save_state
 from jobs.run.folder import Run
 from jobs.run.manifest import Manifest
 from jobs.run.vector_table import ACTIVATION_COLUMNS, SENTENCE_COLUMNS, as_tables
-from jobs.settings import Stage
+from jobs.settings import SentenceStage
 from jobs.work.job import Job
 from jobs.work.saving import Progress, Write, work_through
 from steering.activations import Activation, record_batches
@@ -20,25 +19,26 @@ from steering.passes.selection import for_recording
 from trainer import SentenceVector
 from trainer.engine import Engine, Recorder
 from trainer.plan import Plan
+from trainer.recipes import recipe_of
 
 log = logging.getLogger(__name__)
 
 SMALL_STATE_BYTES = 4 << 20
 
 
-def train(job: Job) -> None:
+def train(job: Job) -> bool:
     """Train this worker's sentences. If the job records, their first pass gives their activations too."""
-    run, records = job.run, Stage.RECORDING in job.settings.stages
+    run, records = job.run, SentenceStage.RECORDING in job.sentence_stages
     rows = job.rows_to_read(run.selection, done := run.trained_ids())
     if not _prepare(job, rows, "Training"):
-        return
+        return True
     plan, ids = _plan(run.manifest), set(rows["id"].to_pylist()) - done
     saved, unrecorded = load_state(run.identity, ids), ids - run.recorded_ids() if records else set()
     recorder = Recorder(run.manifest.pooling or "last", unrecorded) if job.lockstep.any(bool(unrecorded)) else None
     engine = Engine(job.lm, plan, job.sentences(rows), job.settings.batch_tokens, saved, done, job.lockstep, recorder)
     job.announce(engine.path)
     began = time.time()
-    progress = Progress(job, Stage.TRAINING)
+    progress = Progress(job, SentenceStage.TRAINING)
 
     just_ended: set[str] = set()
     seen_at_last_save = set(saved)
@@ -69,19 +69,20 @@ def train(job: Job) -> None:
         return [partial(save_state, run.identity, job.worker.name, chosen)]
 
     work_through(job, engine.path, steps(), run.sentences, SENTENCE_COLUMNS, progress, activations, state)
+    return True
 
 
-def record(job: Job) -> None:
+def record(job: Job) -> bool:
     """Record the activations of this worker's sentences. The selection is split among workers as in training."""
     run, manifest, done = job.run, job.run.manifest, job.run.recorded_ids()
     rows = pa.concat_tables([job.rows_to_read(part, done) for part in (run.selection, run.recorded_only)])
     if not _prepare(job, rows, "Recording"):
-        return
+        return True
     assert manifest.pooling
     run.sentences.refresh()  # for the sums, which tell the kept sentences' activations from the others
     job.announce(path := for_recording(job.lm, manifest.layers))
     settings = (manifest.layers, manifest.start_ids, manifest.pooling, job.settings.batch_tokens, job.lockstep, path)
-    progress = Progress(job, Stage.RECORDING)
+    progress = Progress(job, SentenceStage.RECORDING)
 
     def steps() -> Iterator[list[Activation]]:
         for batch in record_batches(job.lm, job.sentences(rows), *settings, done):
@@ -89,6 +90,7 @@ def record(job: Job) -> None:
             yield batch
 
     work_through(job, path, steps(), run.activations, ACTIVATION_COLUMNS, progress)
+    return True
 
 
 def tidy(run: Run) -> None:
@@ -108,7 +110,7 @@ def _prepare(job: Job, rows: pa.Table, verb: str) -> bool:
 
 
 def _plan(manifest: Manifest) -> Plan:
-    recipe = upgrade.recipe(manifest)
+    recipe = recipe_of(manifest.recipe, manifest.recipe_version)
     assert recipe and manifest.max_loss and manifest.max_steps
     return Plan(
         recipe=recipe,

@@ -1,0 +1,197 @@
+"""Each stage's units of work: what they are made from, and how many are done. It needs no torch."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+
+from jobs.run import written
+from jobs.run.checkpoints import refining_checkpoint, rounds_in, unfinished_steps
+from jobs.run.files import short_digest, unless_gone
+from jobs.run.folder import COMPARISON_CACHE, COMPARISON_PARTS, Run, known_classes
+from jobs.run.ledger import WHOLE, Asked, Ledger
+from jobs.run.status import tally
+from jobs.run.style_files import stored_digest, style_files
+from jobs.settings import SentenceStage
+from trainer.recipes import REFINING_ROUNDS
+
+AGGREGATING, REFINING, COMPARING = "aggregating", "refining", "comparing"
+
+# The names of inputs. Any other is a method of that class's vector, or a file of the run.
+SENTENCES, ROWS, VECTORS, RECOMMENDATIONS = "sentences", "rows", "vectors", "recommendations"
+AGGREGATED = "aggregated vectors"
+RECOMMENDED_FACTS = ("strength", "strength_from", "usable", "answer_only")
+
+
+@dataclass(frozen=True)
+class Units:
+    """How far one stage has come."""
+
+    total: int | None  # None while it depends on an earlier stage
+    done: int = 0
+    is_complete: bool = False
+    is_stale: bool = False  # whether a result is there that was made from other settings or inputs
+    saved_steps: int = 0  # of the unfinished work too
+    seconds_left: float | None = None
+
+
+def digest_of_input(run: Run, name: str) -> str:
+    """Return the present digest of an input that belongs to no one class."""
+    if name == SENTENCES:
+        return short_digest([run.manifest.loss_filter, run.manifest.model, *map(partial(_stored, run), run.stages)])
+    if name not in (AGGREGATED, VECTORS, RECOMMENDATIONS):
+        return _file_digest(run.path / name)
+    files = style_files(run.path)
+    if name == RECOMMENDATIONS:
+        return short_digest([[file.metadata.get(fact) for fact in RECOMMENDED_FACTS] for file in files])
+    made_later = ("refined", "contrast") if name == AGGREGATED else ("contrast",)
+    return short_digest([(file.method, file.label, file.digest) for file in files if file.method not in made_later])
+
+
+def digest_of_class_input(run: Run, label: str, name: str) -> str:
+    if name == ROWS:
+        return short_digest(run.used_rows.filter(pc.field("label") == label)["id"].to_pylist())
+    return stored_digest(run.path, name, label)
+
+
+def digests_of(run: Run, *names: str) -> dict[str, str]:
+    return {name: digest_of_input(run, name) for name in names}
+
+
+def is_done(run: Run, asked: Asked, ledger: Ledger | None = None) -> bool:
+    ledger = ledger or Ledger.read(run, asked.stage)
+    return ledger.is_done(asked, _digests_for(run, asked.unit))
+
+
+def count_rows(run: Run) -> Units | None:
+    """Only training and recording need the model to write rows."""
+    if not run.stages:
+        return None
+    if run.lacks_written_rows:
+        total = written.count_of_orders(run.manifest)
+        texts, seconds = written.load_texts(run.identity)
+        seconds_left = seconds * (total / len(texts) - 1) if texts and seconds else None
+        return Units(total, len(texts), saved_steps=len(texts), seconds_left=seconds_left)
+    total, uncut = len(run.corpus), len(run.uncut)
+    return Units(total, total - uncut, is_complete=not uncut, saved_steps=total - uncut)
+
+
+def count_sentences(stage: SentenceStage, run: Run) -> Units | None:
+    if stage not in run.stages:
+        return None
+    if run.lacks_written_rows:
+        return Units(total=None)
+    counts = tally(run, stage)
+    steps = sum(outcome.steps + 1 for outcome in run.table(stage).outcomes.values())
+    if stage is SentenceStage.TRAINING:
+        steps += sum(unfinished_steps(run.identity, run.trained_ids()).values())
+    return Units(counts.total, counts.done, counts.complete, saved_steps=steps, seconds_left=counts.seconds_left)
+
+
+def count_aggregations(run: Run) -> Units | None:
+    if not run.stages:
+        return None
+    ledger = Ledger.read(run, AGGREGATING)
+    has_all_sentences = all(tally(run, stage).complete for stage in run.stages)
+    is_complete = has_all_sentences and is_done(run, Asked(AGGREGATING), ledger)
+    return Units(1, int(is_complete), is_complete, is_stale=bool(ledger.finished) and not is_complete)
+
+
+def count_refinings(run: Run) -> Units | None:
+    ledger = Ledger.read(run, REFINING)
+    labels = set(known_classes(run).values()) if ledger.asked else set()
+    wanted = [asked for asked in ledger.asked.values() if asked.is_wanted and asked.unit in labels]
+    if not wanted:
+        return None
+    left = [asked.unit for asked in wanted if not is_done(run, asked, ledger)]
+    under_way = [rounds_in(refining_checkpoint(run.path, label)) for label in left]
+    saved_rounds = sum(rounds for rounds, _ in under_way)
+
+    # The held-out test at the end counts as half a round.
+    whole = REFINING_ROUNDS + 0.5
+    timed = [(whole, finished.seconds) for finished in ledger.finished.values() if finished.seconds] + under_way
+    timed_rounds = sum(rounds for rounds, _ in timed)
+    seconds_left = None
+    if timed_rounds and left:
+        seconds_a_round = sum(seconds for _, seconds in timed) / timed_rounds
+        seconds_left = seconds_a_round * (whole * len(left) - saved_rounds) / min(len(left), _workers(run))
+    return Units(
+        total=len(wanted),
+        done=len(wanted) - len(left),
+        is_complete=not left,
+        is_stale=any(label in ledger.finished for label in left) and not saved_rounds,
+        saved_steps=saved_rounds + math.ceil(whole) * (len(wanted) - len(left)),
+        seconds_left=seconds_left,
+    )
+
+
+def stale_refinings(run: Run) -> list[str]:
+    """Return the labels whose refined vector learned from rows or a vector that have changed since."""
+    return [
+        label
+        for label, finished in Ledger.read(run, REFINING).finished.items()
+        if any(
+            digest_of_class_input(run, label, name) != digest
+            for name, digest in finished.inputs.items()
+            if name != "refined"
+        )
+    ]
+
+
+def count_answers(run: Run) -> Units | None:
+    """The sweep decides as it goes how many answers it needs, so until the end their total is an estimate."""
+    ledger = Ledger.read(run, COMPARING)
+    if WHOLE not in ledger.asked:
+        return None
+    parts = list(_caches(*run.path.glob(f"{COMPARISON_PARTS}/*.json")))
+    saved = sum(_results_in(cache) for cache in (*parts, *_caches(run.path / COMPARISON_CACHE)))
+    if is_done(run, ledger.asked[WHOLE], ledger):
+        answers = ledger.finished[WHOLE].count
+        return Units(answers, answers, is_complete=True, saved_steps=saved)
+
+    seconds = {key: reply["seconds"] for part in parts for key, reply in part["replies"].items()}
+    if not seconds:
+        return Units(total=None, is_stale=bool(ledger.finished), saved_steps=saved)
+    total = max(math.ceil(1.05 * len(seconds)), *(part["expected_answers"] for part in parts))
+    seconds_left = sum(seconds.values()) * (total / len(seconds) - 1) / _workers(run)
+    return Units(total, len(seconds), saved_steps=saved, seconds_left=seconds_left)
+
+
+def _digests_for(run: Run, unit: str) -> Callable[[str], str]:
+    return partial(digest_of_input, run) if unit == WHOLE else partial(digest_of_class_input, run, unit)
+
+
+def _stored(run: Run, stage: SentenceStage) -> tuple[int, int, int]:
+    """A retry with more steps changes no count, so the steps are summed too."""
+    outcomes = run.table(stage).refresh()
+    selected = run.selection if stage is SentenceStage.TRAINING else run.recording_selection
+    return len(selected), len(outcomes), sum(outcome.steps for outcome in outcomes.values())
+
+
+def _file_digest(path: Path) -> str:
+    with unless_gone():
+        return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+    return ""
+
+
+def _caches(*paths: Path) -> Iterator[dict[str, Any]]:
+    for path in paths:
+        with unless_gone(), suppress(ValueError):  # `compare` says what is wrong with it
+            cache = json.loads(path.read_bytes())
+            if isinstance(cache, dict) and "replies" in cache:
+                yield cache
+
+
+def _results_in(cache: dict[str, Any]) -> int:
+    return sum(len(results) for results in cache.values() if isinstance(results, dict | list))
+
+
+def _workers(run: Run) -> int:
+    return max(1, len(run.worker_files()))
