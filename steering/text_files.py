@@ -8,24 +8,18 @@ from steering.errors import InputError
 
 UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1253", "mac-roman", "cp932", "cp949", "gb18030", "big5")
-HEAD_START = {"cp1252": 0.02}  # a few symbols fit its neighbours just as well, and it is by far the commonest
-NO_FIT = 0.0005  # chardet's confidence in a reading that resembles no language
 
 
 def decode(name: str, data: bytes, code_page: str | None = None) -> tuple[str, str]:
     """The text, with \\n for every line end, and its encoding. `code_page` is for bytes that are not Unicode."""
-    guesses = chardet.detect_all(
+    best = chardet.detect(
         data + b"\n" * (data[-1:] > b"\x7f"),  # or a last accented letter could pass for the start of a UTF-8 sequence
-        ignore_threshold=True,
         max_bytes=len(data) + 2,
         compat_names=False,
         include_encodings=UNICODE if code_page else UNICODE + CODE_PAGES,
         no_match_encoding=None,
     )
-    best = max(guesses, key=lambda guess: guess["confidence"] + HEAD_START.get(guess["encoding"] or "", 0))
     encoding = best["encoding"] or code_page or "utf-8"
-    if encoding in CODE_PAGES and not code_page and guesses[0]["confidence"] < NO_FIT:
-        raise InputError(f"{name} is in no encoding that is recognised. Save it as UTF-8, or for DATA give --encoding.")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -113,6 +113,8 @@ def normalised(text: str) -> str:
 
 def without_reasoning(text: str) -> str:
     """Many templates open the reasoning themselves, so that an answer has only its end."""
+    if text.startswith("[THINK]"):  # Mistral's marks
+        text = text.partition("[/THINK]")[2].lstrip()
     if "</think>" in text and (reasoning := _REASONING.match(text)):
         text = text[reasoning.end() :]
     return "" if text.startswith("<think>") else text
@@ -127,7 +129,8 @@ def _turn(turn: object) -> Turn:
     name, content = own.get("role", own.get("from")), as_list(own.get("content", own.get("value")))
     calls = as_list(own.get("tool_calls")) or own.get("function_call")
     if isinstance(content, list) and all(isinstance(part, dict) and _is_text(part) for part in content):
-        content = "\n".join(part.get("text") or "" for part in content if part["type"].endswith("text"))
+        texts = [part for part in content if part["type"].endswith("text")]
+        content = "\n".join(part.get("text") or part.get("value") or "" for part in texts)
     elif role_in(name) not in (*INSTRUCTING, USER, ASSISTANT) and isinstance(content, dict | list):
         content = _as_json(content)  # a tool's result
     if not isinstance(name, str) or not (isinstance(content, str) or (content is None and calls)):

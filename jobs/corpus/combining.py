@@ -53,7 +53,7 @@ def _texts(source: Source, excluded: dict[str, str], options: Options) -> Iterat
             continue
         if answer != whole:
             source.notices.append(f"{source.name}: reasoning, up to </think>, is taken off the texts.")
-        for text in _sentences(answer) if options.split_sentences else [answer]:
+        for text in sentences_of(answer) if options.split_sentences else [answer]:
             if max(len(text), len(prompt)) > limits.TEXT_CHARS:
                 source.skip(f"over {limits.TEXT_CHARS:,} characters", place, text)
             else:
@@ -98,7 +98,7 @@ def _excluded(spellings: dict[str, list[str]], classes: str | None) -> dict[str,
     return excluded | {label: "not in --classes" for label in known if label not in chosen}
 
 
-def _sentences(paragraphs: str) -> list[str]:
+def sentences_of(paragraphs: str) -> list[str]:
     # English rules, which also know the sentence marks of other scripts. A wrapped line is joined up.
     sentences = (" ".join(filter(None, map(str.strip, part.splitlines()))) for part in segment("en", paragraphs))
     return [sentence for sentence in sentences if sentence]

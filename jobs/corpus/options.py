@@ -28,3 +28,7 @@ class Options:
         """Each flag as it is typed, such as `--text-column`, with its value."""
         values = ((name, getattr(self, name)) for name in self.flags())
         return [(f"--{name.replace('_', '-')}", value) for name, value in values if value is not None]
+
+
+class PromptOptions(Options):
+    """For a file of prompts. Each record's text is then its prompt, and any answer is left out."""

@@ -1,23 +1,27 @@
-"""A user's prompts, a line each or a column of a table, and a user's table of questions of fact."""
+"""A user's prompts and questions of fact. Their files go through the readers of DATA."""
 
-import csv
-import re
+import logging
 import unicodedata
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import cache
 from itertools import product
 from pathlib import Path
 
-from jobs.corpus.options import NO_COLUMN, Options
+from jobs.corpus.chats import messages_of, normalised
+from jobs.corpus.options import NO_COLUMN, Options, PromptOptions
 from jobs.corpus.readers.columns import UnclearColumns
 from jobs.corpus.reading import read_file
 from jobs.corpus.source import Source
 from steering.errors import InputError
-from steering.text_files import read_text
 
-HEADERS = ("prompt", "prompts", "question", "questions", "instruction", "instructions", "text")  # by preference
-DELIMITED = (".csv", ".tsv")
-STRUCTURED = (".xlsx", ".parquet", ".json", ".jsonl")
+log = logging.getLogger(__name__)
+
+Prompt = str | list[dict[str, str]]
+
+IN_A_FOLDER = (".txt", ".csv", ".tsv", ".jsonl", ".json")  # by preference
+PROMPTS_CURE = (
+    "--prompts takes a file with a prompt a line, or a table whose column of prompts has the header `prompt`."
+)
 
 QUESTION_HEADERS = ("question", "questions", "prompt")
 ANSWER_HEADERS = ("answer", "answers", "best answer", "correct answer", "right answer")
@@ -27,50 +31,37 @@ FACTS_CURE = (
 )
 
 
-def prompts_by_name(paths: Sequence[Path]) -> list[tuple[str, list[str]]]:
-    """Each file's name with its prompts. A folder stands for its text files, or without any for its tables."""
+def prompts_by_name(paths: Sequence[Path]) -> list[tuple[str, list[Prompt]]]:
+    """Return each file's name with its prompts. A folder stands for its text files, or without any for its tables."""
     found = []
     for path in paths:
-        inside = (sorted(path.glob(f"[!.]*{suffix}")) for suffix in (".txt", *DELIMITED))
+        inside = (sorted(path.glob(f"[!.]*{suffix}")) for suffix in IN_A_FOLDER)
         found += [(file.stem, read_prompts(file)) for file in next(filter(None, inside), [path])]
     return found
 
 
-def read_prompts(file: Path) -> list[str]:
-    cure = "--prompts takes a file with a prompt a line, or a table with a column `prompt`."
+def read_prompts(file: Path) -> list[Prompt]:
+    return [prompt for _, prompt in placed_prompts(file)]
+
+
+def placed_prompts(file: Path) -> list[tuple[str, Prompt]]:
+    """Return each prompt with its place in the file. A chat ends with the user's last turn."""
     if not file.exists() or file.is_dir():
-        raise InputError(f"Cannot read prompts from {file}. {cure}")
-    if not (prompts := [unicodedata.normalize("NFC", own.strip()) for own in _prompts(file) if own.strip()]):
-        raise InputError(f"{file} holds no prompt. {cure}")
+        raise InputError(f"Cannot read prompts from {file}. {PROMPTS_CURE}")
+    try:
+        sources = read_file(file, PromptOptions(), label="prompt")
+    except UnclearColumns:
+        raise InputError(f"{file} has no column of prompts, or has several. {PROMPTS_CURE}") from None
+    prompts = []
+    for source in sources:
+        _warn_of_guesses(source)
+        for reason, example in source.examples.items():
+            if reason != "no text" and "header" not in reason:
+                raise InputError(f"A prompt cannot be read ({reason}): {example}. Mend it, or take it out.")
+        prompts += [(source.at(entry.place), messages_of(normalised(entry.text))) for entry in source.entries]
+    if not prompts:
+        raise InputError(f"{file} holds no prompt. {PROMPTS_CURE}")
     return prompts
-
-
-def _prompts(file: Path) -> list[str]:
-    suffix = file.suffix.lower()
-    text = "" if suffix in STRUCTURED else read_text(file).strip()
-    first, _, rest = text.partition("\n")
-    if _is_header(first):
-        return _cells(rest)
-    if suffix not in DELIMITED + STRUCTURED and not any(map(_is_header, first.split("\t"))):
-        return text.split("\n")
-    for header in HEADERS:
-        with suppress(UnclearColumns):
-            sources = read_file(file, Options(header, prompt_column=NO_COLUMN), label="prompt", is_table=True)
-            return [record.text for source in sources for record in source.entries]
-    rows = [line for line in text.split("\n")[:50] if line]
-    if len(rows) != 1 and any(all(len(row) > 1 for row in csv.reader(rows, delimiter=mark)) for mark in ",;\t"):
-        raise InputError(f"{file} has no column of prompts. Give that column the header `prompt`.")
-    return _cells(text)
-
-
-def _is_header(cell: str) -> bool:
-    return cell.strip(' "').casefold() in HEADERS
-
-
-def _cells(text: str) -> list[str]:
-    """Of a table with one column: quotes around a whole cell come off, and any comma is text."""
-    cells = re.findall(r'^"((?:[^"]|"")*+)"[ \t]*$|^(.+)$', text, re.MULTILINE)
-    return [bare or quoted.replace('""', '"') for quoted, bare in cells]
 
 
 def read_facts(file: Path) -> list[tuple[str, str]]:
@@ -79,6 +70,7 @@ def read_facts(file: Path) -> list[tuple[str, str]]:
         raise InputError(f"Cannot read facts from {file}. {FACTS_CURE}")
     facts = []
     for source in _tables(file):
+        _warn_of_guesses(source)
         for reason in (reason for reason in source.examples if "header" not in reason):
             raise InputError(f"A row has {FAULTS.get(reason, reason)}: {source.examples[reason]}. {FACTS_CURE}")
         for place, question, answers, *_ in source.entries:
@@ -88,6 +80,18 @@ def read_facts(file: Path) -> list[tuple[str, str]]:
     if not facts:
         raise InputError(f"{file} holds no question with an answer. {FACTS_CURE}")
     return facts
+
+
+def _warn_of_guesses(source: Source) -> None:
+    for notice in source.notices:
+        if "--encoding" in notice:
+            _warn_once(notice.replace("give --encoding", "save the file as UTF-8"))
+
+
+@cache
+def _warn_once(notice: str) -> None:
+    """A command reads these files again for each of its checks."""
+    log.warning("%s", notice)
 
 
 def _tables(file: Path) -> list[Source]:

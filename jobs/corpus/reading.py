@@ -9,12 +9,12 @@ from typing import Any
 from jobs.corpus.combining import combine
 from jobs.corpus.corpus import Corpus
 from jobs.corpus.files import TextFile, name_of, read_bytes, unpacked_name
-from jobs.corpus.options import Options
+from jobs.corpus.options import Options, PromptOptions
 from jobs.corpus.readers import paper
 from jobs.corpus.readers.delimited import read_delimited
 from jobs.corpus.readers.in_memory import read_in_memory
 from jobs.corpus.readers.json_tables import read_json
-from jobs.corpus.readers.plain_text import read_class, read_documents, read_folder, read_text
+from jobs.corpus.readers.plain_text import read_class, read_documents, read_folder, read_prompt_list, read_text
 from jobs.corpus.source import Source
 from jobs.wording import cause, printable, quoted
 from steering.errors import InputError
@@ -81,9 +81,11 @@ def read_file(path: Path, options: Options, label: str | None, *, is_table: bool
         raise InputError(f"{name} is empty. Export or fetch it again.")
     if suffix in _JSON_SUFFIXES or _JSON_START.match(file.text) or _is_json_list(file.text):
         return [read_json(file, options, label)]
+    if label is not None and isinstance(options, PromptOptions):
+        return [read_prompt_list(file, label, options, suffix)]
     if is_table or label is None or suffix in (".csv", ".tsv"):
         return [read_delimited(file, options, label)]
-    return [read_class(file, label, options)]
+    return [read_class(file, label, options, suffix)]
 
 
 def _is_json_list(text: str) -> bool:

@@ -48,6 +48,22 @@ class Record:
             return answer, []
         return answer, _joined([Turn(SYSTEM, normalised(cell_text(self.parts.get("system"))))], turns)
 
+    def turns_to_answer(self) -> list[Turn]:
+        """Return the prompt alone, up to the user's last turn."""
+        cell = as_list(self.prompt[0])
+        if isinstance(cell, list) and cell and all(isinstance(turn, str) for turn in cell):
+            # These are the user's turns alone, and the later ones follow answers that are not there.
+            return Record([], cell[:1], self.parts, self.report).turns_to_answer()
+        asked = self._asked()
+        while asked and asked[-1].role == ASSISTANT:
+            asked = asked[:-1]
+        if not asked:
+            return []
+        system = Turn(SYSTEM, normalised(cell_text(self.parts.get("system"))))
+        earlier = self._chat(asked)
+        earlier = [] if _repeats(earlier, asked) else earlier
+        return _joined([system], _joined(self._history() + earlier, asked))
+
     def _asked(self) -> list[Turn]:
         if not self.prompt:
             return []

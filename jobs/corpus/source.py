@@ -41,6 +41,7 @@ class Source:
 
     def add(self, place: Place, text: object, label: object = None, prompt: str = "", pair: str = "") -> None:
         """Take a row's two cells, of whatever type, or count the reason why not."""
+        text = _joined_pieces(text)
         nested = isinstance(text, list | dict) or isinstance(label, dict)
         text = cell_text(text).strip()
         labels = _labels(label if self.label is None else self.label)
@@ -79,6 +80,15 @@ def cell_text(cell: object) -> str:
     if isinstance(cell, bytes):
         return cell.decode(errors="surrogateescape")
     return str(cell)
+
+
+def _joined_pieces(cell: object) -> object:
+    """A messenger saves a text with markup as a list of strings and of records that each have a `text`."""
+    if not isinstance(cell, list) or not any(isinstance(piece, dict) for piece in cell):
+        return cell
+    pieces = [piece.get("text") if isinstance(piece, dict) else piece for piece in cell]
+    texts = [piece for piece in pieces if isinstance(piece, str)]
+    return "".join(texts) if len(texts) == len(pieces) else cell
 
 
 def _labels(cell: object) -> tuple[str, ...]:

@@ -1,15 +1,19 @@
 """The prompts of a comparison, by kind. Those of the sweep make every choice, and those of the test check it."""
 
 import hashlib
+import json
 import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
+from typing import TypeVar
 
 from steering.model.chat import SYSTEM
 from steering.model.prompts import Prompt, as_chat, last_turn
+
+P = TypeVar("P", bound=Prompt)
 
 BUNDLED = Path(__file__).with_name("prompts.toml")
 
@@ -34,7 +38,7 @@ class PromptSet:
         return self.kind == CHATS and not self.decides
 
 
-def prompt_sets(named: Sequence[tuple[str, list[str]]] = (), own: Sequence[Prompt] = ()) -> list[PromptSet]:
+def prompt_sets(named: Sequence[tuple[str, Sequence[Prompt]]] = (), own: Sequence[Prompt] = ()) -> list[PromptSet]:
     """Return the kind that decides, any other kinds, and the chats.
 
     They are the `named` lists if there are any, or else the `own` prompts of the user's rows, or else the bundled ones.
@@ -55,9 +59,13 @@ def bundled_set() -> PromptSet:
     return PromptSet(TASKS, decides=True, sweep=stored["sweep"], test=stored["test"])
 
 
-def shuffled(prompts: Iterable[str]) -> list[str]:
+def shuffled(prompts: Iterable[P]) -> list[P]:
     """Each once, in the order of their hashes, since a file's first lines are often alike."""
-    return sorted(set(prompts), key=lambda prompt: hashlib.sha256(prompt.encode()).digest())
+    by_hash = {}
+    for prompt in prompts:
+        text = prompt if isinstance(prompt, str) else json.dumps(prompt)
+        by_hash[hashlib.sha256(text.encode()).digest()] = prompt
+    return [by_hash[key] for key in sorted(by_hash)]
 
 
 def prompt_key(prompt: Prompt) -> str:
@@ -73,9 +81,9 @@ def transcript(prompt: Prompt) -> str:
     return "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt if turn["role"] != SYSTEM)
 
 
-def _named_sets(named: Sequence[tuple[str, list[str]]]) -> list[PromptSet]:
+def _named_sets(named: Sequence[tuple[str, Sequence[Prompt]]]) -> list[PromptSet]:
     """A list's name is its kind. The subjective kind decides, or else the first."""
-    kinds: dict[str, list[str]] = {}
+    kinds: dict[str, list[Prompt]] = {}
     for name, prompts in named:
         kind = SUBJECTIVE if SUBJECTIVE in name.lower() else name
         kinds.setdefault(kind, []).extend(prompts)

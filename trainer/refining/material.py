@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from steering.errors import InputError
 from steering.evaluation.facts import Fact, fact_set
@@ -42,7 +42,7 @@ class Material(NamedTuple):
 
 
 def material(
-    prompts: Iterable[str] | None = None, of_the_corpus: Sequence[str] = (), compared: Iterable[Prompt] = ()
+    prompts: Iterable[Prompt] | None = None, of_the_corpus: Sequence[str] = (), compared: Iterable[Prompt] = ()
 ) -> Material:
     """Return the bundled material, in which a user's `prompts` take the place of the bundled ones.
 
@@ -78,7 +78,7 @@ def reserved_keys(compared: Iterable[Prompt] = ()) -> set[str]:
     return {prompt_key(text) for text in [*prompts, *questions, *compared]}
 
 
-def _split(prompts: list[str], reserved: Collection[str]) -> tuple[list[Prompt], list[Prompt]]:
+def _split(prompts: list[Prompt], reserved: Collection[str]) -> tuple[list[Prompt], list[Prompt]]:
     """Return a user's prompts as those to train on and those to hold out."""
     free = _free_prompts(prompts, reserved)
     if len(free) < len(prompts):
@@ -87,8 +87,9 @@ def _split(prompts: list[str], reserved: Collection[str]) -> tuple[list[Prompt],
     return free[held_out:], free[:held_out]
 
 
-def _free_prompts(entries: Sequence[str | list[str]], reserved: Collection[str]) -> list[Prompt]:
-    prompts = [entry if isinstance(entry, str) else as_chat(entry) for entry in entries]
+def _free_prompts(entries: Sequence[Any], reserved: Collection[str]) -> list[Prompt]:
+    """A bundled chat is a list of the texts of its turns."""
+    prompts = [as_chat(entry) if isinstance(entry, list) and isinstance(entry[0], str) else entry for entry in entries]
     return [prompt for prompt in prompts if prompt_key(prompt) not in reserved]
 
 

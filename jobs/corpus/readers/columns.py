@@ -3,8 +3,8 @@
 from collections.abc import Container, Sequence
 from itertools import chain
 
-from jobs.corpus.options import NO_COLUMN, Options
-from jobs.corpus.readers.layout import Layout
+from jobs.corpus.options import NO_COLUMN, Options, PromptOptions
+from jobs.corpus.readers.layout import Layout, PromptLayout
 from jobs.corpus.records import CHATS, PARTS, UNREAD
 from jobs.corpus.source import Source
 from jobs.wording import listed, quoted
@@ -29,6 +29,19 @@ USUAL = {
         {"kto tag"},
     ),
     "prompt": ({"prompt", "prompts"}, {"question", "questions", "instruction"}, {"input"}),
+}
+
+# In a file of prompts, a chat or a plain text is a prompt too.
+ASKED = "prompt to answer"
+ROLES = {
+    **USUAL,
+    ASKED: (
+        {"prompt", "prompts"},
+        {"question", "questions", "instruction", "instructions"},
+        {"turns", *CHATS},
+        {"text"},
+        {"input"},
+    ),
 }
 
 # Columns that hold a class each, with the classes' labels.
@@ -58,6 +71,8 @@ class UnclearColumns(InputError):
 
 
 def needs(source: Source, options: Options) -> list[Need]:
+    if isinstance(options, PromptOptions):
+        return [(ASKED, None)]
     if options.class_columns and source.label is None:
         return [("class", name.strip()) for name in options.class_columns.split(",")]
     return [("text", options.text_column), *([("label", options.label_column)] if source.label is None else [])]
@@ -82,6 +97,8 @@ def usual_classes(names: Sequence[str]) -> list[dict[int, str]]:
 
 
 def choose(source: Source, names: Sequence[str], options: Options) -> Layout:
+    if isinstance(options, PromptOptions):
+        return with_context(source, names, options, PromptLayout({}, prompt=[_taken(source, names, ASKED, None)]))
     label, plain_names = None, set(map(plain, names))
     if plain_names >= ALPACA and not options.text_column:
         names = ["" if plain(name) == "text" else name for name in names]
@@ -98,7 +115,10 @@ def choose(source: Source, names: Sequence[str], options: Options) -> Layout:
 def with_context(source: Source, names: Sequence[str], options: Options, layout: Layout) -> Layout:
     """The layout's texts and label, with the columns that say what the texts answer."""
     texts, label = layout.texts, layout.label
-    prompt = _prompt(source, names, options.prompt_column, {*texts, label})
+    if isinstance(layout, PromptLayout):
+        prompt = [layout.prompt[0]]
+    else:
+        prompt = _prompt(source, names, options.prompt_column, {*texts, label})
     free = {plain(name): index for index, name in enumerate(names) if index not in (*texts, label, *prompt)}
     if prompt and plain(names[prompt[0]]) == "instruction":
         prompt += [free.pop(name) for name in ("input", "context") if name in free]
@@ -107,7 +127,12 @@ def with_context(source: Source, names: Sequence[str], options: Options, layout:
         parts.pop("chat", None)
     role = None if options.text_column else free.get("role")
     unread = [names[index].strip() for name, index in free.items() if name in UNREAD]
-    return Layout(texts, label, prompt, parts, free.get(plain(PAIR)), role, unread)
+    return type(layout)(texts, label, prompt, parts, free.get(plain(PAIR)), role, unread)
+
+
+def single_column(options: Options) -> Layout:
+    """Return the layout of a plain list."""
+    return PromptLayout({}, prompt=[0]) if isinstance(options, PromptOptions) else Layout({0: None})
 
 
 def unclear(source: Source, names: Sequence[str], problem: str, role: str = "text") -> UnclearColumns:
@@ -195,7 +220,7 @@ def _candidates(names: Sequence[str], role: str, flag: str | None) -> list[list[
     if flag in names:
         return [[index for index, name in enumerate(names) if name == flag]]
     plain_names = list(map(plain, names))
-    groups = [{plain(flag)}] if flag else USUAL[role]
+    groups = [{plain(flag)}] if flag else ROLES[role]
     return [found for group in groups if (found := [at for at, name in enumerate(plain_names) if name in group])]
 
 

@@ -18,6 +18,7 @@ from steering.errors import InputError
 
 # Rarest in prose first, which settles a tie.
 _SEPARATORS = {"\t": "tab", "|": "bar", ";": "semicolon", ",": "comma"}
+NO_SEPARATOR = "\x1f"  # for a table of one column
 _EXCEL_HINT = re.compile(r'"?sep=([\t|;,])"?[\t|;, ]*', re.IGNORECASE)
 
 

@@ -9,9 +9,9 @@ from typing import Any
 from jobs.corpus import limits
 from jobs.corpus.chats import is_turn
 from jobs.corpus.files import TextFile
-from jobs.corpus.options import Options
+from jobs.corpus.options import Options, PromptOptions
 from jobs.corpus.readers import columns
-from jobs.corpus.readers.columns import USUAL
+from jobs.corpus.readers.columns import ASKED, USUAL
 from jobs.corpus.readers.grid import HEAD_ROWS, read_grid
 from jobs.corpus.readers.layout import Layout
 from jobs.corpus.source import Source, cell_text
@@ -33,9 +33,12 @@ def read_json(file: TextFile, options: Options, label: str | None) -> Source:
     document = _parse(file, file.text, 1)
     if _is_one_chat(source, document, options):
         document = {"messages": document}
+    if isinstance(options, PromptOptions):
+        document = _prompts_in(document)
     classes = _without_settings(document)
     if not _has_a_list_a_class(source, classes, options):
-        return read_records(source, enumerate(_records_in(file, document), 1), options)
+        table = classes if options.class_columns else document
+        return read_records(source, enumerate(_records_in(file, table), 1), options)
     source.facts.append("a list of texts for each class")
     if others := [quoted(name) for name in document if name not in classes]:
         source.facts.append(f"without {listed(others)}")
@@ -56,10 +59,25 @@ def _without_settings(document: Any) -> Any:
     """Two or more lists of texts may have single values beside them, unless those make the document one record."""
     if not isinstance(document, dict):
         return document
-    lists = {name: own for name, own in document.items() if isinstance(own, list) and own and isinstance(own[0], str)}
+    lists = _lists_of_texts(document)
     others = [name for name in document if name not in lists]
     is_record = any(columns.names_role(others, role, None) for role in ("text", "prompt"))
     return document if len(lists) < 2 or is_record or any(isinstance(document[n], list) for n in others) else lists
+
+
+def _lists_of_texts(document: dict[str, Any]) -> dict[str, list[Any]]:
+    return {
+        name: cell for name, cell in document.items() if isinstance(cell, list) and cell and isinstance(cell[0], str)
+    }
+
+
+def _prompts_in(document: Any) -> Any:
+    """Return a document's only list of texts, whatever its name, unless the document is one record."""
+    if not isinstance(document, dict) or "turns" in document:
+        return document
+    lists = _lists_of_texts(document)
+    is_record = columns.names_role([name for name in document if name not in lists], ASKED, None)
+    return next(iter(lists.values())) if len(lists) == 1 and not is_record else document
 
 
 def _has_a_list_a_class(source: Source, document: Any, options: Options) -> bool:
@@ -145,7 +163,7 @@ def read_records(source: Source, records: Iterator[tuple[int, Any]], options: Op
             raise InputError(f"{source.name} is a list of texts with no labels. Name their class: LABEL=FILE.")
         source.facts.append(f"label {quoted(source.label)}")
         for number, text in chain(head, records):
-            Layout({0: None}).add(source, number, [text])
+            columns.single_column(options).add(source, number, [text])
         return source
     if isinstance(head[0][1], list):
         rows = _all_of(list, source, chain(head, records))

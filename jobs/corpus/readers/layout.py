@@ -47,3 +47,15 @@ class Layout:
         for column, (text, prompt) in found.items():
             source.add(place, text, self.texts[column] if self.label is None else cells[self.label], prompt, pair)
             source.unread.update(self.unread if prompt else ())
+
+
+class PromptLayout(Layout):
+    """A record's text is its prompt, as `prompt_of` writes it."""
+
+    def add(self, source: Source, place: Place, cells: Cells) -> None:
+        parts = {part: cells[column] for part, column in self.parts.items()}
+        record = Record([], [cells[column] for column in self.prompt], parts, source.unread.add)
+        try:
+            source.add(place, prompt_of(record.turns_to_answer()))
+        except BadChat as fault:
+            source.skip(str(fault), place, cell_text(cells[self.prompt[0]]))

@@ -1,16 +1,23 @@
 """Text files whose name or place gives the label."""
 
+import csv
 import re
 from pathlib import Path
 
+from jobs.corpus.combining import sentences_of
 from jobs.corpus.files import TextFile, name_of, read_bytes, unpacked_name
 from jobs.corpus.options import Options
-from jobs.corpus.readers.delimited import is_table, read_delimited
+from jobs.corpus.readers import documents
+from jobs.corpus.readers.columns import ASKED, names_role
+from jobs.corpus.readers.delimited import NO_SEPARATOR, is_table, read_delimited, split_rows
+from jobs.corpus.readers.grid import HEAD_ROWS, is_blank
+from jobs.corpus.readers.layout import PromptLayout
 from jobs.corpus.source import Source
 from jobs.wording import counted, listed, quoted
 from steering.errors import InputError
 
 _NOT_DATA = {"readme", "license", "licence"}
+_DATED_MESSAGE = re.compile(r"\W{0,2}\d{1,4}[./-]\d\d?[./-]\d{1,4},? \d\d?[:.]\d\d[^:]{0,8}(:\d\d)?.{0,60}?: ")
 
 
 def read_text(path: Path, options: Options) -> TextFile:
@@ -26,14 +33,47 @@ def read_lines(file: TextFile, label: str) -> Source:
     return source
 
 
-def read_class(file: TextFile, label: str, options: Options) -> Source:
-    return read_delimited(file, options, label) if is_table(file, options) else read_lines(file, label)
+def read_class(file: TextFile, label: str, options: Options, suffix: str) -> Source:
+    if suffix not in documents.SUFFIXES and is_table(file, options):
+        return read_delimited(file, options, label)
+    _refuse_messenger_export(file)
+    document = documents.paragraphs_in(file, suffix)
+    if not document:
+        return read_lines(file, label)
+    kind, paragraphs = document
+    source = file.source(f"{kind}, cut into sentences", label)
+    source.facts.append(f"label {quoted(label)}")
+    source.unit = "cue" if kind == "subtitles" else "line"
+    for place, paragraph in paragraphs:
+        for sentence in sentences_of(paragraph):
+            source.add(place, sentence)
+    return source
+
+
+def read_prompt_list(file: TextFile, label: str, options: Options, suffix: str) -> Source:
+    """Read a table with a column of prompts, or else a prompt a line, where any comma is text."""
+    lines = file.lines()
+    filled = [line for line in lines[:HEAD_ROWS] if line.strip()]
+    has_header = names_role([filled[0].strip(' "')], ASKED, None)
+    is_csv = suffix in (".csv", ".tsv")
+    for separator in "" if has_header else ",;\t" if is_csv else "\t":
+        rows = list(csv.reader(filled, delimiter=separator))
+        is_even = is_csv and len(rows) > 1 and all(len(row) > 1 for row in rows)
+        if is_even or any(names_role(row, ASKED, None) for row in rows[: HEAD_ROWS if is_csv else 1]):
+            return read_delimited(file, options, label)
+    if not has_header and not is_csv:
+        return read_lines(file, label)
+    source = file.source("one column", label)
+    cells = [(number, row[0]) for number, row in split_rows(source, lines, NO_SEPARATOR) if not is_blank(row)]
+    for number, cell in cells[has_header:]:
+        PromptLayout({}, prompt=[0]).add(source, number, [cell])
+    return source
 
 
 def read_folder(folder: Path, options: Options) -> list[Source]:
     """A class for each text file (a text a line) and for each subfolder (a text a file)."""
     files, subfolders, notices = _entries(folder)
-    sources = [read_class(read_text(file, options), unpacked_name(file).stem, options) for file in files]
+    sources = [read_class(read_text(file, options), unpacked_name(file).stem, options, _suffix(file)) for file in files]
     if lists := [quoted(file.name) for file, source in zip(files, sources, strict=True) if _lists_labels(source)]:
         notices.append(
             f"{name_of(folder)}: each file is read as a class, but labels, not texts, seem to be in {listed(lists)}. "
@@ -60,10 +100,19 @@ def read_documents(folder: Path, label: str, options: Options) -> Source:
     encodings, guesses, multiline = set(), [], 0
     for path in files:
         file = read_text(path, options)
-        source.add(path.name, file.text)
+        _refuse_messenger_export(file)
+        # A text file here is one text whether or not its lines are wrapped.
+        document = documents.paragraphs_in(file, _suffix(path)) if _suffix(path) in documents.SUFFIXES else None
+        if document:
+            source.facts.append(f"{document[0]} cut into sentences")
+            for _, paragraph in document[1]:
+                for sentence in sentences_of(paragraph):
+                    source.add(path.name, sentence)
+        else:
+            source.add(path.name, file.text)
+            multiline += "\n" in file.text.strip()
         encodings.add(file.encoding)
         guesses += file.notices
-        multiline += "\n" in file.text.strip()
     source.facts += [*sorted(encodings), f"label {quoted(label)}"]
     source.notices += notices + guesses[:1]
     if multiline and not options.split_sentences:
@@ -72,6 +121,21 @@ def read_documents(folder: Path, label: str, options: Options) -> Source:
             "Use --split-sentences for paragraphs, or LABEL=FILE for a sentence a line."
         )
     return source
+
+
+def _suffix(path: Path) -> str:
+    return unpacked_name(path).suffix.lower()
+
+
+def _refuse_messenger_export(file: TextFile) -> None:
+    """A message may run over several lines, so not every line has a date."""
+    lines = [line for line in file.text[:10_000].split("\n") if line.strip()]
+    dated = [line for line in lines if _DATED_MESSAGE.match(line)]
+    if dated and 3 * len(dated) >= len(lines):
+        raise InputError(
+            f"{file.name} looks like a messenger's export, in which a date and a name begin each message, as in "
+            f"{quoted(dated[0])}. Save one person's messages without those, or make a table of `text` and `label`."
+        )
 
 
 def _lists_labels(source: Source) -> bool:
@@ -88,7 +152,7 @@ def _entries(folder: Path) -> tuple[list[Path], list[Path], list[str]]:
         name = unpacked_name(path)
         if path.is_dir():
             subfolders.append(path)
-        elif name.suffix.lower() in (".txt", "") and name.stem.lower() not in _NOT_DATA:
+        elif name.suffix.lower() in (".txt", "", *documents.SUFFIXES) and name.stem.lower() not in _NOT_DATA:
             files.append(path)
         else:
             others.append(quoted(path.name))

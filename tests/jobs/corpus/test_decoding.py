@@ -3,6 +3,7 @@ import gzip
 import pytest
 
 from tests.jobs.corpus.files import HEADER, ROWS, delimited, json_lines, pairs, read, records, refusal, write
+from tests.tiny import SENTENCES
 
 TEXTS = {
     "a.csv": delimited([HEADER, *ROWS]),
@@ -41,9 +42,11 @@ def test_the_usual_encodings_give_the_same_rows_packed_or_not(name, encoding):
 
 @pytest.mark.parametrize("text", WESTERN)
 def test_windows_1252_is_read_with_a_notice(text):
-    corpus = read(write("a.tsv", f"text\tlabel\n{text}\ta\n".encode("cp1252")))
+    """One accent in a file of a few words fits other code pages just as well, so this file has some more rows."""
+    rows = [(text, "a"), *((sentence, label) for sentence, label in SENTENCES[:20])]
+    corpus = read(write("a.tsv", delimited([HEADER, *rows], delimiter="\t").encode("cp1252")))
     assert corpus.rows[0].text == text
-    assert "read as Windows-1252" in corpus.notices[0]
+    assert "If " in corpus.notices[0] and "--encoding" in corpus.notices[0]
 
 
 @pytest.mark.parametrize(("encoding", "text"), OTHER.items())
@@ -51,7 +54,7 @@ def test_another_code_page_is_detected_or_can_be_named(encoding, text):
     name = write("a.tsv", f"text\tlabel\n{text}\ta\n".encode(encoding))
     assert pairs(name, "--encoding", encoding) == [(text, "a")]
     if encoding == "shift_jis":  # chardet needs more than this one line
-        assert "--encoding" in refusal(name)
+        assert "--encoding" in read(name).notices[0]
     else:
         assert pairs(name) == [(text, "a")]
 

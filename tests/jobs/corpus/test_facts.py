@@ -14,7 +14,6 @@ TABS = "".join(f"{question}\t{answer}\n" for question, answer in FACTS)
     ("name", "text", "encoding"),
     [
         ("excel.csv", CSV, "utf-8-sig"),
-        ("excel.csv", CSV, "cp1252"),
         ("typed.txt", TABS, "utf-8"),
         ("decomposed.txt", TABS.replace("á", "a\u0301"), "utf-8"),
         ("unicode.txt", "question\tanswer\n" + TABS, "utf-16"),
@@ -26,6 +25,12 @@ TABS = "".join(f"{question}\t{answer}\n" for question, answer in FACTS)
 def test_facts_are_read_as_people_save_them(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.encode(encoding))
     assert read_facts(tmp_path / name) == FACTS
+
+
+def test_a_code_page_that_was_guessed_gets_a_warning(tmp_path, caplog):
+    (tmp_path / "excel.csv").write_bytes(CSV.encode("cp1252"))
+    assert [question for question, _ in read_facts(tmp_path / "excel.csv")] == [question for question, _ in FACTS]
+    assert "save the file as UTF-8" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -43,3 +44,22 @@ def test_a_file_without_prompts_is_refused(content):
 def test_an_accent_typed_as_two_characters_is_one(tmp_path):
     (tmp_path / "prompts.txt").write_text("Describe the cafe\u0301.", "utf-8")
     assert read_prompts(tmp_path / "prompts.txt") == ["Describe the café."]
+
+
+CHAT = [{"role": role, "content": text} for role, text in (("user", "Hi"), ("assistant", "Hello"), ("user", "Why?"))]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ([{"instruction": "Shorten this.", "input": "A long day", "output": "Day"}], ["Shorten this.\n\nA long day"]),
+        ([{"prompt": CHAT}], [CHAT]),
+        ([{"messages": [*CHAT, {"role": "assistant", "content": "So."}]}], [CHAT]),
+        ([{"system": "Be brief.", "question": "Why?"}], [[{"role": "system", "content": "Be brief."}, CHAT[2]]]),
+        ({"version": 2, "questions": ["Why?", "How?"]}, ["Why?", "How?"]),
+        ([{"question_id": 1, "turns": ["Why?", "Say it again."]}], ["Why?"]),
+        (["Why?", CHAT], ["Why?", CHAT]),
+    ],
+)
+def test_every_form_of_prompt_that_data_takes_is_read(content, expected):
+    assert read_prompts(Path(write("prompts.json", json.dumps(content)))) == expected
