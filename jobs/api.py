@@ -16,7 +16,7 @@ from jobs.run import history
 from jobs.run.folder import Run
 from jobs.run.history import Command
 from jobs.run.status import Status, status_of, warn_of_skipped
-from jobs.run.vector_table import SENTENCE_COLUMNS, Outcome
+from jobs.run.vector_table import SENTENCE_COLUMNS, Outcome, VectorTable
 from jobs.settings import (
     ActivationSettings,
     AggregateSettings,
@@ -110,22 +110,32 @@ class RunResult:
         A run that trains adds `loss`, `steps`, `exact` and `kept`. The first three are missing for a sentence not done.
 
         Args:
-            vectors: Add each sentence vector as `vector`, an fp32 array of [layer, hidden]. All are held in memory.
+            vectors: Add each sentence's `activation` if the run records, and its `vector`, which is the activation
+                again if the run does not train. Each is an fp32 array of [layer, hidden], and all are held in memory.
         """
         from jobs.run.influence import influences
 
         run = Run.open(self._folder)
         ids, outcomes, shares = run.selection["id"].to_pylist(), run.sentences.refresh(), influences(run)
         table = run.selection.append_column("influence", pa.array(list(map(shares.get, ids)), pa.float64()))
-        if not (limit := run.manifest.loss_filter):
-            return table.to_pandas()
-        for name in Outcome._fields:
+        limit = run.manifest.loss_filter
+        for name in Outcome._fields if limit else ():
             values = [getattr(outcomes[key], name) if key in outcomes else None for key in ids]
             table = table.append_column(name, pa.array(values, SENTENCE_COLUMNS.field(name).type))
-        frame = table.to_pandas().assign(kept=lambda rows: rows["loss"] < limit)
-        if vectors:
-            frame["vector"] = list(map(run.sentences.vectors(key for key in ids if key in outcomes).get, ids))
+        frame = table.to_pandas()
+        if limit:
+            frame["kept"] = frame["loss"] < limit
+        if vectors and run.stages:
+            frame["vector"] = _vectors_in(run.table(run.stages[0]), ids)
+        if vectors and run.manifest.pooling:
+            frame["activation"] = _vectors_in(run.activations, ids)
         return frame
+
+
+def _vectors_in(table: VectorTable, ids: list[str]) -> list[Any]:
+    stored = table.refresh()
+    found = table.vectors(key for key in ids if key in stored)
+    return [found.get(key) for key in ids]
 
 
 def _listed(value: Any) -> Any:
@@ -182,6 +192,8 @@ def aggregate(run: str | os.PathLike[str], **flags: Any) -> RunResult:
     before = styles.versions(folder)
     if settings.max_loss:
         styles.set_filter(folder, settings.max_loss)
+    if settings.methods:
+        styles.add_methods(folder, settings.methods)
     if styles.versions(folder := styles.aggregate(folder)) != before:
         history.note(folder, settings)
     return RunResult(folder, aggregated=True, is_last=True)
@@ -256,6 +268,6 @@ def _one_or_grid(kind: type[JobSettings], config: str | Path | None, /, **flags:
 def _one(settings: JobSettings | CompareSettings) -> RunResult:
     from jobs.work.running import run_job
 
-    with noting_failure(settings.folder):
+    with noting_failure(settings):
         job = run_job(settings)
     return RunResult(job.run, aggregated=job.has_aggregated, is_last=job.is_last, comparison=job.comparison)

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import re
 import sys
 import unicodedata
 from collections.abc import Collection, Iterable
@@ -77,9 +76,3 @@ def as_cell(value: Any) -> Any:
         return value
     value = value.replace("\0", "\ufffd")
     return f"'{value}" if value.lstrip().startswith(FORMULA_STARTS) or value.startswith(("\t", "\r")) else value
-
-
-def shared_text(text: str, names: int = 1) -> str:
-    """A message or a setting, with only the last names of each absolute path in it."""
-    folders = r"(?<![^\s=:,(])~?/(?!/)(?:[^/\n]*?[^/\s,:]/)*"
-    return re.sub(folders, lambda own: "/".join([".", *own[0].split("/")[1:][-names:]]), text)

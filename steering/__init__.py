@@ -10,17 +10,30 @@ if TYPE_CHECKING:
     from steering.means import style_vectors
     from steering.model.language_model import LanguageModel
     from steering.model.loading import load
+    from steering.scoring import TextScore, score
     from steering.style import StyleVector
 
-__all__ = ["InputError", "LanguageModel", "StyleVector", "generate", "load", "record", "style_vectors"]
+__all__ = [
+    "InputError",
+    "LanguageModel",
+    "StyleVector",
+    "TextScore",
+    "generate",
+    "load",
+    "record",
+    "score",
+    "style_vectors",
+]
 
 _MODULES = {
     "InputError": "errors",
     "LanguageModel": "model.language_model",
     "StyleVector": "style",
+    "TextScore": "scoring",
     "generate": "generation",
     "load": "model.loading",
     "record": "activations",
+    "score": "scoring",
     "style_vectors": "means",
 }
 

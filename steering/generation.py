@@ -1,14 +1,16 @@
 """Generating text. To steer it, call these inside a vector's `apply` block."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from steering.decoding import continuations
 from steering.errors import InputError
 from steering.model.chat import Messages
-from steering.model.continuation import STILL_REASONING, answer_text, continue_rows, end_tokens
+from steering.model.continuation import STILL_REASONING, answer_text, end_tokens
 from steering.model.language_model import LanguageModel, require_generating
 from steering.model.prompts import prompt_ids
 
@@ -49,15 +51,14 @@ def generate(
 
 def answer_rows(lm: LanguageModel, rows: Sequence[Sequence[int]], max_new_tokens: int, **options: Any) -> list[str]:
     """For a person to read, so an overflow is an error and not an empty answer."""
-    options["logits_processor"] = [_require_numbers, *(options.get("logits_processor") or ())]
-    pairs = list(zip(rows, continue_rows(lm, rows, max_new_tokens, **options), strict=True))
+    pairs = list(zip(rows, continuations(lm, rows, max_new_tokens, _require_numbers, options), strict=True))
     if any(lm.chat.answer_in(*pair) is None for pair in pairs):
         log.warning(STILL_REASONING)
     return [answer_text(lm, *pair) for pair in pairs]
 
 
 def _require_numbers(_: Tensor, logits: Tensor) -> Tensor:
-    if logits.isnan().any() or logits.isposinf().any():
+    if not logits.max() < math.inf:  # which NaN fails too
         raise InputError("The model's numbers overflowed. Lower the strength, or use the dtype bf16 or fp32.")
     return logits
 

@@ -34,6 +34,10 @@ class ClassSums:
         self.totals[label] = total.double() + self.totals.get(label, 0.0)
         self.counts[label] += count
 
+    def mean_of_others(self, label: str) -> Tensor | None:
+        others = [total for other, total in self.totals.items() if other != label]
+        return torch.stack(others).sum(dim=0) / (self.counts.total() - self.counts[label]) if others else None
+
     def styles(self, *, method: str, model: str, layers: Sequence[int]) -> dict[str, StyleVector]:
         """Each class's mean minus the mean of all other rows. With fewer than two classes there is none."""
         if self.non_finite:

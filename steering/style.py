@@ -1,6 +1,7 @@
 """A style vector, its facts, and mixes of several."""
 
 import json
+import logging
 import math
 import operator
 import os
@@ -15,10 +16,13 @@ import numpy as np
 import torch
 
 from steering.errors import InputError
+from steering.model.edits import ADD
 from steering.model.fingerprint import model_fingerprint
 from steering.model.names import find_folder, note_folder, shared_name
-from steering.vector import LabelledVector
+from steering.vector import LabelledVector, Use
 from steering.vector_files import FORMAT, IDENTITY, Stored, local_file, read_file, write_file
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +37,14 @@ class Scores:
     facts_kept: float | None
 
 
-# These facts have a user's words, or hashes by which a guess at those could be confirmed. No vector's file gets them.
-PRIVATE_FACTS = ("request", "teacher_answer", "seen_prompts", "task", "prompts_digest")
+# The facts that an export may hold. Those of refining that are not here have a user's words, or hashes by which a guess
+# at those could be confirmed, and no vector's file gets them.
+SHARED_FACTS = {
+    *("revision", "model_fingerprint", "model_type", "residual_share", "count", "count_others", "max_loss", "pooling"),
+    *("complete", "run", "stored_rows", "strength", "strength_from", "answer_only", "usable", "scores", "mode"),
+    *("baseline", "started_from", "improved", "rounds", "lessons", "reward_judge", "held_out_rewards", "fault"),
+    *("held_out_strength", "teacher_fault", "start_digest", "teacher", "seconds", "tokens"),
+}
 SHOWN_CHARACTERS = 200  # of a teacher's faulty answer
 
 
@@ -100,6 +110,11 @@ class StyleVector(LabelledVector):
 
     revision: str | None = None  # the model's commit
     model_fingerprint: str | None = field(default=None, repr=False)
+    model_type: str | None = field(default=None, repr=False)  # where the file names no model, but hints at its kind
+    mode: str = ADD  # how it is meant to be used
+    baseline: tuple[float, ...] = field(
+        default=(), repr=False
+    )  # for each layer, the residual along it without the style
     residual_share: float = 0.0  # the vector's length over the residual's
     count: int = 0  # the sentences in the class's mean
     count_others: int = 0
@@ -154,9 +169,39 @@ class StyleVector(LabelledVector):
         return {**self.extra, **_as_strings(self), **(_as_strings(self.refining) if self.refining else {})}
 
     @property
-    def shared_metadata(self) -> dict[str, str]:
-        """The facts that a file may hold."""
-        return {key: value for key, value in self.metadata.items() if key not in PRIVATE_FACTS}
+    def private_metadata(self) -> dict[str, str]:
+        """The facts that stay in a run's folder."""
+        facts = _as_strings(self.refining) if self.refining else {}
+        return {key: value for key, value in facts.items() if key not in SHARED_FACTS}
+
+    def use(self, strength: float | Sequence[float] | None, answer_only: bool | None, mode: str | None) -> Use:
+        """The recommendations are for the vector's own mode."""
+        if mode not in (None, self.mode):
+            return super().use(strength, answer_only, mode)
+        if strength is None and not self.usable:
+            raise InputError(f"The vector {self.label!r} was found to have no usable strength. Give one.")
+        answer_only = self.answer_only if answer_only is None else answer_only
+        return Use(self.strength if strength is None else strength, answer_only, self.mode)
+
+    def zero_points(self) -> torch.Tensor:
+        return torch.tensor(self.baseline) if len(self.baseline) == len(self.layers) else super().zero_points()
+
+    def require_fit(self, config: Any, name: str) -> None:
+        super().require_fit(config, name)
+        model_types = {config.model_type, config.get_text_config().model_type}
+        if self.model_type and not self.model and self.model_type not in model_types:
+            log.warning(
+                "This vector was made for a %s model, and may not steer %s.", self.model_type, name or "this one"
+            )
+
+    def on_layers(self, layers: Sequence[int]) -> "StyleVector":
+        """Return the vector with only these of its layers. What was measured of the whole stays behind."""
+        if missing := sorted(set(layers) - set(self.layers)):
+            raise InputError(f"The vector {self.label!r} has no layer {missing[0]}. It has {list(self.layers)}.")
+        places = [self.layers.index(layer) for layer in layers]
+        baseline = tuple(self.baseline[place] for place in places) if self.baseline else ()
+        part = self._derived(self.label, tuple(layers), self.vector[places])
+        return replace(part, method=self.method, baseline=baseline, usable=True)
 
     def with_metadata(self, metadata: Mapping[str, str]) -> Self:
         """The same vector with the facts in `metadata`, and no others."""
@@ -166,7 +211,10 @@ class StyleVector(LabelledVector):
         return type(self)(**identity, **_popped(StyleVector, left), refining=refining, extra=left)
 
     def __mul__(self, factor: float) -> "StyleVector":
-        return self._derived(f"{factor:g} * {_grouped(self.label)}", self.layers, factor * self.vector)
+        """The factor is a strength, and so takes the place of the recommended one."""
+        self.require_added()
+        scaled = self._derived(f"{factor:g} * {_grouped(self.label)}", self.layers, factor * self.vector)
+        return replace(scaled, usable=True)
 
     __rmul__ = __mul__
 
@@ -174,7 +222,19 @@ class StyleVector(LabelledVector):
         return self * (1 / divisor)
 
     def __neg__(self) -> "StyleVector":
-        return self._derived(f"-{_grouped(self.label)}", self.layers, -self.vector)
+        self.require_added()
+        return self._derived(f"-{_grouped(self.label)}", self.layers, -self._usual_factor * self.vector)
+
+    @property
+    def _usual_factor(self) -> float:
+        return self.strength if self.usable else 1.0
+
+    def require_added(self) -> None:
+        if self.mode != ADD:
+            raise InputError(
+                f"The direction {self.label!r} is meant to be taken out of the residual, and a sum, a multiple or an "
+                "export would add it. Use it alone, in `generate`, `chat` or `StyleVector.apply`."
+            )
 
     def __add__(self, other: "StyleVector") -> "StyleVector":
         return self._plus(other, 1) if isinstance(other, StyleVector) else NotImplemented
@@ -183,7 +243,9 @@ class StyleVector(LabelledVector):
         return self._plus(other, -1) if isinstance(other, StyleVector) else NotImplemented
 
     def _plus(self, other: "StyleVector", sign: int) -> "StyleVector":
-        """A layer that only one of the two has counts as zero in the other."""
+        """Each counts at its recommended strength. A layer that only one of the two has is zero in the other."""
+        self.require_added()
+        other.require_added()
         width, other_width = self.vector.shape[1], other.vector.shape[1]
         fingerprints = self.model_fingerprint, other.model_fingerprint
         models = set(fingerprints if all(fingerprints) else (self.model, other.model))
@@ -195,25 +257,42 @@ class StyleVector(LabelledVector):
         layers = tuple(sorted({*self.layers, *other.layers}))
         vector = torch.zeros(len(layers), width)
         for part, factor in ((self, 1), (other, sign)):
-            vector[[layers.index(layer) for layer in part.layers]] += factor * part.vector.cpu()
+            vector[[layers.index(layer) for layer in part.layers]] += factor * part._usual_factor * part.vector.cpu()
         label = f"{self.label} + {other.label}" if sign > 0 else f"{self.label} - {_grouped(other.label)}"
         named = self if self.model else other
-        return replace(named._derived(label, layers, vector), usable=self.usable and other.usable)
+        model_types = {self.model_type, other.model_type} - {None}
+        return replace(
+            named._derived(label, layers, vector),
+            model_type=model_types.pop() if len(model_types) == 1 else None,
+            usable=self.usable and other.usable,
+            answer_only=self.answer_only or other.answer_only,
+        )
 
     def _derived(self, label: str, layers: tuple[int, ...], vector: torch.Tensor) -> "StyleVector":
         """Counts and a recommended strength would be false of the new vector, so they stay behind."""
-        kept = {name: getattr(self, name) for name in ("model", "revision", "model_fingerprint", "usable")}
+        names = ("model", "revision", "model_fingerprint", "model_type", "mode", "usable", "answer_only")
+        kept = {name: getattr(self, name) for name in names}
         return StyleVector(label=label, method="combined", layers=layers, vector=vector, **kept)
 
     def stored(self) -> Stored:
-        """As a file holds it. The file may be shared, so it has no private fact and no local model's path."""
+        """As its own file holds it. That may be shared, so it has no private fact and no local model's path."""
+        return self._with_header(
+            {key: value for key, value in self.metadata.items() if key not in self.private_metadata}
+        )
+
+    def exported(self, *, with_request: bool = False) -> Stored:
+        """As an export holds it, which has no fact that is not known to be harmless."""
+        shared = SHARED_FACTS | {"request"} if with_request else SHARED_FACTS
+        return self._with_header({key: value for key, value in self.metadata.items() if key in shared})
+
+    def _with_header(self, facts: dict[str, str]) -> Stored:
         header = {"format": str(FORMAT), "model": shared_name(self.model), "method": self.method}
         if header["model"] != self.model:
             header["model_key"] = note_folder(self.model)
             if fingerprint := self.model_fingerprint or model_fingerprint(self.model):
                 header["model_fingerprint"] = fingerprint
         rows = self.vector.detach().to("cpu", torch.float32)
-        return Stored(self.layers, rows, self.shared_metadata | header | {"label": str(self.label)})
+        return Stored(self.layers, rows, facts | header | {"label": str(self.label)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file at `path`, whole or not at all. The label is stored as text."""
@@ -244,6 +323,7 @@ class Mix:
 
     styles: Sequence[StyleVector]
     strengths: Sequence[float]
+    shares_requests: bool = False  # whether an export may say what the model was asked
 
     @property
     def parts(self) -> list[tuple[StyleVector, float]]:

@@ -2,10 +2,11 @@
 
 import hashlib
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +14,16 @@ from torch import Tensor
 from steering.errors import InputError
 from steering.model import architecture
 from steering.model.dtype_names import dtype_name
+from steering.model.edits import ADD, CAP, MODES, removal
 from steering.model.hooks import adding
 
 log = logging.getLogger(__name__)
+
+
+class Use(NamedTuple):
+    strength: float | Sequence[float]
+    answer_only: bool
+    mode: str
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,7 +37,13 @@ class LabelledVector:
     vector: Tensor = field(repr=False)  # fp32 [layer, hidden]
 
     def apply(
-        self, model: Any, strength: float | Sequence[float] = 1.0, *, answer_only: bool = False
+        self,
+        model: Any,
+        strength: float | Sequence[float] | None = None,
+        *,
+        answer_only: bool | None = None,
+        mode: str | None = None,
+        threshold: float = 0.0,
     ) -> AbstractContextManager[None]:
         """Steer a model inside a `with` block, and in the threads and tasks that the block starts.
 
@@ -37,17 +51,49 @@ class LabelledVector:
 
         Args:
             model: A transformers model, such as `lm.model`.
-            strength: The vector's factor, or a list with one for each row of the batch.
-            answer_only: Steer only the answer: the last prompt token and the generated tokens.
+            strength: The vector's factor, or a list with one for each row of the batch. By default it is the
+                recommended one, or 1. In the other modes it is the share that is taken out, by default all.
+            answer_only: Steer only the answer: the last prompt token and the generated tokens. By default, as when
+                the strength was recommended.
+            mode: "add" adds the vector. "ablate" takes its direction out of the residual, and "cap" takes out only
+                what passes the threshold. By default the vector is added, unless its file says otherwise.
+            threshold: For "cap", on the scale of `steering.score`.
         """
         model = architecture.unwrapped(model)
         self.require_fit(model.config, model.name_or_path)
         if model.name_or_path and self.model and model.name_or_path != self.model:
             log.warning("This vector was made for %s, and may not steer %s.", self.model, model.name_or_path)
-        vectors = self.scaled(strength, model.dtype)
-        signature = hashlib.sha256(f"{self.layers} {answer_only}".encode() + vectors.detach().numpy().tobytes())
-        vectors = vectors.to(architecture.input_device(model))
-        return adding(model, self.layers, vectors, answer_only=answer_only, signature=signature.hexdigest())
+        use = self.use(strength, answer_only, mode)
+        edits = self.edits(use.strength, use.mode, threshold, model.dtype)
+        signature = hashlib.sha256(f"{self.layers} {use.answer_only}".encode() + edits.detach().numpy().tobytes())
+        edits = edits.to(architecture.input_device(model))
+        return adding(model, self.layers, edits, answer_only=use.answer_only, signature=signature.hexdigest())
+
+    def use(self, strength: float | Sequence[float] | None, answer_only: bool | None, mode: str | None) -> Use:
+        """Fill in what the caller has left out."""
+        return Use(1.0 if strength is None else strength, bool(answer_only), mode or ADD)
+
+    def zero_points(self) -> Tensor:
+        """Return, for each layer, the residual's length along the vector at which the score is 0."""
+        return torch.zeros(len(self.layers))
+
+    def edits(
+        self, strength: float | Sequence[float], mode: str, threshold: float = 0.0, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
+        """Return what `steering.model.edits` is to do at each layer."""
+        if mode not in MODES:
+            raise InputError(f"There is no mode {mode!r}. Choose from: {', '.join(MODES)}.")
+        if threshold and mode != CAP:
+            raise InputError("A threshold is for the mode `cap`. Choose that, or leave the threshold out.")
+        scaled = self.scaled(strength, dtype)
+        if mode == ADD:
+            return scaled
+        strengths, directions = torch.as_tensor(strength, dtype=torch.float32), self.scaled(1)
+        if (strengths < 0).any() or not math.isfinite(threshold):
+            raise InputError(f"To {mode} a style, give a strength of 0 or more, and a finite threshold.")
+        if mode == CAP:
+            return removal(directions, strengths, self.zero_points() + threshold * directions.norm(dim=-1))
+        return removal(directions, strengths)
 
     def scaled(self, strength: float | Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
         """In fp32 on the CPU, and sure to be finite in `dtype`."""

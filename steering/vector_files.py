@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -19,6 +19,8 @@ from steering.files import atomic_write
 FORMAT = 1
 HUB = "hf:"
 OWN_KEY = "stylevec.vector"  # in a GGUF of ours, the header as JSON
+MODEL_HINT_KEY, MODE_KEY = "controlvector.model_hint", "glp.mode"
+GGUF_MODES = {"add": "add", "project": "ablate"}
 IDENTITY = ("model", "method", "label")
 CHECKSUM = "stylevec-sha256:"
 FORMS = (
@@ -37,7 +39,7 @@ OTHER_FILES = {
 class Stored(NamedTuple):
     layers: tuple[int, ...]
     vector: Tensor  # fp32 [layer, hidden]
-    header: dict[str, str]  # empty in another tool's file
+    header: dict[str, str]  # in another tool's file, at most the kind of model and the mode
 
     def checksum(self) -> str:
         described = json.dumps([sorted(self.layers), sorted(self.header.items())]).encode()
@@ -79,7 +81,7 @@ def read_file(path: Path) -> Stored:
             raise InputError(f"{path} is {kind}")
     try:
         stored = _control_vector(path) if head.startswith(b"GGUF") else _safetensors(path)
-        return _verified(path, stored) if stored.header else _without_padding(path, stored)
+        return _verified(path, stored) if _is_ours(stored.header) else _without_padding(path, stored)
     except InputError:
         raise
     except (safetensors.SafetensorError, ValueError, LookupError, TypeError, MemoryError) as error:
@@ -107,7 +109,26 @@ def _control_vector(path: Path) -> Stored:
     def direction(name: str) -> Tensor:
         return torch.tensor(gguf.dequantize(tensors[name].data, tensors[name].tensor_type))
 
-    return Stored(*_rows(path, list(tensors), "direction", direction), own.pop("metadata", {}) | own)
+    return Stored(
+        *_rows(path, list(tensors), "direction", direction), own.pop("metadata", {}) | own or _hints(path, file)
+    )
+
+
+def _hints(path: Path, file: Any) -> dict[str, str]:
+    """Return what another tool's GGUF says of its model and of its use."""
+    model_type, mode = (
+        file.fields[key].contents() if key in file.fields else None for key in (MODEL_HINT_KEY, MODE_KEY)
+    )
+    hints = {"model_type": str(model_type)} if model_type and model_type != "unknown" else {}
+    if mode is None:
+        return hints
+    if mode not in GGUF_MODES:
+        raise InputError(f"{path} is to be used in the mode {mode!r}, which is neither `add` nor `project`.")
+    return hints | {"mode": GGUF_MODES[mode]}
+
+
+def _is_ours(header: Mapping[str, str]) -> bool:
+    return bool(header.keys() - {"model_type", "mode"})
 
 
 def _rows(
@@ -142,4 +163,4 @@ def _without_padding(path: Path, stored: Stored) -> Stored:
         raise InputError(f"{path} holds NaN or infinity. Make the vector again.")
     if not (is_used := stored.vector.any(dim=1)).any():
         raise InputError(f"{path} holds only zeros, and would steer nothing.")
-    return Stored(tuple(torch.tensor(stored.layers)[is_used].tolist()), stored.vector[is_used], {})
+    return Stored(tuple(torch.tensor(stored.layers)[is_used].tolist()), stored.vector[is_used], stored.header)

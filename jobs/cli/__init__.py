@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from jobs import __version__
-from jobs.cli import data, export, generating, runs, submit, vectors
+from jobs.cli import data, export, generating, layers, runs, score, submit, vectors
 from jobs.cli.console import ReaderGone, logging_to_stderr, standard_streams
 from jobs.cli.flags import add_flags
 from jobs.settings import (
@@ -31,7 +31,8 @@ COMMANDS: dict[Callable[[argparse.Namespace], None], Callable[[argparse.Argument
     runs.refine: partial(add_flags, kind=RefineSettings, config=True),
     runs.compare: partial(add_flags, kind=CompareSettings, config=True),
     runs.run: partial(add_flags, kind=RunSettings, config=True),
-    data.layers: data.add_layers_flags,
+    layers.layers: layers.add_layers_flags,
+    score.score: score.add_score_flags,
     generating.generate: generating.add_generate_flags,
     generating.chat: generating.add_steering_flags,
     vectors.info: vectors.add_info_flags,

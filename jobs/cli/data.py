@@ -1,4 +1,4 @@
-"""`data` and `layers`: a look at labelled text before any run."""
+"""`data`: a look at labelled text before any run."""
 
 import json
 import logging
@@ -6,16 +6,12 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from statistics import median_low
 
-from jobs.cli.console import table
 from jobs.cli.flags import add_flags
 from jobs.corpus import Corpus, Row
 from jobs.corpus.chats import messages_of
-from jobs.settings import DEFAULT_MODEL, ModelSettings, SampleSettings, values
-from jobs.settings.base import setting
-from jobs.settings.config import settings_from
+from jobs.settings import SampleSettings
 from jobs.wording import counted, excerpt
 from steering.errors import InputError
 
@@ -23,8 +19,6 @@ log = logging.getLogger(__name__)
 
 _CLASSES_SHOWN = 30
 _ROWS_SHOWN = 6
-
-BAR_WIDTH = 40
 
 
 def add_data_flags(parser: ArgumentParser) -> None:
@@ -86,49 +80,3 @@ def _summary(corpus: Corpus, rows: list[Row]) -> Iterator[str]:
         yield f"  {names[row.label]:{width}}  {excerpt(row.text, 90)}"
         if row.prompt:
             yield f"  {'':{width}}    in answer to: {excerpt(row.prompt, 74)}"
-
-
-@dataclass(frozen=True, kw_only=True)
-class LayerSettings(ModelSettings, SampleSettings):
-    """activations"""
-
-    pooling: str = setting(values.one_of("last", "mean"), "{last,mean}", "of tokens (default: last)", "last")
-
-
-def add_layers_flags(parser: ArgumentParser) -> None:
-    add_flags(parser, LayerSettings, config=True)
-    parser.epilog = "The sample is bounded: 600 sentences, or with --limit up to 2,000."
-
-
-def layers(args: Namespace) -> None:
-    """Probe every layer's activations, and suggest --layers before any training."""
-    from jobs.compare.diagnostics import EVERY_LAYER_SENTENCES, STORED_SENTENCES, across_texts, probe_layers
-    from jobs.run.long_texts import as_sentences
-    from jobs.run.model import load_model
-    from steering.evaluation.probes import TOO_FEW, suggest_layers
-    from steering.model.architecture import choose_layers
-    from steering.model.start import start_context
-
-    settings = settings_from(LayerSettings, **args.given)
-    corpus = settings.read_corpus()
-    log.info("%s", corpus.brief())
-    most = min(settings.limit or EVERY_LAYER_SENTENCES, STORED_SENTENCES)
-    lm = load_model(settings, settings.model or DEFAULT_MODEL, settings.revision, settings.dtype)
-    rows = across_texts(
-        as_sentences(lm, replace(settings, limit=most).sample(corpus)), max(most, EVERY_LAYER_SENTENCES)
-    )
-    log.info("Probing %d layers on %d sentences", lm.depth, len(rows))
-    probe = probe_layers(lm, rows, start_context(lm, choose_layers(None, lm.depth)), settings.pooling)
-    if not probe.is_possible:
-        raise InputError(f"Too few sentences: {TOO_FEW}. Give more DATA, or raise --limit or --max-chars.")
-
-    aucs = [probe.auc(layer) for layer in range(lm.depth)]
-    suggested = suggest_layers(aucs)
-    bars = ["#" * round(2 * (auc - 0.5) * BAR_WIDTH) for auc in aucs]
-    lines = [
-        (layer, f"{auc:.3f}", bar.ljust(BAR_WIDTH)) for layer, (auc, bar) in enumerate(zip(aucs, bars, strict=True))
-    ]
-    print(table([("layer", "AUC", "0.5".ljust(BAR_WIDTH - 1) + "1"), *lines]))
-    print(f"\nSuggested: --layers {','.join(map(str, suggested))}")
-    if (auc := probe.roc(suggested[len(suggested) // 2]).auc).low <= 0.5:
-        log.warning("Even there the AUC, %.2f, is not clearly above chance. Check the labels, or add data.", auc.mean)

@@ -3,6 +3,7 @@
 import logging
 import shlex
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,8 +32,9 @@ def add_export_flags(parser: ArgumentParser) -> None:
     add_vector_flags(parser.add_argument)
     add = parser.add_mutually_exclusive_group().add_argument
     add("--gguf", type=path, metavar="OUT", help="write a control vector for llama.cpp (the default, as LABEL.gguf)")
-    add("--lora", type=path, metavar="DIR", help="write a PEFT adapter for vLLM, SGLang or TGI")
+    add("--lora", type=path, metavar="DIR", help="write a LoRA adapter for vLLM, SGLang, peft and llama.cpp")
     add("--checkpoint", type=path, metavar="DIR", help="write a model folder with the vector folded into a bias")
+    parser.add_argument("--share-request", action="store_true", help="include the words that taught a refined vector")
     add_flags(parser, ModelSettings)
 
 
@@ -48,13 +50,15 @@ def export(args: Namespace) -> None:
     given = [(_favoured(path, args.label, strength) if path.is_dir() else path, strength) for path, strength in given]
     with raising_on_signal():
         if args.lora or args.checkpoint:
-            _write_folder(_exported(given), settings, args.lora or args.checkpoint, is_adapter=bool(args.lora))
+            _write_folder(_exported(given, args), settings, args.lora or args.checkpoint, is_adapter=bool(args.lora))
         else:
-            _write_gguf(given, settings, args.gguf)
+            _write_gguf(given, settings, args)
 
 
-def _exported(given: Given) -> "Mix":
-    mix = read_mix(given)
+def _exported(given: Given, args: Namespace) -> "Mix":
+    mix = replace(read_mix(given, args.only_layers), shares_requests=args.share_request)
+    for style in mix.styles:
+        style.require_added()
     if any(style.answer_only for style in mix.styles):
         log.warning("The strength was chosen with --answer-only. An export steers the prompt too, and may need less.")
     return mix
@@ -82,17 +86,17 @@ def _write_folder(mix: "Mix", settings: ModelSettings, folder: Path, *, is_adapt
     print(printable(f"Wrote {folder}: {model}, steered with {parts}."), checked, sep="\n")
 
 
-def _write_gguf(given: Given, settings: ModelSettings, named: Path | None) -> None:
+def _write_gguf(given: Given, settings: ModelSettings, args: Namespace) -> None:
     """One vector is written at strength 1, for llama.cpp to scale. A mix has its strengths in it."""
-    from steering.export.control_vector import write_control_vector
+    from steering.export.gguf_files import write_control_vector
 
     is_mix = len(given) > 1
-    mix = _exported(given if is_mix else [(given[0][0], 1.0)])
+    mix = _exported(given if is_mix else [(given[0][0], 1.0)], args)
     mix = on_model(mix, settings) if settings.model else mix
     style, strength = (mix.whole, 1.0) if is_mix else (mix.styles[0], given[0][1])
     strength = style.strength if strength is None and style.usable else strength
-    out = named or Path("+".join(path.stem for path, _ in given) + ".gguf")
-    write_control_vector(style, out, _model_type(style), is_named=bool(named))
+    out = args.gguf or Path("+".join(path.stem for path, _ in given) + ".gguf")
+    write_control_vector(_with_model_type(style), out, is_named=bool(args.gguf), with_request=args.share_request)
 
     sources = " and ".join(str(path) for path, _ in given)
     log.info("Wrote %s from %s. Use it with a GGUF of %s:", out, sources, style.model or "its model")
@@ -123,7 +127,7 @@ def _favoured(run: Path, label: str | None, strength: float | None) -> Path:
     found = [styles[method][own] for method in dict.fromkeys((*METHODS, *styles)) if own in styles.get(method, {})]
     compared = [style for style in found if style.is_compared]  # any other was left out, or made since
     comparison = Comparison.load(run)
-    verdicts = comparison.verdicts if comparison else []
+    verdicts = comparison.verdicts if comparison and comparison.protocol.mode == "add" else []
     favoured = next((verdict.favoured for verdict in verdicts if verdict.label == own), None)
     if own in improved and not (style := improved[own]).is_compared:
         log.warning("The refined vector is taken, though no comparison has measured it. See `stylevec compare`.")
@@ -142,11 +146,13 @@ def _favoured(run: Path, label: str | None, strength: float | None) -> Path:
     return style_path(run, style.method, own)
 
 
-def _model_type(style: "StyleVector") -> str:
+def _with_model_type(style: "StyleVector") -> "StyleVector":
     from steering.model.loading import load_config
 
+    if not style.model:
+        return style
     try:
-        return load_config(style.model, revision=style.revision).model_type
+        return replace(style, model_type=load_config(style.model, revision=style.revision).model_type)
     except InputError:
         log.warning("%s is out of reach, so the file's model hint is `unknown`. llama.cpp needs none.", style.model)
-        return "unknown"
+        return style

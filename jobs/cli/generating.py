@@ -1,20 +1,19 @@
 """`generate` and `chat`: answers from a model that style vectors steer."""
 
 import logging
-import operator
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cache, partial, reduce
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jobs.cli.flags import add_flags, flag_type
-from jobs.cli.vectors import add_vector_flags, on_model, paired, read_mix
-from jobs.corpus.prompts import read_prompts
-from jobs.settings import DEFAULT_MODEL, ModelSettings, PromptSettings, values
+from jobs.cli.vectors import add_vector_flags, loaded_for, paired, read_mix
+from jobs.corpus.prompts import placed_prompts
+from jobs.settings import ModelSettings, PromptSettings, values
 from jobs.settings.base import setting
 from jobs.wording import counted, json_line, printable
 from steering.errors import InputError
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-PROMPTS_AT_A_TIME = 16  # each batch is printed as it ends
+PROMPTS_AT_A_TIME = 64  # each batch is printed as it ends
 
 CHAT_COMMANDS = "The commands are /strength S, /reset and /quit."
 
@@ -54,6 +53,8 @@ class GenerateSettings(ModelSettings, PromptSettings):
 def add_steering_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("steering").add_argument
     add_vector_flags(add)
+    add("--mode", choices=("add", "ablate", "cap"), help="add the vector, take its direction out, or cap that")
+    add("--threshold", type=flag_type(values.finite_float), default=0.0, metavar="X", help="for cap, as a score")
     add("--answer-only", action="store_true", help="steer only the answer: the last prompt token and the new tokens")
     add("--no-answer-only", action="store_true", help="steer the prompt too, whatever the comparison did")
     add_flags(parser, GenerateSettings)
@@ -65,22 +66,20 @@ class Steered:
     def __init__(self, args: Namespace) -> None:
         import torch
 
-        from jobs.run.model import load_model
         from steering.model.prompts import read_template
 
         self.settings = settings = GenerateSettings(**args.given)
         read_template(settings.prompt_template or "none")
         if args.answer_only and args.no_answer_only:
             raise InputError("Give --answer-only or --no-answer-only, not both.")
-        mix, name, revision = read_mix(paired(args.vectors)), settings.model or DEFAULT_MODEL, settings.revision
-        if mix.styles:
-            if not (is_named := settings.model or mix.whole.model):
-                log.warning("The vector's file names no model, so %s is taken. --model names another.", name)
-            whole = (mix := on_model(mix, settings if is_named else replace(settings, model=name))).whole
-            name, revision = whole.model, whole.revision
-        self.styles, self.strengths = mix.styles, mix.strengths
-        self._modes = [args.answer_only or (own.answer_only and not args.no_answer_only) for own in self.styles]
-        self.lm = load_model(settings, name, revision, settings.dtype)
+        self._answer_only = args.answer_only if args.answer_only or args.no_answer_only else None
+        self._mode = args.mode
+        self._threshold = args.threshold
+        if args.threshold and args.mode != "cap":
+            raise InputError("--threshold is for --mode cap. Give that too.")
+        self.lm, mix = loaded_for(read_mix(paired(args.vectors), args.only_layers, args.mode), settings)
+        self.styles = mix.styles
+        self.strengths = mix.strengths
         torch.manual_seed(torch.seed() if settings.seed is None else settings.seed % 2**64)
 
     def stream(self, prompt: "str | Messages") -> str:
@@ -91,13 +90,30 @@ class Steered:
         print(flush=True)
         return answer
 
-    def in_batches(self, prompts: list[str]) -> Iterator[list[tuple[str, str]]]:
-        """Each prompt with its answer."""
+    def has_room(self, prompt: "str | Messages") -> bool:
+        from steering.model.continuation import has_room
+
+        return has_room(self.lm, len(self._ids(prompt)), self.settings.max_new_tokens)
+
+    def answer_all(self, prompts: Sequence[tuple[str, "str | Messages"]]) -> Iterator[str]:
+        """Yield the answers in order. Each prompt comes with its place, and all are checked before any is answered."""
+        from steering.evaluation.answering import progress
+        from steering.model.continuation import require_room
         from steering.passes.batching import decoding_batcher
 
-        ids, new_tokens = cache(self._ids), self.settings.max_new_tokens
-        batcher = decoding_batcher(self.lm, prompts, lambda prompt: len(ids(prompt)) + new_tokens, PROMPTS_AT_A_TIME)
-        return batcher.map(lambda batch: list(zip(batch, self._answers(list(map(ids, batch))), strict=True)))
+        new_tokens = self.settings.max_new_tokens
+        rows = []
+        for place, prompt in prompts:
+            try:
+                rows.append(self._ids(prompt))
+                require_room(self.lm, len(rows[-1]), new_tokens)
+            except InputError as error:
+                raise InputError(f"{place}: {error}") from None
+        batcher = decoding_batcher(self.lm, rows, lambda row: len(row) + new_tokens, PROMPTS_AT_A_TIME)
+        with progress("Answering", len(rows), "prompts") as bar:
+            for answers in batcher.map(self._answers):
+                bar.update(len(answers))
+                yield from answers
 
     def _ids(self, prompt: "str | Messages") -> list[int]:
         from steering.model.prompts import prompt_ids
@@ -107,17 +123,11 @@ class Steered:
     def _answers(self, rows: list[list[int]], **options: Any) -> list[str]:
         from steering.generation import answer_rows
 
-        with self._steering():
-            return answer_rows(self.lm, rows, **_decoding(self.settings), **options)
-
-    @contextmanager
-    def _steering(self) -> Iterator[None]:
-        parts = list(zip(self.styles, self.strengths, self._modes, strict=True))
+        use = {"answer_only": self._answer_only, "mode": self._mode, "threshold": self._threshold}
         with ExitStack() as blocks:
-            for mode in set(self._modes):
-                whole = reduce(operator.add, (strength * style for style, strength, own in parts if own == mode))
-                blocks.enter_context(whole.apply(self.lm.model, answer_only=mode))
-            yield
+            for style, strength in zip(self.styles, self.strengths, strict=True):
+                blocks.enter_context(style.apply(self.lm.model, strength, **use))
+            return answer_rows(self.lm, rows, **_decoding(self.settings), **options)
 
 
 def _decoding(settings: GenerateSettings) -> dict[str, Any]:
@@ -144,13 +154,13 @@ def generate(args: Namespace) -> None:
     """Answer a prompt, steered by style vectors."""
     if (args.prompt is None) == (args.prompts is None):
         raise InputError("Give either a PROMPT or --prompts FILE.")
-    prompts = read_prompts(args.prompts) if args.prompts else []
+    prompts = placed_prompts(args.prompts) if args.prompts else []
     steered = Steered(args)
     if not prompts:
         steered.stream(args.prompt)
-    for batch in steered.in_batches(prompts):
-        for prompt, answer in batch:
-            print(json_line({"prompt": prompt, "answer": answer}), flush=True)
+        return
+    for (_, prompt), answer in zip(prompts, steered.answer_all(prompts), strict=True):
+        print(json_line({"prompt": prompt, "answer": answer}), flush=True)
 
 
 def chat(args: Namespace) -> None:
@@ -178,6 +188,7 @@ def _take(line: str, steered: Steered, messages: list[dict[str, str]]) -> None:
     word, *rest = line.replace(",", " ").split() or [line]
     if not line.startswith("/") or line.startswith("//"):
         turn = {"role": "user", "content": line.removeprefix("/")}
+        _forget_the_oldest(messages, turn, steered)
         messages += [turn, {"role": "assistant", "content": steered.stream([*messages, turn]).strip()}]
     elif word == "/reset":
         messages.clear()
@@ -187,6 +198,15 @@ def _take(line: str, steered: Steered, messages: list[dict[str, str]]) -> None:
         log.info("%s", _setting(steered))
     else:
         raise InputError(f"There is no command {printable(word)}. {CHAT_COMMANDS}")
+
+
+def _forget_the_oldest(messages: list[dict[str, str]], turn: dict[str, str], steered: Steered) -> None:
+    """A turn that is too long by itself is refused, and then nothing is forgotten."""
+    starts = range(0, len(messages) + 1, 2)
+    first = next((start for start in starts if steered.has_room([*messages[start:], turn])), 0)
+    if first:
+        del messages[:first]
+        log.warning("The chat has outgrown the model's context, so it forgets its oldest %s.", counted(first, "turn"))
 
 
 def _strengths(words: list[str], steered: Steered) -> list[float]:

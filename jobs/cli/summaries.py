@@ -121,7 +121,8 @@ def comparison_summary(folder: Path, comparison: "Comparison") -> str:
         if verdict.advises_vector:
             lines.append(printable(f"Its file is {folder / verdict.file}"))
         lines += ["", _methods_table(comparison.rows_toward(verdict.label)), *map(printable, verdict.cautions)]
-    lines += ["", "A good answer is in the style, fluent, on the subject, and no refusal."]
+    wanted = "in the style" if comparison.protocol.mode == "add" else "free of the style"
+    lines += ["", f"A good answer is {wanted}, fluent, on the subject, and no refusal."]
     lines += ["A skill counts only the questions that the unsteered model gets right."]
     if shifts := comparison.chosen_pairs:
         heads = ("class", "method", "strength", "pairs", "change in log-odds", "wrong way")
@@ -129,7 +130,9 @@ def comparison_summary(folder: Path, comparison: "Comparison") -> str:
         lines.append(table([heads, *map(_pair_row, shifts)]))
     lines.append(f"\nReport: {folder / 'report.html'}")
     if advised := [verdict for verdict in comparison.verdicts if verdict.advises_vector]:
-        lines.append(f"Try next:\n  {printable(generate_command(folder, advised[-1], comparison))}")
+        lines.append(
+            f"Try next:\n  {printable(generate_command(str(folder / advised[-1].file), advised[-1], comparison))}"
+        )
     return "\n".join(lines)
 
 

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jobs.cli.flags import flag_type
-from jobs.settings import ModelSettings, values
+from jobs.settings import DEFAULT_MODEL, ModelSettings, values
 from jobs.wording import printable
 from steering.errors import InputError
 
 if TYPE_CHECKING:
+    from steering import LanguageModel
     from steering.style import Mix, StyleVector
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,13 @@ def add_vector_flags(add: Any) -> None:
     path, number = flag_type(values.path), flag_type(values.finite_float)
     add("--vector", type=path, metavar="FILE", help=f"{VECTOR_FILE}; several add up", **in_order)
     add("--strength", type=number, metavar="S", help="of the vector before it (default: recommended, or 1)", **in_order)
+    add(
+        "--layers",
+        dest="only_layers",
+        type=flag_type(values.layers),
+        metavar="N,N",
+        help="use only these of its layers",
+    )
 
 
 def paired(words: Sequence[Path | float]) -> Given:
@@ -53,15 +61,40 @@ def paired(words: Sequence[Path | float]) -> Given:
     return given
 
 
-def read_mix(given: Given) -> "Mix":
+def read_mix(given: Given, layers: Sequence[int] | None = None, mode: str | None = None) -> "Mix":
     from jobs.run.styles import read_style
     from steering.style import Mix
 
-    styles = [read_style(path) for path, _ in given]
-    for style, (path, strength) in zip(styles, given, strict=True):
-        if strength is None and not style.usable:
+    styles, strengths = [], []
+    for path, strength in given:
+        style = read_style(path)
+        if layers:
+            style = style.on_layers(layers)
+        has_own_mode = mode in (None, style.mode)
+        if strength is None and has_own_mode and not style.usable:
             raise InputError(f"{path} was found to have no usable strength. Choose one with --strength.")
-    return Mix(styles, [style.strength if own is None else own for style, (_, own) in zip(styles, given, strict=True)])
+        usual = style.strength if has_own_mode else 1.0
+        styles.append(style)
+        strengths.append(usual if strength is None else strength)
+    return Mix(styles, strengths)
+
+
+def loaded_for(mix: "Mix", settings: ModelSettings) -> tuple["LanguageModel", "Mix"]:
+    """Return the model that the flags or the vectors name, and the vectors as they apply to it."""
+    from jobs.run.model import load_model
+
+    if not mix.styles:
+        return load_model(settings, settings.model or DEFAULT_MODEL, settings.revision, settings.dtype), mix
+    if not settings.model and not together(mix.styles).model:
+        log.warning("The vector's file names no model, so %s is taken. --model names another.", DEFAULT_MODEL)
+        settings = replace(settings, model=DEFAULT_MODEL)
+    mix = on_model(mix, settings)
+    return load_model(settings, mix.styles[0].model, mix.styles[0].revision, settings.dtype), mix
+
+
+def together(styles: Sequence["StyleVector"]) -> "StyleVector":
+    """Return a vector that has the model and the layers of all, which checks that they agree."""
+    return reduce(operator.add, [replace(style, mode="add") for style in styles])
 
 
 def on_model(mix: "Mix", settings: ModelSettings) -> "Mix":
@@ -71,13 +104,14 @@ def on_model(mix: "Mix", settings: ModelSettings) -> "Mix":
     from steering.model.loading import load_config
     from steering.model.names import shared_name
 
-    whole = reduce(operator.add, mix.styles)  # which checks that they agree
+    whole = together(mix.styles)
     model = settings.model or whole.model
     if not settings.model and shared_name(model).startswith("./") and not Path(model).is_dir():
         raise InputError(f"The vector's model was in {model}, which is not here. Name its folder with --model.")
     revision = settings.revision or (whole.revision if model == whole.model else None)
     config = load_config(model, revision=revision, trust_remote_code=settings.trust_remote_code)
-    whole.require_fit(config, model)
+    for style in mix.styles:
+        style.require_fit(config, model)
     is_own = model == whole.model
     if whole.model_fingerprint and Path(model).is_dir():
         is_own = fingerprint_of(model, None) == whole.model_fingerprint

@@ -17,7 +17,8 @@ import msgspec
 from jobs.compare.comparison import Influence, LayerProbe, RocCurve
 from jobs.run import upgrade
 from jobs.run.files import unless_gone
-from jobs.run.folder import COMPARISON_CACHE, COMPARISON_PARTS, GRID, Run
+from jobs.run.folder import COMPARISON_CACHE, COMPARISON_PARTS, Run
+from jobs.settings.grid import GRID
 from steering.evaluation.answering import Store
 from steering.files import atomic_write
 

@@ -32,6 +32,7 @@ from steering.errors import InputError
 from steering.evaluation.baselines import CONTRAST, PROMPTED, UNSTEERED
 from steering.evaluation.chat_judge import CHAT
 from steering.evaluation.geometry import is_same
+from steering.model.edits import ADD
 from steering.model.language_model import LanguageModel
 from steering.model.names import shared_name
 from steering.style import Scores, StyleVector
@@ -62,7 +63,7 @@ class RunComparison:
         run, manifest, cache = self._run, self._run.manifest, self.cache
         cache.read_parts()
         comparison, bench = self.contest.hold(manifest.revision)
-        shifts = pair_shifts(run, self._pairs, comparison, bench, cache, is_fixed=bool(self._settings.strengths))
+        shifts, changes = pair_shifts(run, self._pairs, comparison, bench, cache, bool(self._protocol.strengths))
         notes = [*notes_on_run(run), *comparison.notes]
         if not shifts and (self._settings.pairs or run.has("pair")) and not manifest.descriptions:
             notes.append(NO_PAIRS)
@@ -74,12 +75,14 @@ class RunComparison:
             notes=notes,
             learned_from=_learned_from(self._candidates),
             pairs=shifts,
+            pair_changes=changes,
         )
         if run.stages:
             comparison = self._with_sentences(comparison)
 
         cache.merge()
-        _store_recommendations(run, self._candidates, comparison)
+        if self._protocol.mode == ADD:  # a stored strength is one at which to add the vector
+            _store_recommendations(run, self._candidates, comparison)
         comparison.save(run.path)
         for note in comparison.notes:
             log.warning("%s", note)
@@ -154,6 +157,7 @@ def _store_recommendations(run: Run, candidates: Sequence[Candidate], comparison
             if row.method == CONTRAST or (path.exists() and is_same(StyleVector.load(path), style)):
                 recommended = replace(
                     style,
+                    model=run.manifest.model,
                     recommended_strength=row.strength if row.is_usable else None,
                     strength_from=None,
                     answer_only=row.within_budget and comparison.protocol.answer_only,

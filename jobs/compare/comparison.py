@@ -22,12 +22,13 @@ from steering.evaluation.bench import TEST
 from steering.evaluation.evaluate import Evaluation
 from steering.evaluation.facts import FactSet
 from steering.evaluation.intervals import Estimate
-from steering.evaluation.pairs import PairShift
+from steering.evaluation.pairs import PairChange, PairShift
 from steering.evaluation.prompt_sets import CHATS, PromptSet
 from steering.evaluation.results import Recommendation, Result, Verdict
 from steering.evaluation.scores import Budget, Setting
 from steering.evaluation.verdict import harm_in_words
 from steering.files import atomic_write
+from steering.model.edits import ADD
 
 FORMAT = 1
 RESULTS_FILE, ANSWERS_FILE = "compare.json", "answers.json"
@@ -56,6 +57,7 @@ class Protocol:
     prompt_template: str | None
     embedding_model: str
     thinking: bool = False
+    mode: str = ADD  # in any other, a good answer is one without the style
 
     @property
     def labels(self) -> list[str]:
@@ -194,6 +196,7 @@ class Comparison(Evaluation):
     notes: list[str]
     learned_from: dict[str, str] = field(default_factory=dict)  # by label, what the refined vector learned from
     pairs: list[PairShift] = field(default_factory=list, repr=False)
+    pair_changes: list[PairChange] = field(default_factory=list, repr=False)
     probe: list[LayerProbe] = field(default_factory=list, repr=False)
     roc: list[RocCurve] = field(default_factory=list)
     written: list[Sample] = field(default_factory=list)
@@ -202,7 +205,7 @@ class Comparison(Evaluation):
 
     def save(self, folder: Path) -> None:
         results = dict(vars(self))
-        answers = {name: results.pop(name) for name in ("answers", "fact_answers")}
+        answers = {name: results.pop(name) for name in ("answers", "fact_answers", "pair_changes")}
         with atomic_write(folder / ANSWERS_FILE) as file:
             file.write(json.dumps(rounded(answers)).encode())
         with atomic_write(folder / RESULTS_FILE) as file:
@@ -297,13 +300,16 @@ def _restore_result(row: dict[str, Any]) -> None:
         row["perplexity"] = math.inf
 
 
-def generate_command(folder: Path, verdict: Verdict, comparison: Comparison) -> str:
+def generate_command(file: str, verdict: Verdict, comparison: Comparison) -> str:
     """With the prompt's settings, since the strength was chosen under them."""
     protocol = comparison.protocol
-    is_outside = Path(verdict.file).is_absolute()  # such a file does not hold what the comparison found
+    is_removed = protocol.mode != ADD
+    is_outside = Path(verdict.file).is_absolute()
+    holds_advice = not is_outside and not is_removed  # whether the file has what the comparison found
     options = {
-        "--vector": folder / verdict.file,
-        "--strength": is_outside and f"{verdict.strength:g}",
+        "--vector": file,
+        "--mode": is_removed and protocol.mode,
+        "--strength": not holds_advice and f"{verdict.strength:g}",
         "--model": is_outside and comparison.model,
         "--prompt-template": protocol.prompt_template,
         "--system": protocol.system,
@@ -311,6 +317,6 @@ def generate_command(folder: Path, verdict: Verdict, comparison: Comparison) -> 
     words = [word for flag, value in options.items() if value for word in (flag, str(value))]
     if protocol.thinking:
         words.append("--thinking")
-    if is_outside and protocol.answer_only:
+    if not holds_advice and protocol.answer_only:
         words.append("--answer-only")
     return shlex.join(["stylevec", "generate", EXAMPLE_PROMPT, *words])

@@ -14,13 +14,15 @@ from jobs.compare.held_out import JudgeRows
 from jobs.compare.judges import answers_as_examples, load_judges
 from jobs.compare.notes import notes_on
 from jobs.settings import ComparisonSettings
+from steering.errors import InputError
 from steering.evaluation.answering import Answerer
-from steering.evaluation.baselines import UNSTEERED
+from steering.evaluation.baselines import RANDOM, UNSTEERED
 from steering.evaluation.bench import Arm, Bench
 from steering.evaluation.encoders import load_embedder
 from steering.evaluation.evaluate import BASELINES, Entry, Evaluation, evaluate
 from steering.model.continuation import STILL_REASONING
 from steering.model.dtype_names import dtype_name
+from steering.model.edits import ADD
 from steering.model.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
@@ -50,7 +52,14 @@ class Contest:
         self._settings = settings
         self._sources = sources
         self._cache = cache
-        self._baselines = [name for name in BASELINES if settings.compares(name)]
+        possible = BASELINES if protocol.mode == ADD else [RANDOM]  # a request asks for the style
+        self._baselines = [name for name in possible if settings.compares(name)]
+        for candidate in candidates if protocol.mode == ADD else ():
+            for style in candidate.styles.values():
+                if style.mode != ADD:
+                    raise InputError(
+                        f"The direction {candidate.name} is meant to be taken out. Give --mode {style.mode}."
+                    )
         layers = {layer for candidate in candidates for style in candidate.styles.values() for layer in style.layers}
         self._answerer = Answerer(
             lm,
@@ -126,7 +135,9 @@ class Contest:
         names = ", ".join(candidate.name for candidate in self._candidates)
         log.info("Comparing %s on %s (%s)", names, lm.device, dtype_name(lm.model.dtype))
 
-        texts = sources.rows.texts | answers_as_examples(answerer, protocol, sources.requests)
+        # Where a style is to be removed, the system prompt asks for it, and would leave the judge no plain answers.
+        writer = answerer if protocol.mode == ADD else answerer.without_system()
+        texts = sources.rows.texts | answers_as_examples(writer, protocol, sources.requests)
         embed = load_embedder(settings.embedder, lm.device)
         judges, accuracies = load_judges(sources.rows._replace(texts=texts), protocol, settings, embed, answerer)
         bench = Bench(
@@ -138,6 +149,7 @@ class Contest:
             embed=embed,
             examples=texts,
             requests={label: protocol.ask[label] for label in protocol.toward},
+            mode=protocol.mode,
             is_judge_weak=accuracies[0].is_weak(len(protocol.labels)),
         )
         return bench, accuracies

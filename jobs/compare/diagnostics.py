@@ -35,10 +35,11 @@ from jobs.run.status import tally
 from jobs.run.vector_table import half_of
 from jobs.settings import SentenceStage
 from jobs.wording import printable
+from steering.activations import Activation, record_batches
 from steering.evaluation.baselines import UNSTEERED
 from steering.evaluation.evaluate import BASELINES
 from steering.evaluation.geometry import cosine, sentences_to_settle
-from steering.evaluation.probes import TOO_FEW, Probe, every_layer
+from steering.evaluation.probes import TOO_FEW, Probe
 from steering.evaluation.prompt_sets import shuffled
 from steering.evaluation.scores import Answer, FactAnswer
 from steering.model.language_model import LanguageModel
@@ -58,13 +59,18 @@ def probe_run(
     run: Run, candidates: Sequence[Candidate], labels: Sequence[str], lm: LanguageModel, cache: ComparisonCache
 ) -> Probing:
     found = []
-    for candidate in (candidate for candidate in candidates if candidate.method not in (None, ACTIVATION)):
+    for candidate in (candidate for candidate in candidates if _has_own_rows(candidate)):
         if (key := f"{candidate.key} {_digest(labels)}") not in cache.probes:
             cache.probes[key] = _stored(candidate, labels)
             cache.save()
         found.append(cache.probes[key])
     found.append(_every_layer(run, labels, lm, cache))
     return Probing(**{name: [item for own in found for item in getattr(own, name)] for name in vars(Probing())})
+
+
+def _has_own_rows(candidate: Candidate) -> bool:
+    """The rows of `activation`, which other methods share, are probed at every layer."""
+    return candidate.method is not None and candidate.method.rows is not ACTIVATION.rows
 
 
 def _stored(candidate: Candidate, labels: Sequence[str]) -> Probing:
@@ -84,16 +90,18 @@ def _every_layer(run: Run, labels: Sequence[str], lm: LanguageModel, cache: Comp
     key = _digest((pooling, rows["id"].to_pylist()))
     if key not in cache.probes:
         log.info("Probing %d layers on %d sentences", lm.depth, len(rows))
-        probe = probe_layers(lm, rows, manifest.start_ids, pooling)
+        probe = Probe.of(layer_activations(lm, rows, manifest.start_ids, pooling))
         middle = manifest.layers[len(manifest.layers) // 2]
         cache.probes[key] = _findings(ACTIVATION.name, probe, rows, range(lm.depth), middle)
         cache.save()
     return cache.probes[key]
 
 
-def probe_layers(lm: LanguageModel, rows: pa.Table, start_ids: Sequence[int], pooling: str) -> Probe:
-    sentences = (own._replace(text=_twin(own.id, own.text)) for own in sentences_of(rows, lm, start_ids))
-    return every_layer(lm, sentences, start_ids, pooling)
+def layer_activations(lm: LanguageModel, rows: pa.Table, start_ids: Sequence[int], pooling: str) -> list[Activation]:
+    """Return the activations at all of a model's layers. They are held in memory, so give it a bounded sample."""
+    sentences = (row._replace(text=_twin(row.id, row.text)) for row in sentences_of(rows, lm, start_ids))
+    found = chain.from_iterable(record_batches(lm, sentences, range(lm.depth), start_ids, pooling))
+    return sorted(found, key=lambda item: item.id)  # a probe's folds must not depend on how batches fell
 
 
 def _twin(key: str, text: str) -> str:

@@ -1,4 +1,4 @@
-"""`answers.csv` and `facts.csv`: a comparison's answers for a spreadsheet. Nothing reads them back."""
+"""`answers.csv`, `facts.csv` and `pairs.csv`: a comparison's answers for a spreadsheet. Nothing reads them back."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from jobs.compare.comparison import rounded
 from jobs.wording import as_csv
+from steering.evaluation.pairs import PairChange
 from steering.evaluation.scores import Answer, FactAnswer, Setting
 from steering.files import atomic_write
 
@@ -24,6 +25,11 @@ def write_facts(folder: Path, answers: Sequence[FactAnswer]) -> None:
         outcome = (answer.reply.text, int(answer.is_right), fact.skill)
         rows.append((*answer.setting, answer.stage, fact.question, "|".join(fact.answers), *outcome))
     _write_csv(folder / "facts.csv", [header, *rows])
+
+
+def write_pairs(folder: Path, changes: Sequence[PairChange]) -> None:
+    if changes:
+        _write_csv(folder / "pairs.csv", [vars(changes[0]), *(vars(change).values() for change in changes)])
 
 
 def _answer_row(answer: Answer) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from jobs.settings import SentenceStage
 from jobs.wording import listed, printable
 from steering.evaluation.evaluate import Evaluation
 from steering.evaluation.prompt_sets import CHATS, ENOUGH_TEST_PROMPTS, OWN
+from steering.model.edits import ADD
 from steering.model.names import shared_name
 from trainer.refining.refiner import NO_START
 
@@ -27,6 +28,10 @@ def notes_on(
     candidates: Sequence[Candidate], model: str, protocol: Protocol, judges: Sequence[JudgeAccuracy], found: Evaluation
 ) -> list[str]:
     notes = [note for candidate in candidates for note in _on_vectors(candidate, model, protocol.toward)]
+    if protocol.mode != ADD:
+        notes.insert(
+            0, f"With --mode {protocol.mode} the style is removed, so an answer is `in style` if it is free of it."
+        )
     notes += _on_prompts(protocol, found)
     notes += _on_unmeasured(protocol, found)
     notes += _on_judges(judges, len(protocol.labels))

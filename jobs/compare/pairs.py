@@ -18,7 +18,7 @@ from steering.errors import InputError
 from steering.evaluation.baselines import PROMPTED, UNSTEERED
 from steering.evaluation.bench import Bench
 from steering.evaluation.evaluate import Evaluation
-from steering.evaluation.pairs import Pair, PairBench, PairShift
+from steering.evaluation.pairs import Pair, PairBench, PairChange, PairShift
 from steering.evaluation.scores import Setting
 
 log = logging.getLogger(__name__)
@@ -54,10 +54,10 @@ def pair_shifts(
     bench: Bench,
     cache: ComparisonCache,
     is_fixed: bool,
-) -> list[PairShift]:
+) -> tuple[list[PairShift], list[PairChange]]:
     """Around each vector's chosen strength, or where the user has fixed the strengths, at those."""
     if not pairs:
-        return []
+        return [], []
     chosen = dict.fromkeys(Setting(row.method, row.label, row.strength) for row in found.results)
     settings = [own for own in chosen if own.method in (UNSTEERED, PROMPTED)]
     if is_fixed:

@@ -22,6 +22,7 @@ from steering.evaluation.judges import FITTED, VADER, label_weights
 from steering.evaluation.prompt_sets import prompt_key, prompt_sets
 from steering.evaluation.scores import BUDGET
 from steering.evaluation.skills import exercise_set
+from steering.model.edits import ADD
 from steering.model.loading import load_config
 from steering.model.prompts import Prompt, read_template
 
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MOST_CLASSES = 100
+SHARES_REMOVED = (0.5, 1.0)
 
 
 def check_files(settings: ComparisonSettings) -> None:
@@ -98,7 +100,10 @@ def protocol_for(
     prompts = prompt_sets(named, row_prompts)
     row_keys = {prompt_key(prompt) for prompt in row_prompts}
     facts = _facts(settings)
-    strengths = settings.strengths or ()
+    mode = settings.mode or ADD
+    if mode != ADD and any(isinstance(value, str) or value < 0 for value in settings.strengths or ()):
+        raise InputError(f"With --mode {mode}, a strength is the share that is taken out. Give some such as 0.5,1.")
+    strengths = settings.strengths or (() if mode == ADD else SHARES_REMOVED)
     as_given = ("answer_only", "system", "prompt_template", "thinking")
     return Protocol(
         prompts=prompts,
@@ -112,6 +117,7 @@ def protocol_for(
         judge_labels=judge_labels,
         strengths=tuple(value for value in strengths if not isinstance(value, str)) or None,
         shares=tuple(float(value[:-1]) / 100 for value in strengths if isinstance(value, str)) or None,
+        mode=mode,
         max_new_tokens=settings.answer_tokens,
         embedding_model=settings.embedder,
         **{name: getattr(settings, name) for name in as_given},
@@ -159,7 +165,7 @@ def _facts(settings: ComparisonSettings) -> list[Fact]:
     return [Fact.of(*row) for row in read_facts(settings.facts)] if settings.facts else []
 
 
-def _unseen(items: list[T], texts: list[str], seen: Collection[str]) -> list[T]:
+def _unseen(items: list[T], texts: Sequence[Prompt], seen: Collection[str]) -> list[T]:
     """A refined vector is not graded on what it has practised."""
     left = [item for item, text in zip(items, texts, strict=True) if prompt_key(text) not in seen]
     if items and not left:

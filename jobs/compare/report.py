@@ -9,28 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from jinja2.utils import htmlsafe_json_dumps
-from markupsafe import escape
 
-from jobs.compare.comparison import Comparison, Protocol, generate_command
-from jobs.compare.exports import write_answers, write_facts
+from jobs.compare.comparison import Comparison, generate_command
+from jobs.compare.exports import write_answers, write_facts, write_pairs
 from jobs.compare.figures import Figures, Panel, colours_for, drawn
 from jobs.run import history
 from jobs.run.folder import Run
-from jobs.wording import duration, shared_text
+from jobs.sharing import WITHHELD, shared_message, shared_path, shared_value
+from jobs.wording import duration
 from steering.evaluation.baselines import PROMPTED, UNSTEERED
 from steering.evaluation.bench import SWEEP, TEST
-from steering.evaluation.chat_judge import CHAT
 from steering.evaluation.class_names import default_request
 from steering.evaluation.evaluator import FAILURES
 from steering.evaluation.facts import SKILLS
 from steering.evaluation.geometry import SETTLED_COSINE
 from steering.evaluation.prompt_sets import transcript
-from steering.evaluation.results import Verdict
+from steering.evaluation.results import Result, Verdict
 from steering.evaluation.scores import Answer, FactAnswer
 from steering.evaluation.sweep import LADDER
 from steering.files import atomic_write
-from steering.model.names import shared_name
 
 EXAMPLES = 3
 NARROW_PANELS = 18  # a figure with more is not drawn again for phones
@@ -45,7 +42,7 @@ def templates(package: str = "jobs.compare") -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": _number, "duration": duration, "shared": shared_text, "command": shlex.join}
+    environment.filters |= {"number": _number, "duration": duration, "command": shlex.join}
     return environment
 
 
@@ -59,7 +56,8 @@ def write_report(folder: Path, comparison: Comparison, run: Run | None) -> None:
     """Write the page, its figures, and the answers for a spreadsheet."""
     write_answers(folder, comparison.answers)
     write_facts(folder, comparison.fact_answers)
-    comparison = replace(comparison, protocol=_without_private_text(comparison.protocol))
+    write_pairs(folder, comparison.pair_changes)
+    comparison = _for_others(comparison)
     page = (
         templates()
         .get_template("report.html")
@@ -68,7 +66,7 @@ def write_report(folder: Path, comparison: Comparison, run: Run | None) -> None:
             name=folder.resolve().name,
             kinds=comparison.protocol.kinds,
             colours=colours_for(comparison.methods),
-            commands=[generate_command(folder, verdict, comparison) for verdict in comparison.verdicts],
+            commands=[_shared_command(folder, verdict, comparison) for verdict in comparison.verdicts],
             figures=_write_figures(folder / "figures", comparison),
             drawn_labels=comparison.drawn_labels,
             on_refining=comparison.on_refining,
@@ -80,7 +78,7 @@ def write_report(folder: Path, comparison: Comparison, run: Run | None) -> None:
             mistakes=_mistakes(comparison),
             failures=FAILURES,
             skills=SKILLS,
-            withheld=history.WITHHELD,
+            withheld=WITHHELD,
             has_run=run is not None,
             history=history.read(run) if run else [],
             repeat=history.to_repeat(run) if run else [],
@@ -88,26 +86,44 @@ def write_report(folder: Path, comparison: Comparison, run: Run | None) -> None:
         )
     )
     with atomic_write(folder / "report.html") as file:
-        file.write(_without_paths(page, folder, comparison).encode(errors="replace"))
+        file.write(page.encode(errors="replace"))
 
 
-def _without_private_text(protocol: Protocol) -> Protocol:
-    """The page is meant to be shared, so of requests it has only those that we made from a class's name."""
-    ask = {}
-    for label, request in protocol.ask.items():
-        ask[label] = request if request in ("", default_request(label)) else history.WITHHELD
-    return replace(protocol, ask=ask, system=protocol.system and history.WITHHELD)
-
-
-def _without_paths(page: str, run: Path, comparison: Comparison) -> str:
-    """The page is meant to be shared, so it has only the last name of each of the user's files and folders."""
+def _for_others(comparison: Comparison) -> Comparison:
+    """Return the comparison with each setting as `jobs.sharing` shows it. A class's name, and our words, stay."""
     protocol = comparison.protocol
-    names = [str(run), comparison.model, protocol.embedding_model, protocol.prompt_template or ""]
-    names += [*(judge.name.removeprefix(CHAT) for judge in comparison.judges), *(row.file for row in comparison.best)]
-    for name in sorted(names, key=len, reverse=True):
-        for written in (escape, lambda text: htmlsafe_json_dumps(text)[1:-1]):
-            page = page.replace(written(name), written(shared_name(name)))
-    return page
+    judges = {judge.name: shared_value("judge", judge.name) for judge in comparison.judges}
+
+    def by_judge(result: Result) -> Result:
+        styles = {judges[name]: estimate for name, estimate in result.judges.items()}
+        goods = {judges[name]: estimate for name, estimate in result.good_by_judge.items()}
+        return replace(result, judges=styles, good_by_judge=goods)
+
+    return replace(
+        comparison,
+        model=shared_value("model", comparison.model),
+        judges=[replace(judge, name=judges[judge.name]) for judge in comparison.judges],
+        results=list(map(by_judge, comparison.results)),
+        differences=[replace(row, judge=judges[row.judge]) for row in comparison.differences],
+        notes=[shared_message(note, judges) for note in comparison.notes],
+        protocol=replace(
+            protocol,
+            ask={
+                label: text if text in ("", default_request(label)) else WITHHELD
+                for label, text in protocol.ask.items()
+            },
+            contrast={label: text if text == label else WITHHELD for label, text in protocol.contrast.items()},
+            system=protocol.system and WITHHELD,
+            prompt_template=protocol.prompt_template and shared_path(protocol.prompt_template),
+            embedding_model=shared_value("embedding_model", protocol.embedding_model),
+        ),
+    )
+
+
+def _shared_command(folder: Path, verdict: Verdict, comparison: Comparison) -> str:
+    is_outside = Path(verdict.file).is_absolute()
+    file = shared_path(verdict.file) if is_outside else f"./{folder.resolve().name}/{verdict.file}"
+    return generate_command(file, verdict, comparison)
 
 
 def _write_figures(folder: Path, comparison: Comparison) -> dict[str, dict[str, str]]:

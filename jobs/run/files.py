@@ -109,3 +109,9 @@ def _python_errors(path: Path) -> Iterator[None]:
         if number and not error.filename:
             raise OSError(number, os.strerror(number), str(path)) from error
         raise
+
+
+def paths_in(word: str) -> list[Path]:
+    """All existing files and folders that FILE, LABEL=FILE or CORPUS:DIR can mean."""
+    names = [word, *(word[at + 1 :] for at, character in enumerate(word[:-1]) if character in "=:")]
+    return [Path(own) for name in names if os.path.exists(own := os.path.expanduser(name))]  # noqa: PTH110, PTH111, which never raise

@@ -28,7 +28,6 @@ ABANDONED_SECONDS = 3600
 REFINING_ROWS = 500  # of a class
 COMPARISON_CACHE = "compare-cache.json"
 COMPARISON_PARTS = "comparing"
-GRID = "grid.json"  # beside the runs of a grid
 WORKER_FILE = ".worker-"  # and its name
 NEUTRAL_LABELS = ("neutral", "plain", "unstyled")  # the first that the user has not taken
 

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import platform
-import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -17,8 +16,8 @@ import msgspec
 from jobs import __version__
 from jobs.run.files import unless_gone
 from jobs.run.folder import Run
-from jobs.settings import CompareSettings, JobSettings, RunSettings, StatusSettings
-from jobs.settings.base import flag_name
+from jobs.settings import CompareSettings, JobSettings, StatusSettings
+from jobs.sharing import shared_value
 from steering.files import atomic_write
 
 if TYPE_CHECKING:
@@ -26,14 +25,8 @@ if TYPE_CHECKING:
 
 FOLDER = "history"
 NEW_RUN = "NEW_RUN"
-WITHHELD = "TEXT"  # stands for a request or a system prompt on a page that others see
 # These say where and how a command ran, and not what it made.
 LAUNCH_FLAGS = ("--workers", "--device", "--device-map", "--batch-tokens", "--zero3", "--track")
-PATH_FLAGS = [
-    flag_name(name)
-    for name, own in RunSettings.flags().items()
-    if re.search("PATH|FILE|RUN|MODEL|JUDGE", own.metavar or "")
-]
 
 
 @dataclass(frozen=True)
@@ -55,23 +48,19 @@ class Command:
     @property
     def shared_words(self) -> list[str]:
         """For a page that others see, without requests or system prompts."""
-        return ["stylevec", *(word for line in self.lines for word in self._shared_line(line))]
+        return ["stylevec", *(word for line in self.lines for word in _shared_line(line))]
 
-    def _shared_line(self, line: list[str]) -> list[str]:
-        flag = line[0].partition("=")[0]
-        if flag == "--system":
-            return [flag, WITHHELD]
-        if flag in ("--ask", "--describe"):
-            labels = [assignment.partition("=")[0] for assignment in line[1:]]
-            return [flag, *(f"{label}={WITHHELD}" for label in labels)]
-        if re.match(r"--\w", flag) and flag not in PATH_FLAGS:
-            return line
-        return [self._shared_path(word) for word in line]
 
-    def _shared_path(self, word: str) -> str:
-        """The word may be PATH, LABEL=PATH or CORPUS:PATH. It begins at the working folder, or is only a name."""
-        inside = re.escape(f"{self.working_folder or '/'}/")
-        return re.sub(rf"^([^/]*[=:])?(?:{inside}|~?/(?!/)(?:.*/(?=.))?)", r"\1./", word, flags=re.DOTALL)
+def _shared_line(line: list[str]) -> list[str]:
+    """A line is the command with its arguments, or a flag with its values."""
+    first, *values = line
+    if first == "--" or not first.startswith("--"):
+        return [first, *(shared_value("data", word) for word in values)]
+    flag, equals, value = first.partition("=")
+    name = flag.removeprefix("--").replace("-", "_")
+    if equals:
+        return [f"{flag}={shared_value(name, value)}"]
+    return [flag, *(shared_value(name, word) for word in values)]
 
 
 def note(

@@ -71,6 +71,7 @@ class Manifest:
     # None until `activations` first runs.
     pooling: Literal["last", "mean"] | None = None
     activation_limit: Count | None = None
+    methods: list[str] = field(default_factory=list)  # those of the methods made on request that have been asked for
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -130,6 +131,7 @@ def reconciled(manifest: Manifest, settings: JobSettings, available: Callable[[]
 def merged(stored: Manifest, own: Manifest) -> Manifest:
     """The stored settings with a job's extensions. Of two jobs' extensions, the larger stays."""
     changes: dict[str, Any] = {"loss_filter": stored.loss_filter or own.loss_filter}
+    changes["methods"] = sorted({*stored.methods, *own.methods})
     for name in (*FIXED_ONCE_SET, *GROWING):
         values = [value for value in (getattr(stored, name), getattr(own, name)) if value is not None]
         if name in FIXED_ONCE_SET and len(set(values)) > 1:

@@ -4,17 +4,22 @@ import hashlib
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from jobs.run.folder import Run
+from jobs.run.folder import Run, among
 from jobs.run.vector_table import VectorTable, vector_array
 from jobs.settings import SentenceStage
+from jobs.settings.groups import ON_REQUEST
 from steering.means import ClassSums
 from steering.style import StyleVector
+
+MOST_FITTED = 4096  # sentences, for a method that holds all their vectors at once
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,33 @@ def mean_difference(stored: Stored, method: str, run: Run) -> dict[str, StyleVec
     return stored.class_sums().styles(method=method, model=run.manifest.model, layers=run.manifest.layers)
 
 
+def by_direction(finder: str, stored: Stored, method: str, run: Run) -> dict[str, StyleVector]:
+    """`finder` names a function of `steering.directions`, which is slow to import. It sees a bounded sample."""
+    from steering import directions
+
+    sample = among(stored.rows, stored.table.outcomes).slice(0, MOST_FITTED)
+    found = stored.table.vectors(sample["id"].to_pylist())
+    rows = [row for row in sample.select(["id", "label"]).to_pylist() if row["id"] in found]
+    rows = [row for row in rows if np.isfinite(found[row["id"]]).all()]
+    vectors = np.array([found[row["id"]] for row in rows])
+    labels = np.array([row["label"] for row in rows], object)
+
+    styles = {}
+    for label in sorted(set(labels)):
+        inside, outside = vectors[labels == label], vectors[labels != label]
+        if min(len(inside), len(outside)) > 1:
+            styles[label] = StyleVector(
+                label=label,
+                method=method,
+                model=run.manifest.model,
+                layers=tuple(run.manifest.layers),
+                vector=torch.from_numpy(directions.vector_by(getattr(directions, finder), inside, outside)),
+                count=len(inside),
+                count_others=len(outside),
+            )
+    return styles
+
+
 @dataclass(frozen=True)
 class Method:
     name: str
@@ -85,6 +117,8 @@ METHODS = {
         TRAINED,
         ACTIVATION,
         Method("activation-matched", (SentenceStage.TRAINING, SentenceStage.RECORDING), Run.kept),
+        Method("pca", ACTIVATION.needs, ACTIVATION.rows, partial(by_direction, "first_component")),
+        Method("probe", ACTIVATION.needs, ACTIVATION.rows, partial(by_direction, "probe_weights")),
         REFINED,
     )
 }
@@ -92,4 +126,5 @@ METHODS = {
 
 def methods_of(run: Run) -> list[Method]:
     """The methods that aggregation can write from the stages that the run has begun."""
-    return [method for method in METHODS.values() if method.rows and set(method.needs) <= set(run.stages)]
+    possible = [method for method in METHODS.values() if method.rows and set(method.needs) <= set(run.stages)]
+    return [method for method in possible if method.name not in ON_REQUEST or method.name in run.manifest.methods]

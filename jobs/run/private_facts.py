@@ -8,14 +8,14 @@ import msgspec
 
 from steering.errors import InputError
 from steering.files import atomic_write
-from steering.style import PRIVATE_FACTS, StyleVector
+from steering.style import StyleVector
 
 FOLDER = "private"
 
 
 def save_with_private_facts(run: Path, style: StyleVector, path: Path) -> None:
     """Write the record first, so that no vector is ever without it."""
-    private = {key: value for key, value in style.metadata.items() if key in PRIVATE_FACTS}
+    private = style.private_metadata
     if private:
         with atomic_write(_record(run, style)) as file:
             file.write(json.dumps(private, indent=2).encode())

@@ -15,11 +15,13 @@ from jobs.corpus import Corpus, Row
 from jobs.corpus.chats import messages_of
 from jobs.corpus.corpus import digest, held_out_ids, short_enough
 from jobs.run import corpus_file, manifest
-from jobs.run.folder import GRID, Run
+from jobs.run.files import paths_in
+from jobs.run.folder import Run
 from jobs.run.manifest import Manifest, merged, reconciled
 from jobs.run.model import fingerprint_of, located, with_model_of
 from jobs.run.written import count_of_orders, neutral_rows, orders, rows_of
 from jobs.settings import DEFAULT_MODEL, JobSettings, SampleSettings, SentenceStage
+from jobs.settings.grid import GRID
 from jobs.wording import printable
 from steering.errors import InputError
 from steering.model import architecture
@@ -57,6 +59,7 @@ class Request:
     run: Run | None = None  # the existing run as the settings extend it; None while run.json or its corpus is missing
     stored: Manifest | None = None  # with the model's present name
     is_moved: bool = False
+    methods: Sequence[str] = ()  # to make on request
 
     @classmethod
     def checked(cls, settings: JobSettings, stages: Sequence[SentenceStage]) -> "Request":
@@ -99,8 +102,8 @@ class Request:
     def sources(self) -> list[str]:
         return [word if isinstance(word, str) else "data in memory" for word in self.settings.data]
 
-    def with_stages(self, stages: Sequence[SentenceStage]) -> "Request":
-        request = replace(self, stages=stages)
+    def with_stages(self, stages: Sequence[SentenceStage], methods: Sequence[str] = ()) -> "Request":
+        request = replace(self, stages=stages, methods=methods)
         if self.run and self.stored:
             request.run = Run(self.path, request._applied_to(self.stored))
         return request
@@ -216,6 +219,7 @@ class Request:
                 "run's own copy, or give another --out."
             )
         wished = reconciled(stored, self.settings, partial(self._available, stored))
+        wished = replace(wished, methods=sorted({*wished.methods, *self.methods}))
         if SentenceStage.TRAINING in self.stages:
             if not (recipe := recipe_of(wished.recipe, wished.recipe_version)):
                 raise InputError(
@@ -291,12 +295,6 @@ def fingerprint(settings: SampleSettings) -> str | None:
         with path.open("rb") as file:
             whole.update(hashlib.file_digest(file, "sha256").digest())
     return whole.hexdigest()[:32]
-
-
-def paths_in(word: str) -> list[Path]:
-    """All existing files and folders that FILE, LABEL=FILE or CORPUS:DIR can mean."""
-    names = [word, *(word[at + 1 :] for at, character in enumerate(word[:-1]) if character in "=:")]
-    return [Path(own) for name in names if os.path.exists(own := os.path.expanduser(name))]  # noqa: PTH110, PTH111, which never raise
 
 
 def _files(word: str) -> list[Path]:

@@ -1,8 +1,9 @@
 """`styles/`: aggregates a run's stored vectors into style vectors, with no model, and reads style vectors back."""
 
 import logging
-from collections.abc import Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from jobs.run import ledger, units, upgrade
 from jobs.run.files import unless_gone
 from jobs.run.folder import Run, among
 from jobs.run.manifest import NAME, Manifest
-from jobs.run.methods import REFINED, TRAINED, Method, methods_of
+from jobs.run.methods import ACTIVATION, REFINED, TRAINED, Method, methods_of
 from jobs.run.private_facts import with_private_facts
 from jobs.run.status import tally, warn_of_yield
 from jobs.run.style_files import style_path, vector_digest
@@ -18,6 +19,8 @@ from jobs.run.units import stale_refinings
 from jobs.settings import SentenceStage
 from steering.errors import InputError
 from steering.files import move_aside
+from steering.means import ClassSums
+from steering.scoring import baseline_of
 from steering.style import Refining, StyleVector, residual_share
 
 log = logging.getLogger(__name__)
@@ -46,7 +49,7 @@ def read_style(path: Path) -> StyleVector:
         return style
     if style.refining and style.label in stale_refinings(Run(folder, manifest)):
         log.warning("%s is out of date: what it learned from has changed since. `stylevec refine` redoes it.", path)
-    return upgrade.style_in_run(style, manifest)
+    return upgrade.style_in_run(with_private_facts(folder, style), manifest)
 
 
 def set_filter(run: Run, loss_filter: float) -> None:
@@ -65,8 +68,12 @@ def aggregate(run: Run) -> Run:
     """
     run = run.as_stored()
     inputs = units.digests_of(run, units.SENTENCES)
-    are_complete = [_write(run, method) for method in methods_of(run)]
+    torn = run.torn_files()
+    activation_sums = cache(lambda: _activation_sums(run))
+    are_complete = [_write(run, method, activation_sums) for method in methods_of(run)]
     inputs |= units.digests_of(run, units.AGGREGATED)
+    if run.torn_files() != torn:  # so the vectors lack sentences that were there when this began
+        inputs[units.SENTENCES] = ""
     ledger.store(run, ledger.Finished(units.AGGREGATING, inputs=inputs))
     warn_of_yield(run)
     if not all(are_complete):
@@ -87,7 +94,26 @@ def follow_model(run: Run) -> None:
                 replace(style, model=run.manifest.model).save(style_path(run.path, method, label))
 
 
-def _write(run: Run, method: Method) -> bool:
+def add_methods(run: Run, methods: Sequence[str]) -> None:
+    if SentenceStage.RECORDING not in run.stages:
+        raise InputError(f"{run.path} has no activations to make {methods[0]} from. `stylevec activations` adds them.")
+    stored = Manifest.read(run.path)
+    replace(stored, methods=sorted({*stored.methods, *methods})).write(run.path)
+
+
+def _activation_sums(run: Run) -> ClassSums:
+    stored = ACTIVATION.stored(run)
+    stored.table.refresh()
+    return stored.class_sums()
+
+
+def _with_baseline(style: StyleVector, activation_sums: ClassSums) -> StyleVector:
+    """A score of 0 is the mean activation of the other classes."""
+    others = activation_sums.mean_of_others(style.label)
+    return style if others is None else replace(style, baseline=baseline_of(style.vector, others.float()))
+
+
+def _write(run: Run, method: Method, activation_sums: Callable[[], ClassSums]) -> bool:
     """Returns whether the method's vectors are of a finished run."""
     manifest, stored, old = run.manifest, method.stored(run), _own_styles(run, method)
     stored.table.refresh()
@@ -98,6 +124,8 @@ def _write(run: Run, method: Method) -> bool:
         styles = {label: replace(style, model=manifest.model) for label, style in old.items()}
     else:
         styles = method.reduce(stored, method.name, run)
+        if SentenceStage.RECORDING in run.stages:
+            styles = {label: _with_baseline(style, activation_sums()) for label, style in styles.items()}
     if _cannot_be_remade(run, method, old):  # asked after the reading, which may have shown a file to be torn
         log.warning("%s, so those vectors stay as they are.", _lost(run, method))
         return all(style.complete for style in old.values())

@@ -45,7 +45,8 @@ class Units:
 def digest_of_input(run: Run, name: str) -> str:
     """Return the present digest of an input that belongs to no one class."""
     if name == SENTENCES:
-        return short_digest([run.manifest.loss_filter, run.manifest.model, *map(partial(_stored, run), run.stages)])
+        stored = [_stored(run, stage) for stage in run.stages]
+        return short_digest([run.manifest.loss_filter, run.manifest.model, run.manifest.methods, stored])
     if name not in (AGGREGATED, VECTORS, RECOMMENDATIONS):
         return _file_digest(run.path / name)
     files = style_files(run.path)
@@ -80,7 +81,9 @@ def count_rows(run: Run) -> Units | None:
         seconds_left = seconds * (total / len(texts) - 1) if texts and seconds else None
         return Units(total, len(texts), saved_steps=len(texts), seconds_left=seconds_left)
     total, uncut = len(run.corpus), len(run.uncut)
-    return Units(total, total - uncut, is_complete=not uncut, saved_steps=total - uncut)
+    if uncut:
+        return Units(total, total - uncut)
+    return Units(total, total, is_complete=True, saved_steps=len(run.written) + run.long_texts)
 
 
 def count_sentences(stage: SentenceStage, run: Run) -> Units | None:

@@ -12,6 +12,7 @@ from jobs.settings import values
 from jobs.settings.base import Settings, flag_name, setting
 from jobs.settings.groups import (
     BASELINES,
+    ON_REQUEST,
     AnswerSettings,
     ComparisonSettings,
     DeviceSettings,
@@ -32,8 +33,14 @@ class SentenceStage(Enum):
 
 def stages_for(methods: Collection[str]) -> list[SentenceStage]:
     """Both, unless --methods names only one."""
+    if set(methods) & set(ON_REQUEST):
+        methods = [*methods, SentenceStage.RECORDING.value]
     named = [stage for stage in SentenceStage if stage.value in methods]
     return named if named and "activation-matched" not in methods else list(SentenceStage)
+
+
+def _requested_methods(text: str) -> tuple[str, ...]:
+    return tuple(map(values.one_of(*ON_REQUEST), text.split(",")))
 
 
 STAGE_SETTINGS = {
@@ -287,3 +294,6 @@ class AggregateSettings(StatusSettings):
 
     command = "aggregate"
     max_loss: float | None = setting(values.positive_float, "X", "keep sentences with loss < X from now on")
+    methods: tuple[str, ...] | None = setting(
+        _requested_methods, "M,M", f"also make {' or '.join(ON_REQUEST)} vectors", separator=",", in_files=False
+    )

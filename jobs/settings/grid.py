@@ -1,16 +1,21 @@
 """A settings file's `[grid]`: one run for each combination of its values."""
 
 import hashlib
+import json
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import msgspec
+
 from jobs.settings.commands import JobSettings, RunSettings
 from jobs.settings.config import checked_value, config_path, read_table, settings_from
+from jobs.sharing import BY_CLASS
 from steering.errors import InputError
 
 S = TypeVar("S", bound=JobSettings)
@@ -18,6 +23,7 @@ S = TypeVar("S", bound=JobSettings)
 MOST_RUNS = 256
 NOT_VARIED = ("out", "shard", "track")
 LONGEST_NAME = 120
+GRID = "grid.json"  # beside the runs of a grid
 
 
 @dataclass(frozen=True)
@@ -40,14 +46,16 @@ def grid_from(kind: type[S], config: str | Path | None = None, **given: Any) -> 
             f"The grid in {path} has {size:,} runs, and the most is {MOST_RUNS}. Split it into several files."
         )
 
-    cells = []
+    cells: list[Cell[S]] = []
     for combination in product(*(axis.items() for axis in axes.values())):
         typed = {key: text for key, (text, _) in zip(axes, combination, strict=True)}
         varied = {
             _name(key): value for key, (_, value) in zip(axes, combination, strict=True) if _name(key) in kind.flags()
         }
         settings = settings_from(kind, config, **{**given, **varied})
-        cells.append(Cell(typed, replace(settings, out=settings.out / _folder_name(typed))))
+        known = _listed_runs(settings.out) | {cell.settings.out.name: cell.values for cell in cells}
+        name = next((name for name, values in known.items() if values == typed), None) or _folder_name(typed, known)
+        cells.append(Cell(typed, replace(settings, out=settings.out / name)))
     return cells
 
 
@@ -74,10 +82,28 @@ def _text(value: object) -> str:
     return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
-def _folder_name(typed: Mapping[str, str]) -> str:
-    """Such as `layers-1,2_seed-0`. A name depends only on its own values, so a grid can grow."""
-    parts = (f"{_name(key).replace('_', '-')}-{_safe(text, 48)}" for key, text in typed.items())
+def _listed_runs(folder: Path) -> dict[str, dict[str, str]]:
+    """A damaged list is reported when it is about to be written."""
+    with suppress(OSError, ValueError):
+        return msgspec.convert(json.loads((folder / GRID).read_bytes()), dict[str, dict[str, str]])
+    return {}
+
+
+def _folder_name(typed: Mapping[str, str], known: Mapping[str, Mapping[str, str]]) -> str:
+    """Such as `layers-1,2_seed-0`. A name is shown to others, so a request or a system prompt gets only a number."""
+    parts = []
+    for key, text in typed.items():
+        shown = _safe(text, 48)
+        if _name(key) in (*BY_CLASS, "system"):
+            shown = next((_number_in(name, key) for name, values in known.items() if values.get(key) == text), "")
+            shown = shown or str(1 + max((int(_number_in(name, key) or 0) for name in known), default=0))
+        parts.append(f"{_name(key).replace('_', '-')}-{shown}")
     return name if len(name := "_".join(parts)) <= LONGEST_NAME else _safe(name, LONGEST_NAME)
+
+
+def _number_in(name: str, key: str) -> str:
+    found = re.search(rf"(?<![^_]){key}-(\d+)(?![^_])", name)
+    return found[1] if found else ""
 
 
 def _safe(text: str, most: int) -> str:

@@ -141,7 +141,8 @@ class PromptSettings(Settings):
     thinking: bool = setting(None, None, "let a model reason before it answers, if its template has the choice", False)
 
 
-VECTORS = ("trained", "activation", "activation-matched", "refined")
+ON_REQUEST = ("pca", "probe")  # are made from the activations once --methods has named them
+VECTORS = ("trained", "activation", "activation-matched", *ON_REQUEST, "refined")
 BASELINES = ("contrast", "prompted", "vector-and-prompt", "random", "unsteered")
 
 
@@ -202,6 +203,11 @@ class ComparisonSettings(AnswerSettings):
         separator=",",
     )
     answer_only: bool = setting(None, None, "steer only the answer; `generate` then does the same", False)
+    mode: str | None = setting(
+        values.one_of("add", "ablate", "cap"),
+        "{add,ablate,cap}",
+        "with ablate or cap, test how well each vector removes the style that --system asks for (default: add)",
+    )
     max_new_tokens: int | None = setting(values.positive_int, "N", f"of an answer (default: {ANSWER_TOKENS})")
     against: tuple[Path, ...] = setting(values.path, "OTHER_RUN", "add that run's trained vectors", (), many=True)
     vector: tuple[str, ...] = setting(
@@ -228,8 +234,8 @@ class ComparisonSettings(AnswerSettings):
     methods: tuple[str, ...] | None = setting(
         _method_names,
         "M,M",
-        f"some of {', '.join(VECTORS + BASELINES)} (default: all). For `run`, `activation` alone skips training, and "
-        "all baselines are compared unless some are named",
+        f"some of {', '.join(VECTORS + BASELINES)} (default: all but pca and probe). For `run`, `activation` "
+        "alone skips training, and all baselines are compared unless some are named",
         separator=",",
     )
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from jobs.run import manifest
-from jobs.run.request import paths_in
+from jobs.run.files import paths_in
 from jobs.slurm.options import Submittable
 from steering.errors import InputError
 

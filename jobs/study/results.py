@@ -29,7 +29,15 @@ from steering.files import explaining_file_errors
 
 log = logging.getLogger(__name__)
 
-COMPARISON_SETTINGS = ("max_new_tokens", "system", "prompt_template", "embedding_model", "answer_only", "thinking")
+COMPARISON_SETTINGS = (
+    "max_new_tokens",
+    "system",
+    "prompt_template",
+    "embedding_model",
+    "answer_only",
+    "thinking",
+    "mode",
+)
 SCORES = (
     "good",
     "good_low",
@@ -257,7 +265,7 @@ def _inputs(run: Run) -> str:
     """Return a digest of what changes a run's answers by its content: the weights, and each later stage's settings."""
     stages = [Ledger.read(run, name).finished for name in (REFINING, COMPARING)]
     settings = [{unit: finished.settings for unit, finished in stage.items()} for stage in stages]
-    return short_digest([run.manifest.model_fingerprint, run.manifest.chat_template, settings])
+    return short_digest([run.manifest.model_fingerprint, settings])
 
 
 def _rows(run: Run, comparison: Comparison | None, folder: Path, status: str) -> Iterator[dict[str, Any]]:

@@ -19,6 +19,7 @@ from jobs.compare.figures import Panel, caption, colours_for, drawn
 from jobs.compare.report import as_addresses, templates
 from jobs.run import manifest
 from jobs.settings.groups import VECTORS
+from jobs.sharing import shared_message
 from jobs.study.results import Runs, as_text
 from jobs.study.summary import Entry, Setting, order, rankings, settings_of, shown, summary_table, verdict
 from steering.errors import InputError
@@ -86,8 +87,8 @@ def write_study(runs: Runs, out: Path) -> Study:
             words=header.index("seeds"),
             colours=colours_for(list(summary["method"])),
             settings=settings,
-            links={name: _link(found.path / "report.html", out) for name, found in runs.found.items()},
-            left_out=left_out,
+            links={name: _link(found.path / "report.html", runs.folder, out) for name, found in runs.found.items()},
+            left_out={name: shared_message(reason, [str(runs.folder.resolve())]) for name, reason in left_out.items()},
         )
     )
     texts = {PAGE: page, TABLES[0]: "\ufeff" + as_text(summary), TABLES[1]: _booktabs(header, cells)}
@@ -124,8 +125,12 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _link(report: Path, out: Path) -> str | None:
-    return quote(os.fsencode(os.path.relpath(report.resolve(), out.resolve()))) if report.exists() else None
+def _link(report: Path, runs: Path, out: Path) -> str | None:
+    """A link may name the runs' own folder, but none above it."""
+    is_near = out.resolve().is_relative_to(runs.resolve().parent)
+    if not is_near or not report.exists():
+        return None
+    return quote(os.fsencode(os.path.relpath(runs.resolve() / report.relative_to(runs), out.resolve())))
 
 
 def _cells(summary: pd.DataFrame) -> tuple[list[str], list[list[str]]]:

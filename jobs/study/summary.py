@@ -1,5 +1,6 @@
 """A study's runs, grouped into settings that differ only in their seed, and which setting is best."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,17 +12,16 @@ import numpy as np
 import pandas as pd
 
 from jobs.compare.comparison import Outcomes
-from jobs.run.history import PATH_FLAGS
 from jobs.run.styles import read_styles
-from jobs.settings.base import flag_name
 from jobs.settings.groups import VECTORS
+from jobs.sharing import PATH_FLAGS, shared_path, shared_value
 from jobs.study.results import Found, Runs
-from jobs.wording import counted, listed, shared_text
+from jobs.wording import counted, listed
 from steering.evaluation.baselines import PROMPTED
 from steering.evaluation.geometry import cosine
 from steering.evaluation.intervals import lead_over_seeds, over_seeds
 
-PRIVATE_SETTINGS = ("ask", "describe", "system", "refine_ask", "refine_prompts")
+PRIVATE_SETTINGS = ("ask", "describe", "system", "contrast", "refine_ask", "refine_prompts")
 INPUTS = "inputs"  # numbers the runs whose files have the same names and other contents, such as new weights
 AVERAGED = ("facts_kept", "strength", "residual_share", "sentences")
 COLUMNS = (
@@ -109,13 +109,25 @@ def settings_of(runs: Runs) -> tuple[list[Setting], dict[str, str]]:
 
 
 def _shorten_paths(settings: Sequence[Setting]) -> None:
-    """A study is meant to be shared, so an absolute path keeps only as many names as tell it from the others."""
-    for key in (key for own in settings[:1] for key in own.values if flag_name(key) in (*PATH_FLAGS, "--data")):
-        texts = {value for own in settings if isinstance(value := own.values[key], str)}
-        most = max((text.count("/") for text in texts), default=0)
-        names = next((n for n in range(1, most) if len({shared_text(own, n) for own in texts}) == len(texts)), most)
-        for own in (own for own in settings if own.values[key] in texts):
-            own.values[key] = shared_text(own.values[key], names)
+    """A study is meant to be shared, so a path keeps only as many names as tell it from the others."""
+    for key in settings[0].values if settings else ():
+        name = key.replace("-", "_")
+        texts = {value for setting in settings if isinstance(value := setting.values[key], str)}
+        if name not in PATH_FLAGS or not texts:
+            continue
+        names = 1
+        most = max(text.count("/") for text in texts)
+        while names < most and len({_shortened(name, text, names) for text in texts}) < len(texts):
+            names += 1
+        for setting in settings:
+            if setting.values[key] in texts:
+                setting.values[key] = _shortened(name, setting.values[key], names)
+
+
+def _shortened(flag: str, text: str, names: int) -> str:
+    """A setting may list several paths, with spaces between. A space before any other word is part of a path."""
+    words = re.split(r" (?=(?:[^/ ]*[=:])?(?:~|\.\.?)?/)", text)
+    return " ".join(word if shared_value(flag, word) == word else shared_path(word, names) for word in words)
 
 
 def _number_private_texts(settings: Sequence[Setting]) -> None:

@@ -30,11 +30,11 @@ def aggregate_run(job: Job) -> bool:
             log.info("This part is done, and %d of the run's %d. The last worker to finish goes on.", done, total)
         return False
 
-    # Aggregating reads the files with their checksums, so a command that has found no other work repeats it.
-    is_a_check = job.is_first and not job.has_found_work
+    # Aggregating also merges the files and reads their checksums, so every command does it once.
+    is_for_this_worker = job.speaks_for_all
 
     def left() -> list[str]:
-        is_due = is_a_check or not units.is_done(job.run.as_stored(), Asked(units.AGGREGATING))
+        is_due = is_for_this_worker or not units.is_done(job.run.as_stored(), Asked(units.AGGREGATING))
         return [WHOLE] if is_due else []
 
     def do(_: str) -> None:
@@ -45,7 +45,11 @@ def aggregate_run(job: Job) -> bool:
         if not job.has_aggregated:
             job.take_all()
 
-    if not job.share(units.AGGREGATING, left, do) or not _has_all_sentences(job):
+    had_found_work = job.has_found_work
+    is_done = job.share(units.AGGREGATING, left, do)
+    if is_for_this_worker:
+        job.has_found_work = had_found_work
+    if not is_done or not _has_all_sentences(job):
         return False
     job.run = job.run.as_stored()
     return True

@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from jobs.run import manifest
-from jobs.run.folder import GRID
-from jobs.settings.grid import Cell
-from jobs.wording import cause, listed
+from jobs.run.files import paths_in
+from jobs.settings import CompareSettings, JobSettings
+from jobs.settings.grid import GRID, Cell
+from jobs.sharing import shared_message
+from jobs.wording import listed
 from jobs.work.signals import Stopped
 from steering.errors import InputError
 from steering.files import atomic_write, explaining_file_errors
@@ -57,8 +59,9 @@ def failure_file(run: Path) -> Path:
 
 
 @contextmanager
-def noting_failure(run: Path) -> Iterator[None]:
+def noting_failure(settings: JobSettings | CompareSettings) -> Iterator[None]:
     """For a run of a grid, so that its study can say why it is missing."""
+    run = settings.folder
     if not (run.parent / GRID).exists() or not run.name:
         yield
         return
@@ -71,7 +74,10 @@ def noting_failure(run: Path) -> Iterator[None]:
         raise
     except Exception as error:
         with suppress(OSError), atomic_write(failure_file(run)) as file:
-            file.write(cause(error).encode())
+            named = [path for line in settings.command_line() for word in line[1:] for path in paths_in(word)]
+            folders = [str(path) for path in named] + [str(path.resolve()) for path in named]
+            message = " ".join(str(error).split()) or type(error).__name__
+            file.write(shared_message(message, folders).encode(errors="replace"))
         raise
 
 

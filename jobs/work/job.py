@@ -86,6 +86,11 @@ class Job:
         return self.worker.count * shards
 
     @property
+    def speaks_for_all(self) -> bool:
+        """Whether this worker is alone, or is the first of a command that has so far found nothing left to do."""
+        return self.expected_workers == 1 or (self.is_first and not self.has_found_work)
+
+    @property
     def leads(self) -> bool:
         """Whether this is the one worker, of all shards, that tidies up and tracks the progress."""
         return self.is_first and (self.settings.shard or (0, 1))[0] == 0
@@ -205,6 +210,8 @@ class Job:
         corpus = self._request.corpus
         assert corpus
         pin_template(self.lm, run.manifest)  # another worker may have begun the run
+        if run.manifest.descriptions and not self.lm.chat.source:
+            log.warning("%s has no chat template, and may not follow --describe. Use a chat model.", run.manifest.model)
         history.note(run, self.command, self.lm.device)
         is_missing = not (run.path / corpus_file.NAME).exists()
         if is_missing or corpus_file.read_if_whole(run.path, run.manifest) is None:

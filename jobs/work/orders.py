@@ -32,6 +32,7 @@ MODEL_FLAGS = {"embedding_model", "judge"}
 BY_CLASS = {"ask", "contrast", "judge_labels"}
 DEFAULTS = {
     "teacher": "both",
+    "mode": "add",
     "from_": "trained",
     "embedding_model": EMBEDDING_MODEL,
     "max_new_tokens": str(ANSWER_TOKENS),

@@ -2,12 +2,14 @@
 
 import logging
 import shlex
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
 from jobs.run.manifest import Manifest
 from jobs.run.request import Request
 from jobs.settings import CompareSettings, JobSettings, RefineSettings, RunSettings, SentenceStage
+from jobs.settings.groups import ON_REQUEST
 from jobs.work import zero3
 from jobs.work.job import Job
 from jobs.work.orders import Orders, orders_for, with_stored_methods
@@ -60,6 +62,8 @@ def checked(command: JobSettings | CompareSettings) -> tuple[Request, Orders]:
     if not isinstance(command, RunSettings | RefineSettings | CompareSettings):
         return request, Orders()
 
+    if not isinstance(command, RefineSettings):
+        request = _with_requested_methods(request, command.methods or ())
     run = request.preview()
     orders = orders_for(run, command)
     if not orders.labels_to_refine:
@@ -70,6 +74,13 @@ def checked(command: JobSettings | CompareSettings) -> tuple[Request, Orders]:
         request = request.with_stages([SentenceStage.TRAINING])
     labels = refinable(run, orders, command, will_aggregate=bool(request.stages))
     return request, replace(orders, refining={label: orders.refining[label] for label in labels})
+
+
+def _with_requested_methods(request: Request, methods: Sequence[str]) -> Request:
+    """Even `compare` makes those that the run does not have yet, and records the activations that they need."""
+    known = request.stored.methods if request.stored else []
+    new = [name for name in methods if name in ON_REQUEST and name not in known]
+    return request.with_stages(request.stages or [SentenceStage.RECORDING], new) if new else request
 
 
 def work(job: Job) -> None:
@@ -83,4 +94,4 @@ def work(job: Job) -> None:
             if job.settings.zero3:
                 raise InputError("A torn file's sentences are missing. Give the same command again, which makes them.")
         job.commit()
-    job.is_last = has_ended and (job.did_this_stage or (job.is_first and not job.has_found_work))
+    job.is_last = has_ended and (job.did_this_stage or job.speaks_for_all)

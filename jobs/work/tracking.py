@@ -112,6 +112,7 @@ class Tracker:
             project = os.environ.get("WANDB_PROJECT", "stylevec")
             tracker = tracking.WandBTracker(project, name=name, id=key, resume="allow", dir=self._folder)
         else:
+            known = known if known and _mlflow_has(known) else None
             tracker = tracking.MLflowTracker("stylevec", run_id=known, run_name=name)
         tracker.main_process_only = False
         tracker.start()
@@ -120,6 +121,17 @@ class Tracker:
                 file.write((tracker.tracker.info.run_id if self._kind == "mlflow" else key).encode())
             tracker.store_init_configuration(_settings(self._run))
         return tracker
+
+
+def _mlflow_has(run_id: str) -> bool:
+    import mlflow
+
+    try:
+        return mlflow.get_run(run_id).info.lifecycle_stage != "deleted"
+    except mlflow.exceptions.MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return False
 
 
 def _settings(run: Run) -> dict[str, object]:

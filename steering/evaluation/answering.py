@@ -4,7 +4,7 @@ import hashlib
 import sys
 import time
 from collections.abc import Callable, Collection, MutableMapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from steering.evaluation.facts import Fact
 from steering.model.architecture import context_length
 from steering.model.chat import Messages, RefusedChat
 from steering.model.continuation import answer_text, decode, end_tokens
+from steering.model.edits import stacked
 from steering.model.language_model import LanguageModel
 from steering.model.prompts import Prompt, prompt_ids, with_request, with_system
 from steering.passes.answers import Answers
@@ -95,6 +96,11 @@ class Answerer:
     def decoder(self) -> Decoder:
         return Decoder(self.lm)
 
+    def without_system(self) -> "Answerer":
+        answerer = replace(self, system=None, _ids={})
+        answerer.decoder = self.decoder
+        return answerer
+
     def ids(self, prompt: str | Messages, thinking: bool = False) -> list[int]:
         if (key := repr((prompt, thinking))) not in self._ids:
             self._ids[key] = prompt_ids(self.lm, prompt, self.template, self.system, thinking)
@@ -160,6 +166,9 @@ class Answerer:
         text = answer_text(self.lm, self.asked(question), tokens, is_whole=False)
         return question.fact.is_stated_in(text, is_whole=False)
 
+    def _is_over(self, question: Question, tokens: Sequence[int]) -> bool:
+        return self.has_stated(question, tokens) or self.lm.chat.has_begun_next_turn(self.asked(question), tokens)
+
     def _room(self, question: Question) -> int:
         return question.tokens or self.max_new_tokens
 
@@ -176,12 +185,12 @@ class Answerer:
     def _answer(self, questions: dict[str, Question]) -> None:
         def work(keys: list[str]) -> None:
             began, batch = time.monotonic(), [questions[key] for key in keys]
-            prompts, vectors = list(map(self.asked, batch)), torch.stack([own.vector for own in batch])
+            prompts, vectors = list(map(self.asked, batch)), stacked([question.vector for question in batch])
             done = bar.n + sum(map(self._room, batch))
 
             def is_enough(row: int, tokens: list[int]) -> bool:
                 bar.update()
-                return len(tokens) >= self._room(batch[row]) or self.has_stated(batch[row], tokens)
+                return len(tokens) >= self._room(batch[row]) or self._is_over(batch[row], tokens)
 
             shares_lower_blocks = min(self.layers) > 0  # if not, scoring costs as much now as when it is asked for
             is_judged = [shares_lower_blocks and not self.thinking and _is_plain(question) for question in batch]

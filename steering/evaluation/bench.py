@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 
@@ -19,6 +19,7 @@ from steering.evaluation.judges import Judge
 from steering.evaluation.prompt_sets import CHATS, PromptSet, transcript
 from steering.evaluation.scores import Answer, FactAnswer, Scores, Setting
 from steering.evaluation.wording import is_english
+from steering.model.edits import ADD
 from steering.model.prompts import Prompt, last_turn
 from steering.style import StyleVector
 
@@ -43,6 +44,7 @@ class Bench:
     examples: Mapping[str, Sequence[str]]  # by label
     requests: Mapping[str, str]  # for each label to steer toward. One with no words has an empty one
     is_judge_weak: bool = False  # whether the first one is too near chance for a gain to mean anything
+    mode: str = ADD
     styles: dict[Arm, StyleVector] = field(default_factory=dict)  # for `random`, the vector whose size it takes
     _is_known: dict[Fact, bool] = field(default_factory=dict)
 
@@ -56,7 +58,7 @@ class Bench:
         evaluators = {}
         for kind, prompts in kinds.items():
             plain = {last_turn(prompt): next(replies).text for prompt in prompts}
-            evaluators[kind] = Evaluator(self.answerer, self.judges, self.embed, self.examples, plain)
+            evaluators[kind] = Evaluator(self.answerer, self.judges, self.embed, self.examples, plain, self.mode != ADD)
         evaluators.setdefault(CHATS, evaluators[self.prompts[0].kind])
         return evaluators
 
@@ -105,8 +107,15 @@ class Bench:
         method, label, strength = setting
         if (method, label) not in self.styles:
             return torch.zeros(len(self.answerer.layers), self.answerer.lm.width)
-        vector = spread(self.styles[method, label], self.answerer.layers)
-        return strength * (random_like(vector, seed) if method == RANDOM else vector)
+        style = self.styles[method, label]
+        if self.mode == ADD:
+            vector = spread(style, self.answerer.layers)
+            return strength * (random_like(vector, seed) if method == RANDOM else vector)
+        if method == RANDOM:
+            style = replace(style, vector=random_like(style.vector, seed), baseline=())
+        edits = dict(zip(style.layers, style.edits(strength, self.mode), strict=True))
+        nothing = torch.zeros_like(edits[style.layers[0]])
+        return torch.stack([edits.get(layer, nothing) for layer in self.answerer.layers])
 
     def request(self, setting: Setting) -> str:
         return self.requests[setting.label] if setting.method in (PROMPTED, TOGETHER) else ""

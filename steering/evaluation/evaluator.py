@@ -76,8 +76,13 @@ class Evaluator:
         embed: Reader,
         examples: Mapping[str, Sequence[str]],
         plain: Mapping[str, str],
+        removes_style: bool = False,
     ) -> None:
-        """`examples` has some texts of each class, and `plain` the unsteered answers to prompts like those to come."""
+        """`examples` has some texts of each class, and `plain` the unsteered answers to prompts like those to come.
+
+        With `removes_style`, an answer counts as in the style if it is free of it.
+        """
+        self._sign = -1 if removes_style else 1
         self._answerer, self._judges, self._embed, self._examples = answerer, judges, embed, examples
         self._prompts, self._plain = list(plain), [text.strip() for text in plain.values()]
         self._chat = judges[0] if judges and isinstance(judges[0], ChatJudge) else None
@@ -126,9 +131,9 @@ class Evaluator:
         odds = np.zeros(len(cases))
         for label in dict.fromkeys(case.label for case in cases):
             if (judge.name, label) not in self._bars:
-                self._bars[judge.name, label] = max(0, np.quantile(judge.odds(self._plain, label), PLAIN))
+                self._bars[judge.name, label] = max(0, np.quantile(self._sign * judge.odds(self._plain, label), PLAIN))
             rows = [row for row, case in enumerate(cases) if case.label == label]
-            odds[rows] = judge.odds([cases[row].text for row in rows], label)
+            odds[rows] = self._sign * judge.odds([cases[row].text for row in rows], label)
         return odds
 
     def _are_answers(self, cases: Sequence[Case]) -> Sequence[bool]:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from steering.evaluation.bench import Bench
 from steering.evaluation.intervals import estimate
+from steering.evaluation.prompt_sets import transcript
 from steering.evaluation.scores import Setting
 from steering.model.architecture import context_length
 from steering.model.chat import Messages, RefusedChat
@@ -43,6 +44,19 @@ class PairShift:
     preferred: float  # the share in which the class's answer is the likelier
 
 
+@dataclass(frozen=True)
+class PairChange:
+    """One pair under one setting."""
+
+    method: str
+    label: str
+    strength: float
+    prompt: str
+    answer: str  # the class's
+    unsteered: float  # the log-odds of that answer against the others
+    shift: float
+
+
 @dataclass
 class PairBench:
     bench: Bench
@@ -55,17 +69,29 @@ class PairBench:
         self._lm = self.bench.answerer.lm
         self.pairs = [pair for pair in self.pairs if self._fits(pair)]
 
-    def shifts(self, settings: Sequence[Setting]) -> list[PairShift]:
-        """A setting under which the model's numbers overflow is left out."""
-        found = []
+    def shifts(self, settings: Sequence[Setting]) -> tuple[list[PairShift], list[PairChange]]:
+        """Return each setting's means, and each pair's figures. A setting whose numbers overflow is left out."""
+        shifts, by_pair = [], []
         for setting in tqdm(settings, "Pairs", unit=" settings", leave=False, disable=None):
-            odds, unsteered = self._log_odds(setting), self._log_odds(Setting("", setting.label))
+            odds = self._log_odds(setting)
+            unsteered = self._log_odds(Setting("", setting.label))
             changes = [after - before for after, before in zip(odds, unsteered, strict=True)]
-            if len(changes) > 1 and all(map(math.isfinite, changes)):
-                wrong_way, preferred = fmean(change < 0 for change in changes), fmean(own > 0 for own in odds)
-                (method, label, strength), share, shift = setting, self.bench.share(setting), estimate(changes)
-                found.append(PairShift(method, label, strength, share, len(changes), *shift, wrong_way, preferred))
-        return found
+            if len(changes) < 2 or not all(map(math.isfinite, changes)):
+                continue
+            wrong_way = fmean(change < 0 for change in changes)
+            preferred = fmean(value > 0 for value in odds)
+            method, label, strength = setting
+            share = self.bench.share(setting)
+            shift, low, high = estimate(changes)
+            shifts.append(
+                PairShift(method, label, strength, share, len(changes), shift, low, high, wrong_way, preferred)
+            )
+
+            pairs = [pair for pair in self.pairs if setting.label in pair.answers]
+            for pair, before, change in zip(pairs, unsteered, changes, strict=True):
+                prompt = transcript(pair.prompt)
+                by_pair.append(PairChange(method, label, strength, prompt, pair.answers[label], before, change))
+        return shifts, by_pair
 
     def _log_odds(self, setting: Setting) -> list[float]:
         """For each pair that has the class: its answer's log-likelihood, less the mean of the others'."""

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,11 +17,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.class_weight import compute_sample_weight
 from torch import Tensor
 
-from steering.activations import record_batches
+from steering.activations import Activation
 from steering.evaluation.scores import Estimate
 from steering.model.architecture import choose_layers
-from steering.model.language_model import LanguageModel
-from steering.model.sentences import Sentence
 
 FOLDS = 5
 RESAMPLES = 300
@@ -50,6 +48,11 @@ class Probe:
         self._vectors, self._rows = vectors, rows
         self._truth = np.array([self.labels.index(labels[row]) for row in rows])
         self._groups = [groups[row] for row in rows]
+
+    @classmethod
+    def of(cls, activations: Sequence[Activation]) -> "Probe":
+        vectors = torch.stack([item.vector for item in activations]) if activations else torch.empty(0)
+        return cls([item.text for item in activations], [item.label for item in activations], vectors)
 
     def auc(self, index: int) -> float:
         """At the layer with this index among the vectors' own."""
@@ -91,14 +94,6 @@ class Probe:
 
     def _split(self, truth: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         return list(StratifiedGroupKFold(FOLDS, shuffle=True, random_state=0).split(truth, truth, self._groups))
-
-
-def every_layer(lm: LanguageModel, sentences: Iterable[Sentence], start_ids: Sequence[int], pooling: str) -> Probe:
-    """A probe on activations at all of a model's layers. It holds them, so give it a bounded sample."""
-    found = [item for batch in record_batches(lm, sentences, range(lm.depth), start_ids, pooling) for item in batch]
-    found.sort(key=lambda item: item.id)  # the folds must not depend on how batches fell
-    vectors = torch.stack([item.vector for item in found]) if found else torch.empty(0)
-    return Probe([item.text for item in found], [item.label for item in found], vectors)
 
 
 def suggest_layers(aucs: Sequence[float]) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from huggingface_hub import ModelCardData, metadata_load
 from yaml import YAMLError
 
+from steering.model.edits import ADD
 from steering.model.names import shared_name
 from steering.style import Mix, StyleVector
 
@@ -22,6 +23,7 @@ def facts_of(style: StyleVector) -> dict[str, str]:
         "model": (style.model or "not named") + (f" at {style.revision[:10]}" if style.revision else ""),
         "method": style.method + (f", from {refining.started_from}" if refining else ""),
         "learned from": refining and refining.improved and refining.sources,
+        "mode": style.mode != ADD and style.mode,
         "layers": ", ".join(map(str, style.layers)),
         "width": str(style.vector.shape[1]),
         "sentences": style.count and f"{style.count:,} of its class, {style.count_others:,} of the others",
@@ -62,6 +64,8 @@ def write_card(folder: Path, mix: Mix, kind: Literal["adapter", "checkpoint"], h
     ]
     for style, strength in mix.parts:
         facts = facts_of(style) | {"exported at": f"strength {strength:g}"}
+        if mix.shares_requests and style.refining and style.refining.request:
+            facts["request"] = style.refining.request
         facts["model"] = facts["model"].replace(style.model, shared_name(style.model))
         lines += ["\n| | |\n|---|---|", *(f"| {name} | {_inert(value)} |" for name, value in facts.items())]
     if any(style.scores for style in mix.styles):

@@ -1,4 +1,4 @@
-"""A style vector as a PEFT adapter, which vLLM, SGLang and TGI can choose for each request.
+"""A style vector as a LoRA adapter, for peft and as GGUF, which a server can choose for each request.
 
 A rank-1 adapter on a block's last projection adds B (A·x). B is the vector, and A is fitted by ridge regression so that
 A·x is 1 at every position of steered chats. The adapter is then held against the vector on other chats.
@@ -18,7 +18,7 @@ from tqdm import tqdm
 from transformers import AutoModelForImageTextToText
 
 from steering.errors import InputError
-from steering.export import projections
+from steering.export import gguf_files, projections
 from steering.export.card import write_card
 from steering.export.chats import Chat, steered_chats
 from steering.model.architecture import blocks_name, find_blocks
@@ -27,6 +27,7 @@ from steering.model.language_model import LanguageModel
 from steering.model.names import shared_name
 from steering.style import Mix
 
+GGUF_NAME = "adapter.gguf"
 MOST_LEFT = 0.05
 RIDGE = 0.1  # of the diagonal of XᵀX
 INSTEAD = "Export it with --gguf for llama.cpp, or steer in Python with `StyleVector.apply`."
@@ -84,6 +85,9 @@ def write_adapter(mix: Mix, lm: LanguageModel, config: Any, folder: Path) -> Clo
     if not max(closeness.left, closeness.left_in_long) <= MOST_LEFT:
         raise InputError(f"{closeness} At most {MOST_LEFT:.0%} may be left, so nothing was written. {INSTEAD}")
     _write_files(folder, lm, style.revision, _served_blocks_name(lm, config), name, factors)
+    if config.model_type in gguf_files.ARCHITECTURES:
+        steered = {layer % lm.depth: [factor.numpy() for factor in factors[layer]] for layer in layers}
+        gguf_files.write_lora(folder / GGUF_NAME, config.model_type, steered)
     write_card(folder, mix, "adapter", f"It is a LoRA of rank 1 that adds the vector to the residual. {closeness}")
     return closeness
 

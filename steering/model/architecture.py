@@ -28,8 +28,15 @@ def width(config: Any) -> int:
 
 
 def context_length(config: Any) -> int | None:
-    length = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return length if length and length > 0 else None
+    text = config.get_text_config()
+    length = getattr(text, "max_position_embeddings", None)
+    if not length or length < 0:
+        return None
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn":  # which users switch on without changing the length
+        stretched = (rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or length)
+        return max(length, int(stretched))
+    return length
 
 
 def fixed_rope_positions(config: Any) -> float:

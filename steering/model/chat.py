@@ -7,6 +7,7 @@ closes, and what ends a turn. transformers renders and tokenises, and keeps cont
 import datetime
 import hashlib
 import json
+import logging
 import re
 import string
 from bisect import bisect_left, bisect_right
@@ -16,6 +17,8 @@ from itertools import combinations, permutations
 from typing import Any, NamedTuple
 
 from steering.errors import InputError
+
+log = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, Any]]  # each has a role and a content
 
@@ -30,6 +33,7 @@ QUESTION, REASONING, ANSWER, FOLLOW_UP = "probe0question", "probe0reasoning", "p
 ANSWERED = {"role": ASSISTANT, "content": ANSWER}
 REASONED = {**ANSWERED, "reasoning_content": REASONING}
 ASKED_AGAIN = {"role": USER, "content": FOLLOW_UP}
+MARK_TOKENS = 16  # the most that the mark of a turn takes
 TOOL_CALL = {"type": "function", "function": {"name": "probe", "arguments": {}}}
 TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 THINKING_TAG = re.compile(r"<(\w+:)?(think|thinking|thought|reasoning)>|\[THINK\]")
@@ -64,6 +68,7 @@ class ChatTemplate:
         codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters]
         self._date_codes = {code: date.strftime(code) for code in codes} if "strftime_now" in self.source else {}
 
+        self._added_tokens = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
         self._roles_with_parts: set[str] = set()
         self._learn_content()
         self._reasoning = self._find_reasoning()
@@ -71,9 +76,30 @@ class ChatTemplate:
         self.end_tokens, self._next_turn = self._find_end()
         # A model that has no switch for its reasoning may go on with it, although the lead has closed it.
         self._always_reasons = bool(self._reasoning and self._probe().rstrip().endswith(self._reasoning.opening))
+        self.turn_marks: set[str] = set()  # with which the prompt templates in use begin a user's turn
+        between = self._probe(ANSWERED, ASKED_AGAIN).partition(ANSWER)[2].split(FOLLOW_UP)[0]
+        self._role_marks = {mark.strip() for mark in (self._probe(), between)}
+        self._forgeries: set[str] = set()  # that have been warned of
+
+    @property
+    def ordinary_marks(self) -> list[str]:
+        """The tokens that mark roles, but that the tokenizer does not know to be special."""
+        ordinary = [token for token, is_special in self._added_tokens.items() if not is_special and token.strip()]
+        return [token for token in ordinary if any(token in mark for mark in self._role_marks)]
+
+    def warn_of_forged_turns(self, turns: Messages, marks: Collection[str]) -> None:
+        """A special token in a text stays text. A mark that is plain words cannot be told from the template's own."""
+        specials = [token for token, is_special in self._added_tokens.items() if is_special]
+        lines = {line.strip() for mark in marks for line in mark.splitlines() if len(line.strip()) > 1}
+        for mark in lines - self._forgeries:
+            is_typed = any(f"\n{mark}" in turn["content"] for turn in turns)
+            if is_typed and not any(token in mark for token in specials):
+                self._forgeries.add(mark)
+                log.warning("A prompt has a line that begins with %r, so the model will read a new turn there.", mark)
 
     def prompt_ids(self, turns: Messages, thinking: bool = False) -> list[int]:
         """The tokens after which the model gives its answer, or with `thinking`, its reasoning."""
+        self.warn_of_forged_turns(turns, self._role_marks)
         source = self.source if thinking else self.source.removesuffix("\n") + literal(self._lead)
         return self._apply(self._carried(turns), source, enable_thinking=thinking, tokenize=True)
 
@@ -94,10 +120,20 @@ class ChatTemplate:
             return None
         elif not is_whole and (self._always_reasons or any(m.startswith(text.lstrip()) for m in (opening, closing))):
             return []
-        return self._before_next_turn(list(output), is_whole) if self._next_turn else list(output)
+        answer = list(output)
+        for mark in self._next_turn_marks(prompt):
+            answer = self._before_next_turn(answer, mark, is_whole)
+        return answer
 
-    def _before_next_turn(self, answer: list[int], is_whole: bool) -> list[int]:
-        text, mark = self._spell(answer), self._next_turn
+    def has_begun_next_turn(self, prompt: Sequence[int], output: Sequence[int]) -> bool:
+        return any(mark in self._spell(output[-MARK_TOKENS:]) for mark in self._next_turn_marks(prompt))
+
+    def _next_turn_marks(self, prompt: Sequence[int]) -> list[str]:
+        marks = [mark for mark in sorted(self.turn_marks) if mark.strip() in self._spell(prompt)]
+        return [*marks, self._next_turn] if self._next_turn else marks
+
+    def _before_next_turn(self, answer: list[int], mark: str, is_whole: bool) -> list[int]:
+        text = self._spell(answer)
         begun = () if is_whole else (at for at in range(len(text))[-len(mark) :] if mark.startswith(text[at:]))
         if (at := text.index(mark) if mark in text else next(iter(begun), None)) is None:
             return answer
@@ -178,6 +214,9 @@ class ChatTemplate:
                 shown = self._probe({"role": ASSISTANT, "content": opening + REASONING + closing + ANSWER}, ASKED_AGAIN)
                 if ANSWER in shown and REASONING not in shown:
                     return Marks(opening, closing)
+        for token in self._added_tokens:
+            if THINKING_TAG.fullmatch(token) and (closing := f"{token[0]}/{token[1:]}") in self._added_tokens:
+                return Marks(token, closing)
         return None
 
     def _find_end(self) -> tuple[list[int], str]:

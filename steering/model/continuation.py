@@ -23,12 +23,8 @@ def continue_rows(
     lm: LanguageModel, rows: Sequence[Sequence[int]], max_new_tokens: int, **options: Any
 ) -> list[list[int]]:
     """Each row's continuation, up to its end-of-text token, from one left-padded batch."""
-    longest, context = max(map(len, rows)), context_length(lm.model.config)
-    if context and longest + max_new_tokens > context:
-        raise InputError(
-            f"The prompt's {longest} tokens and {max_new_tokens} new ones pass the {context} that {lm.name} can read. "
-            "Shorten the prompt, or lower --max-new-tokens."
-        )
+    longest = max(map(len, rows))
+    require_room(lm, longest, max_new_tokens)
     given = options.pop("eos_token_id", None)
     ends = end_tokens(lm) if given is None else torch.as_tensor(given).flatten().tolist()
     pad = options.pop("pad_token_id", None)
@@ -46,6 +42,19 @@ def continue_rows(
         **{**options, "return_dict_in_generate": False, "num_return_sequences": 1},
     )
     return [list(takewhile(lambda token: token not in ends, row)) for row in output[:, longest:].tolist()]
+
+
+def has_room(lm: LanguageModel, prompt_tokens: int, max_new_tokens: int) -> bool:
+    context = context_length(lm.model.config)
+    return not context or prompt_tokens + max_new_tokens <= context
+
+
+def require_room(lm: LanguageModel, prompt_tokens: int, max_new_tokens: int) -> None:
+    if not has_room(lm, prompt_tokens, max_new_tokens):
+        raise InputError(
+            f"The prompt's {prompt_tokens} tokens and {max_new_tokens} new ones pass the "
+            f"{context_length(lm.model.config)} that {lm.name} can read. Shorten the prompt, or lower --max-new-tokens."
+        )
 
 
 def decode(lm: LanguageModel, token_ids: Sequence[int], after: Sequence[int] = ()) -> str:

@@ -1,10 +1,13 @@
 """A causal language model with its tokenizer."""
 
+import copy
 import datetime
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
+from transformers import AddedToken
 
 from steering.errors import InputError
 from steering.model import architecture
@@ -32,6 +35,7 @@ class LanguageModel:
         self.depth = len(architecture.find_blocks(inner))
         self.width = architecture.width(inner.config)
         self.date = datetime.date.today()  # which some chat templates write into every prompt
+        self.kept_decoder: tuple[object, Any] | None = None  # with the state of the weights that it was made from
         self._chat: ChatTemplate | None = None
 
     @property
@@ -48,7 +52,17 @@ class LanguageModel:
         """Each text's tokens, as plain text: nothing is added or cut, and `<|im_end|>` is no control token."""
         if not texts:
             return []
-        return self.tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
+        marks = self.chat.ordinary_marks
+        has_marks = any(mark in text for mark in marks for text in texts)
+        tokenizer = self._tokenizer_without_marks if has_marks else self.tokenizer
+        return tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
+
+    @cached_property
+    def _tokenizer_without_marks(self) -> Any:
+        """A copy in which all marks of roles are special tokens, since only those can be kept as text."""
+        tokenizer = copy.deepcopy(self.tokenizer)
+        tokenizer.add_tokens([AddedToken(mark, special=True) for mark in self.chat.ordinary_marks], special_tokens=True)
+        return tokenizer
 
     def first_token(self) -> int:
         """BOS, or for a model with none the token that ends the document before, or else a full stop.

@@ -22,6 +22,7 @@ from steering.model.devices import choose_device, choose_dtype
 from steering.model.dtype_names import dtype_name
 from steering.model.language_model import LanguageModel
 from steering.model.memory import free_bytes, is_out_of_memory
+from steering.model.start import plain_residuals
 
 DEQUANTISED = ("fp8", "mxfp4")  # their kernels come from the hub, and pass no gradient
 WAYS_OUT = "Use --dtype bf16 for half of float32's size, --device-map auto to spread it, or --zero3 to shard it."
@@ -77,7 +78,16 @@ def load(
             raise InputError(f"{name} lacks some weights, such as {missing[0]}. Name a whole text-generating model.")
         if placement is None:  # ZeRO-3 places the weights, but not the buffers
             model.to(chosen_device)
-    return LanguageModel(model.requires_grad_(False), tokenizer)
+    lm = LanguageModel(model.requires_grad_(False), tokenizer)
+    if chosen_dtype == torch.float16 and placement is not None:
+        _require_finite(lm)
+    return lm
+
+
+def _require_finite(lm: LanguageModel) -> None:
+    """Some models' residuals pass the range of fp16 on any text."""
+    if not plain_residuals(lm, [lm.depth - 1]).isfinite().all():
+        raise InputError(f"The numbers of {lm.name} overflow in fp16, even on plain text. Use --dtype bf16 or fp32.")
 
 
 def load_tokenizer(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:

@@ -39,7 +39,12 @@ def prompt_ids(
     if template is None and lm.chat.source:
         return lm.chat.prompt_ids([{"role": SYSTEM, "content": system}, *turns] if system else turns, thinking)
     system = system or (ALPACA_SYSTEM if template == "alpaca" else "")
-    source = _as_chat_template(read_template(template or "none"), turns, has_system=bool(system))
+    text = read_template(template or "none")
+    before, _, after = (part.replace("{system}", "").strip() for part in text.partition("{prompt}"))
+    if before:
+        lm.chat.turn_marks.add(f"\n{before.splitlines()[-1]}")
+    lm.chat.warn_of_forged_turns(turns, [*before.splitlines()[-1:], after])
+    source = _as_chat_template(text, turns, has_system=bool(system))
     if template == "none":  # the user writes the whole text, control tokens and all
         ids = lm.tokenizer(rendered(lm.tokenizer, turns, source, system=system), add_special_tokens=False).input_ids
     else:

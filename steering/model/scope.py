@@ -6,7 +6,7 @@ torch keeps hooks on the model. Without this, two threads that share a model wou
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -57,6 +57,17 @@ class Scope:
 
 def current_scopes() -> tuple[Scope, ...]:
     return tuple(scope for scope in _ENTERED.get() if scope.held.holders)
+
+
+@contextmanager
+def outside_all_scopes() -> Iterator[None]:
+    """No open block's hooks act in here, and none warns of that."""
+    with Scope(nullcontext).entered():
+        token = _ENTERED.set(_ENTERED.get()[-1:])
+        try:
+            yield
+        finally:
+            _ENTERED.reset(token)
 
 
 @contextmanager

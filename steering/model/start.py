@@ -18,23 +18,48 @@ PLAIN_TEXT = (
 )
 FILLER = ("\n", "\n", ".", "\n", "-", "\n")
 SINK_RATIO = 3.0
+MEDIAN_OF_NORMAL = 0.6745  # of the absolute value, with a standard deviation of 1
+OUTLIER_RATIO = 6.0
 
 
 def residual_rms(lm: LanguageModel, layers: Sequence[int]) -> list[float]:
-    """For each layer, the residual's root mean square at an ordinary position. The median passes over sinks."""
-    first = [lm.first_token()]
-    text = lm.encode([PLAIN_TEXT])[0][: lm.max_sentence_tokens(first)]
-    return _rms(lm, first + text, layers)[1:].nanmedian(dim=0).values.tolist()
+    """For each layer, the residual's root mean square at an ordinary position.
+
+    Where a few huge channels make up nearly all of that, it is the size that the median channel implies.
+    """
+    states = plain_residuals(lm, layers)
+    rms = _usual(states.square().mean(-1).sqrt())
+    by_median = _usual(states.abs().median(dim=-1).values) / MEDIAN_OF_NORMAL
+    return torch.where((by_median > 0) & (rms > OUTLIER_RATIO * by_median), by_median, rms).tolist()
+
+
+def plain_residuals(lm: LanguageModel, layers: Sequence[int]) -> Tensor:
+    """Return the residuals on built-in text, [position, layer, hidden]."""
+    return _residuals(lm, _plain_ids(lm), layers)
 
 
 def start_context(lm: LanguageModel, layers: Sequence[int]) -> list[int]:
     """The first token and just enough filler that the last position is no sink, or else the least of one."""
     ids = [lm.first_token(), *(tokens[-1] for tokens in lm.encode(FILLER) if tokens)]
-    ratios = (_rms(lm, ids, layers) / torch.tensor(residual_rms(lm, layers))).amax(dim=1)
+    ratios = (_rms(lm, ids, layers) / _usual(_rms(lm, _plain_ids(lm), layers))).amax(dim=1)
     last = int(ratios.nan_to_num(torch.inf).clamp(min=SINK_RATIO).argmin())  # ties go to the shortest
     return ids[: last + 1]
 
 
 def _rms(lm: LanguageModel, ids: list[int], layers: Sequence[int]) -> Tensor:
-    """[position, layer]"""
-    return residuals(lm.model, torch.tensor([ids], device=lm.device), layers)[0].square().mean(-1).sqrt().cpu()
+    """Return [position, layer]."""
+    return _residuals(lm, ids, layers).square().mean(-1).sqrt()
+
+
+def _residuals(lm: LanguageModel, ids: list[int], layers: Sequence[int]) -> Tensor:
+    return residuals(lm.model, torch.tensor([ids], device=lm.device), layers)[0].cpu()
+
+
+def _plain_ids(lm: LanguageModel) -> list[int]:
+    first = [lm.first_token()]
+    return first + lm.encode([PLAIN_TEXT])[0][: lm.max_sentence_tokens(first)]
+
+
+def _usual(sizes: Tensor) -> Tensor:
+    """Return the median over the positions, which passes over sinks."""
+    return sizes[1:].nanmedian(dim=0).values

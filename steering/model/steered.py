@@ -14,6 +14,7 @@ from transformers import Cache, GenerationMixin
 
 from steering.errors import InputError
 from steering.model.architecture import find_blocks, hidden_of, streams_of, with_hidden
+from steering.model.edits import change
 from steering.model.scope import Scope, Shared, current_scopes, replacing
 
 log = logging.getLogger(__name__)
@@ -95,8 +96,13 @@ class Steering(Scope):
         super().__init__(self._hooked)
         self.answer_only, self.signature, self.is_by_row = answer_only, signature, vectors.ndim == 3
         self.blocks = find_blocks(model)
-        self._model, self._layers, self._vectors, self._where = model, layers, vectors, where
+        self._model, self.layers, self.edits, self._where = model, layers, vectors, where
         self._lone, self._has_warned = LonePasses(), False
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether every row is steered alike, at all positions or at all of its answer's."""
+        return not self.is_by_row and self._where is None
 
     @contextmanager
     def _hooked(self) -> Iterator[None]:
@@ -104,7 +110,7 @@ class Steering(Scope):
             if self.answer_only:
                 hooks.enter_context(self._model.register_forward_pre_hook(self._see_call, with_kwargs=True))
                 hooks.enter_context(self.blocks[0].register_forward_pre_hook(self._see_input, with_kwargs=True))
-            for layer, vector in zip(self._layers, self._vectors.unbind(-2), strict=True):
+            for layer, vector in zip(self.layers, self.edits.unbind(-2), strict=True):
                 # Before other hooks, such as the one that collects `output_hidden_states`.
                 hook = partial(self._add, vector)
                 hooks.enter_context(self.blocks[layer].register_forward_hook(hook, prepend=True, with_kwargs=True))
@@ -131,8 +137,8 @@ class Steering(Scope):
             call = GENERATING.get()
             steered = min(positions, call.answer_positions(positions, cache) if call else self._lone.answer_positions)
         if self.signature and cache is not None:
-            _mark(cache, positions, [own.signature for own in _steering() if own.blocks is self.blocks])
-        added = _for_each_row(vector.to(hidden), rows)[..., None, None, :]
+            _mark(cache, positions, [own.signature for own in steering_here() if own.blocks is self.blocks])
+        added = change(streams[:, positions - steered :], _for_each_row(vector, rows)[..., None, None, :])
         if self._where is not None:
             added = added * self._where.to(hidden)[..., None, None]
         streams[:, positions - steered :].add_(added)
@@ -152,10 +158,14 @@ def _for_each_row(vector: Tensor, rows: int) -> Tensor:
     return vector.repeat_interleave(rows // len(vector), dim=0)  # as `generate` repeats rows for beams and samples
 
 
-def _steering(model: Any = None) -> list[Steering]:
+def steering_here(model: Any = None) -> list[Steering]:
     """What steers here, or what steers this model here."""
     scopes = [scope for scope in current_scopes() if isinstance(scope, Steering)]
     return [own for own in scopes if model is None or own.blocks in model.modules()]
+
+
+def is_steering_hook(hook: Any) -> bool:
+    return isinstance(getattr(getattr(hook, "func", hook), "__self__", None), Steering)
 
 
 def _mark(cache: Any, new: int, signatures: list[str | None]) -> None:
@@ -184,7 +194,7 @@ def _watching_generate() -> Iterator[None]:
 
     @wraps(generate)
     def watched(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (steering := _steering(model)):
+        if not (steering := steering_here(model)):
             return generate(model, *args, **kwargs)
         call = GenerateCall(model, args, kwargs)
         if any(own.answer_only for own in steering):
@@ -199,7 +209,7 @@ def _watching_generate() -> Iterator[None]:
 
     @wraps(start_batching)
     def checked(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(own.answer_only or own.is_by_row for own in _steering(model)):
+        if any(own.answer_only or own.is_by_row for own in steering_here(model)):
             raise InputError(
                 "Continuous batching packs all prompts and answers into one row, so it takes neither answer_only nor "
                 "a strength for each row. Use `generate` with another cache."

@@ -1,5 +1,6 @@
 """Answers to many steered prompts at once, and the losses of given answers. A comparison spends its time here."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -42,7 +43,7 @@ class PlainDecoder:
     ) -> CrossEntropy:
         ids, packing = pack_rows(rows, self._lm.device)
         wanted = packing.last_places(list(map(len, targets)))
-        is_wanted = wanted.new_zeros(packing.shape).put_(wanted, torch.ones_like(wanted))
+        is_wanted = wanted.new_zeros(math.prod(packing.shape)).index_fill_(0, wanted, 1).view(packing.shape)
         with adding(self._lm.model, layers, vectors, where=is_wanted if answer_only else None):
             logits = self._lm.model(input_ids=packing.pad(ids), use_cache=False).logits
         logits = logits.flatten(0, 1)[wanted.to(logits.device)]
@@ -81,9 +82,11 @@ class Decoder:
     """Takes the fastest path whose logits are the model's own. Each call is one batch."""
 
     @torch.inference_mode()
-    def __init__(self, lm: LanguageModel) -> None:
-        self._lm, self._single_row = lm, SingleRowDecoder(lm)
-        candidates = [PlainDecoder] if why_not_packed(lm.model) else [PackedDecoder, PlainDecoder]
+    def __init__(self, lm: LanguageModel, *, allow_steering: bool = False) -> None:
+        self._lm = lm
+        self._single_row = SingleRowDecoder(lm)
+        is_packed = not why_not_packed(lm.model, allow_steering=allow_steering)
+        candidates = [PackedDecoder, PlainDecoder] if is_packed else [PlainDecoder]
         self.path = first_that_passes(candidates, lambda kind: kind(lm), self._agrees)[0] or self._single_row
 
     def answers(

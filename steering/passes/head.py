@@ -1,5 +1,6 @@
 """The output head, with its backward pass. Its logits are the largest tensor of a step."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,7 @@ class Head:
         pieces = module.weight.split(self._stride)
         biases = [None] * len(pieces) if module.bias is None else module.bias.split(self._stride)
         self._pieces = [linear(piece, bias) for piece, bias in zip(pieces, biases, strict=True)]
-        self._buffer = module.weight.new_empty(0, len(module.weight))
+        self._scratch = threading.local()  # since threads may share a decoder
 
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
@@ -32,9 +33,11 @@ class Head:
         if len(self._pieces) == 1:
             logits = self._pieces[0].forward(x)
         else:
-            if len(self._buffer) < len(x):
-                self._buffer = x.new_empty(len(x) * 5 // 4, len(self._weight))  # pages that are never touched are free
-            logits = self._buffer[: len(x)]
+            if len(getattr(self._scratch, "buffer", ())) < len(x):
+                self._scratch.buffer = x.new_empty(
+                    len(x) * 5 // 4, len(self._weight)
+                )  # pages that are never touched are free
+            logits = self._scratch.buffer[: len(x)]
             for piece, columns in zip(self._pieces, logits.split(self._stride, dim=1), strict=True):
                 columns.copy_(piece.forward(x))
         return logits.div_(self._softcap).tanh_().mul_(self._softcap) if self._softcap else logits

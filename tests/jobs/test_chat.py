@@ -53,3 +53,14 @@ def test_in_a_terminal_a_bad_line_does_not_end_the_conversation(vector):
     ended = subprocess.run(command, stdin=theirs, capture_output=True, text=True, timeout=120)
     os.close(ours), os.close(theirs)
     assert ended.returncode == 0 and "no command" in ended.stderr and "positive at strength 3" in ended.stderr
+
+
+def test_a_chat_that_outgrows_the_context_forgets_its_oldest_turns(chat):
+    outcome = chat(b"the soup was so good and our room was lovely\n" * 12)
+    assert "forgets its oldest" in outcome.err
+
+
+def test_a_prompt_that_is_too_long_is_named_before_any_is_answered(stylevec, vector, tmp_path):
+    (tmp_path / "prompts.txt").write_text("hi\n" * 20 + "the soup " * 300)
+    outcome = stylevec("generate", "--prompts", tmp_path / "prompts.txt", "--vector", vector, status=2)
+    assert "prompts.txt, line 21" in outcome.err and not outcome.out

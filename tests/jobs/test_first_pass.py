@@ -21,7 +21,7 @@ def recorded_apart(monkeypatch):
     """The sentences that got a pass of their own."""
     seen, record_batches = [], sentences.record_batches
     monkeypatch.setattr(
-        stages, "record_batches", lambda *args: (seen.extend(own) or own for own in record_batches(*args))
+        sentences, "record_batches", lambda *args: (seen.extend(own) or own for own in record_batches(*args))
     )
     return seen
 

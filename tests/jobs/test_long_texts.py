@@ -17,6 +17,7 @@ from jobs.compare.held_out import judge_rows
 from jobs.corpus import Row
 from jobs.run.folder import Run
 from jobs.run.long_texts import BEFORE, LONG_TEXT, MOST, _spans, as_sentences, text_id
+from jobs.run.styles import read_styles
 from jobs.run.vector_table import half_of
 from jobs.settings import DEFAULT_MODEL
 from steering import LanguageModel
@@ -142,7 +143,7 @@ def test_no_text_is_too_long_and_the_limit_counts_texts(stylevec, model_dir, tmp
         len(unused) == 2
         and {own for texts in judge_rows(run, ["negative", "positive"]).texts.values() for own in texts} == unused
     )
-    assert sum(style.count for style in api.RunResult(run, True).styles["activation"].values()) == len(run.selection)
+    assert sum(style.count for style in read_styles(run.path)["activation"].values()) == len(run.selection)
 
 
 def test_whole_texts_stay_whole_and_a_run_does_not_change_its_mind(stylevec, model_dir, tmp_path):

@@ -357,4 +357,4 @@ def test_a_class_of_one_row_is_left_out_unless_it_is_named(model_dir, stylevec, 
 def test_a_teacher_without_words_is_refused_before_any_training(model_dir, stylevec, briefly, tmp_path):
     data = write_csv(tmp_path / "data.csv", [(text, label[0]) for text, label in SENTENCES])
     command = ["run", data, "--model", model_dir, "--teacher", "request", "--out", tmp_path / "run", *briefly]
-    assert "no words for the style" in stylevec(*command, status=2).err and not api.status(tmp_path / "run").done
+    assert "no words for the style" in stylevec(*command, status=2).err and not (tmp_path / "run").exists()

@@ -52,7 +52,7 @@ def test_a_file_in_any_usual_encoding_equals_flags_and_keywords(encoding, tmp_pa
 def test_a_flag_wins_over_the_file_even_at_its_default(tmp_path):
     (tmp_path / "job.toml").write_text('out = "a"\nmax-new-tokens = 9\ndtype = "bf16"\ndata = "x.csv"\ntop-k = 3')
     own = typed("--config", tmp_path / "job.toml", "--max-new-tokens", 128, "--dtype", "auto")
-    assert own == RunSettings(out="a", data=["x.csv"])
+    assert own == RunSettings(out="a", data=["x.csv"], max_new_tokens=128)
 
 
 def test_a_file_may_name_any_commands_flags():

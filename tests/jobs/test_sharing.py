@@ -1,13 +1,15 @@
 """Files that are made to be handed on have no request, no system prompt, and no hash of a user's prompt."""
 
+import json
 import shutil
 from dataclasses import replace
 
 import pytest
+from markupsafe import escape
 from safetensors import safe_open
 
 from jobs import api
-from steering import StyleVector
+from steering import InputError, StyleVector
 from steering.evaluation.prompt_sets import prompt_key
 from tests.jobs.runs import contents
 from tests.test_releases import MODEL, RELEASES
@@ -76,3 +78,38 @@ def test_a_stored_run_keeps_them_when_a_comparison_writes_its_vectors_again(rele
     with safe_open(file, "pt") as opened:
         assert "request" not in opened.metadata()
     assert api.aggregate(released).styles["refined"]["positive"].refining == before
+
+
+def test_a_request_is_exported_if_the_user_asks_for_that(stylevec, released, tmp_path):
+    style = StyleVector.load(file := released / "styles/refined/positive.safetensors")
+    words = ["--model", MODEL, "--strength", 1, "--share-request"]
+    stylevec("export", file, *words, "--checkpoint", tmp_path / "checkpoint")
+    assert style.refining.request in (tmp_path / "checkpoint/README.md").read_text()
+
+
+def test_an_export_has_no_fact_that_is_not_known_to_be_harmless(stylevec, small_run, tmp_path):
+    style = StyleVector.load(small_run / "styles/trained/positive.safetensors")
+    replace(style, extra={"text": SECRET}).save(tmp_path / "mine.safetensors")
+    stylevec("export", tmp_path / "mine.safetensors", "--gguf", tmp_path / "out.gguf")
+    assert_has_none([SECRET], tmp_path / "out.gguf")
+
+
+def test_no_page_names_a_folder_or_has_a_request_in_a_runs_name(corpus_csv, model_dir, brief, tmp_path, monkeypatch):
+    (home := tmp_path / SECRET).mkdir()
+    (working := tmp_path / "a/b").mkdir(parents=True)
+    monkeypatch.chdir(working)
+    shutil.copy(corpus_csv, home / "rows.csv")
+    (broken := home / "my model").mkdir()
+    (broken / "config.json").write_text("{")
+    grid = {"system": [f"{SECRET} speaks"], "model": [str(model_dir), str(broken)]}
+    (home / "grid.toml").write_text("[grid]\n" + "\n".join(f"{key} = {json.dumps(x)}" for key, x in grid.items()))
+    job = {"config": home / "grid.toml", "limit": 4, "methods": "activation", "out": home / "runs"}
+    with pytest.raises(InputError, match="1 of the grid's 2"):
+        api.run(f"../../{SECRET}/rows.csv", **job, **brief)
+
+    study = api.results(home / "runs", out=working / "study")
+    [report] = home.glob("runs/*/report.html")
+    assert_has_none([SECRET, tmp_path.name], report, study.path)
+    assert "./rows.csv" in report.read_text()
+    [cause] = study.left_out.values()
+    assert "./my model" in cause and str(escape(cause)) in (study.path / "study.html").read_text()

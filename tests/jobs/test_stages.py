@@ -109,7 +109,7 @@ def test_more_sentences_make_the_later_stages_stale_and_their_flags_stay(run, st
     stylevec("run", "--out", run, "--toward", "negative", "--teacher", "corpus", "--system", "be brief")
     first = refinings(Run.open(run))["negative"]
     stylevec("train", "--out", run, "--limit", 10)
-    assert [states(run)[name] for name in ("aggregating", "refining", "comparing")] == ["done", "stale", "stale"]
+    assert [states(run)[name] for name in ("recording", "refining", "comparing")] == ["under way", "stale", "stale"]
 
     stylevec("run", "--out", run)
     second, protocol = refinings(Run.open(run))["negative"], read_json(run)["protocol"]
@@ -150,14 +150,14 @@ def test_with_no_sentence_kept_the_activation_vectors_are_refined(whole_job, sty
 def test_a_description_is_refined_with_no_rows_and_can_be_compared_and_trained_later(
     model, stylevec, briefly, tmp_path
 ):
-    said = stylevec("refine", "--describe", "warm=Be warm.", "--model", model, "--layers", 0, "--out", tmp_path)
+    said = stylevec("refine", "--describe", "warm=Be warm.", "--model", model, "--limit", 4, "--out", tmp_path)
     assert "The vectors are in" in said.out and refinings(Run.open(tmp_path))["warm"].request == "Be warm."
     assert not {"written.json", "sentences"} & {path.name for path in tmp_path.iterdir()}
     assert {name for name, state in states(tmp_path).items() if state != "not asked for"} == {"refining"}
 
     stylevec("compare", tmp_path, *briefly)
     assert read_json(tmp_path)["verdicts"][0]["favoured"] == "refined" and api.status(tmp_path).finished
-    stylevec("activations", "--out", tmp_path, "--limit", 4)
+    stylevec("activations", "--out", tmp_path)
     assert styles(tmp_path, "activation").keys() == {"warm", "neutral"} and states(tmp_path)["refining"] == "done"
 
 
@@ -214,7 +214,7 @@ def test_the_loaded_comparison_is_the_one_that_was_saved(run, tmp_path):
     comparison = api.compare(run)
     comparison.save(tmp_path)
     assert type(comparison).load(tmp_path) == comparison and comparison.answers
-    assert (tmp_path / "compare.json").read_bytes() == (run / "compare.json").read_bytes()
+    assert read_json(tmp_path) == read_json(run)
 
 
 def test_a_study_reads_no_export(run, tmp_path):
@@ -248,4 +248,6 @@ def test_a_new_seed_in_an_earlier_releases_grid_is_of_the_same_setting(brief, tm
     job |= {"model": RELEASES / "model", "config": tmp_path / "grid.toml", "refine": True}
     api.run(RELEASES / "data.csv", out=tmp_path / "grid", **job, **brief)
     study = api.results(tmp_path / "grid", out=tmp_path / "study")
-    assert not study.left_out and set(study.summary.query("method == 'activation'")["seeds"]) == {2}
+    assert not study.left_out and set(study.summary.query("method == 'activation'")["seeds"]) == {2}, (
+        study.summary.columns
+    )

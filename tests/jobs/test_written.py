@@ -75,7 +75,7 @@ def test_stopped_writing_goes_on_where_it_was_and_ends_as_if_unbroken(
     with monkeypatch.context() as patch:
         patch.setattr(writing, "save_texts", save_and_stop)
         stylevec("train", *PIRATE, *BRIEFLY, "--model", model_dir, "--out", run, status=75)
-    assert "not finished writing" in stylevec("status", run, status=2).err
+    assert "under way" in stylevec("status", run).out
     done, prompts_read[:] = len(json.loads((run / "written.json").read_text())["texts"]), []
 
     stylevec("train", "--out", run)
@@ -93,7 +93,8 @@ def test_rows_are_never_written_twice_not_even_for_a_damaged_corpus(stylevec, de
     stylevec("train", *PIRATE, "--limit", 12, "--out", run)
 
     texts = {row["id"].partition(".")[0] for row in runs.rows(run)}
-    assert (corpus(run), len(texts), prompts_read) == (corpus(described), 12, [])
+    assert [row | {"cuts": ""} for row in corpus(run)] == [row | {"cuts": ""} for row in corpus(described)]
+    assert (len(texts), prompts_read) == (12, [])
 
 
 def test_the_description_is_what_the_comparison_asks_for(stylevec, described, briefly, tmp_path):

@@ -71,7 +71,7 @@ def test_vectors_add_subtract_and_scale_as_their_steering_does(lm):
     assert (mixed.layers, mixed.label, mixed.strength) == ((1, 2, 4), "2 * warm - 0.5 * cold + -warm", 1)
     with mixed.apply(lm.model):
         logits = lm.model(IDS).logits
-    with warm.apply(lm.model, strength=1), cold.apply(lm.model, strength=-0.5):
+    with warm.apply(lm.model, strength=2 - 3), cold.apply(lm.model, strength=-0.5):
         torch.testing.assert_close(lm.model(IDS).logits, logits, atol=1e-3, rtol=0)
 
 

@@ -21,6 +21,7 @@ from steering.model.continuation import end_tokens
 from steering.model.language_model import LanguageModel
 from steering.model.prompts import last_turn
 from steering.model.start import residual_rms
+from steering.scoring import plain_baseline
 from steering.style import Refining, StyleVector, residual_share
 from trainer.recipes import FAST, REFINING_ROUNDS
 from trainer.refining.choosing import Chooser
@@ -177,6 +178,7 @@ class Refiner:
             count=start.count,
             complete=start.complete,
             residual_share=self._share(style),
+            baseline=plain_baseline(self._lm, style.layers, style.vector),
             recommended_strength=0.0 if fault else 1.0,
             strength_from="refining",
             usable=not fault,

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from steering.model.devices import without_cudnn_attention
+from steering.model.edits import edited
 from steering.model.language_model import LanguageModel
 from steering.passes.answers import Answers, States
 from steering.passes.batching import BATCH_TOKENS
@@ -121,7 +122,7 @@ class PackedDecoder:
 
     def _added(self, layers: Sequence[int], vectors: Tensor) -> dict[int, Tensor]:
         """By layer, [row, hidden], with a last row of zeros for the unsteered tokens."""
-        with_zeros = torch.cat([vectors, torch.zeros_like(vectors[:1])]).to(self._stack.dtype)
+        with_zeros = torch.cat([vectors, torch.zeros_like(vectors[:1])])
         return dict(zip(layers, with_zeros.unbind(1), strict=True))
 
     def _final_states(
@@ -129,7 +130,7 @@ class PackedDecoder:
     ) -> Tensor:
         """From prefix states: the first steered layer's output, before anything is added."""
         stack, first = self._stack, min(added)
-        x = x + added[first].index_select(0, rows)
+        x = edited(x, added[first].index_select(0, rows))
         for output, _ in stack.run(x, positions, attend, range(first + 1, stack.depth), added, rows):
             x = output
         return stack.final_norm(x)[0]

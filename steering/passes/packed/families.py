@@ -14,6 +14,7 @@ from torch import nn
 from steering.model.architecture import find_blocks
 from steering.model.devices import DTYPES
 from steering.model.dtype_names import dtype_name
+from steering.model.steered import is_steering_hook
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,11 @@ def activation_name(config: Any) -> str:
     return getattr(config, "hidden_activation", None) or config.hidden_act
 
 
-def why_not_packed(model: Any) -> str | None:
-    """What keeps this model off the packed path, as a clause that can follow "because"."""
+def why_not_packed(model: Any, *, allow_steering: bool = False) -> str | None:
+    """What keeps this model off the packed path, as a clause that can follow "because".
+
+    `allow_steering` is for a caller that does the work of any `apply` block's hooks itself.
+    """
     config = model.config.get_text_config()
     if config.model_type not in FAMILIES:
         return f"the packed path does not serve {config.model_type} models"
@@ -83,12 +87,14 @@ def why_not_packed(model: Any) -> str | None:
         return "the weights are spread over devices"
     if len(dtypes := {weight.dtype for weight in weights}) > 1 or not dtypes <= set(DTYPES.values()):
         return f"the weights are in {' and '.join(sorted(map(dtype_name, dtypes)))}"
-    if any(_is_altered(module) for _, module in modules):
+    if any(_is_altered(module, allow_steering) for _, module in modules):
         return "the model has hooks, which the packed path would not call"
     return None
 
 
-def _is_altered(module: nn.Module) -> bool:
+def _is_altered(module: nn.Module, allow_steering: bool) -> bool:
     """transformers leaves hooks of its own, which only collect outputs."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    if allow_steering:
+        hooks = tuple(hook for hook in hooks if not is_steering_hook(hook))
     return any(not (getattr(hook, "__module__", None) or "").startswith("transformers.") for hook in hooks)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from steering.model.architecture import find_blocks
+from steering.model.edits import change
 from steering.model.language_model import LanguageModel
 from steering.passes.head import Head
 from steering.passes.linear import MakeLinear
@@ -45,7 +46,7 @@ class Stack:
             block = self._blocks[layer]
             x, backward = block(x, ropes[block.rope_kind], attend)
             if layer in added:
-                x += added[layer].index_select(0, rows)
+                x += change(x, added[layer].index_select(0, rows))
             yield x, backward
 
     def _rope(self, x: Tensor, positions: Tensor, kind: str | None) -> Rope:

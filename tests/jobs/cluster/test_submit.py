@@ -188,10 +188,9 @@ def test_the_flags_of_a_comparison_are_checked_against_the_classes_of_a_run_to_c
     assert "names no class" in dry_run(command="run", flags=[*flags, "neutral=so-so"], status=2).err
 
 
-def test_compare_gets_one_task(stylevec, reference, model_dir):
+def test_compare_gets_a_worker_for_each_gpu(stylevec, reference, model_dir):
     words = ["--dry-run", "--", "compare", reference, "--embedding-model", model_dir]
-    assert "--ntasks=1" in directives(stylevec("submit", "--gpus", 2, *words).out)
-    assert "one process" in stylevec("submit", "--nodes", 2, *words, status=2).err
+    assert "--ntasks-per-gpu=1" in directives(stylevec("submit", "--gpus", 2, *words).out)
 
 
 def test_the_disk_estimate_is_near_what_the_run_takes(dry_run, reference, stylevec):

@@ -10,6 +10,7 @@ from jobs.compare.pairs import held_out_pairs
 from jobs.corpus import Row
 from jobs.corpus.corpus import held_out_ids
 from jobs.run.folder import Run
+from jobs.run.styles import read_styles
 from steering import InputError
 from steering.evaluation.prompt_sets import prompt_key
 
@@ -84,7 +85,7 @@ def test_the_users_prompts_and_pairs_are_the_test_and_refining_has_read_none(mad
     assert "8 of the 24 test prompts are from your rows" in " ".join(comparison.notes)
     assert {pair.prompt for pair in held_out_pairs(run, ["cold", "warm"], None)} == held_out
     assert not held_out & (column(run.used_rows, "prompt") | column(run.refining_rows, "prompt"))
-    seen = api.RunResult(run, False).styles["refined"]["warm"].refining.seen_prompts
+    seen = read_styles(run.path)["refined"]["warm"].refining.seen_prompts
     assert seen and not [prompt for prompt in prompts.sweep + prompts.test if prompt_key(prompt) in seen]
 
 

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from steering.export.control_vector import write_control_vector
 
 from steering import StyleVector
-from steering.export.control_vector import write_control_vector
 from tests.jobs.compare.conftest import COLD, WARM, read_answers, read_json
 
 

@@ -39,9 +39,12 @@ def test_run_refuses_a_bad_comparison_before_it_trains(tmp_path, corpus_csv, mod
     assert not (tmp_path / "run" / "sentences").exists()
 
 
-def test_layers_gives_an_auc_for_each_layer_and_a_flag_to_use(corpus_csv, model_dir, stylevec):
-    *rows, _, advice = stylevec("layers", corpus_csv, "--model", model_dir).out.splitlines()[1:]
+def test_layers_gives_an_auc_and_an_effect_for_each_layer_and_a_flag_to_use(corpus_csv, model_dir, stylevec, tmp_path):
+    said = stylevec("layers", corpus_csv, "--model", model_dir, "--plot", tmp_path / "layers.svg").out
+    *rows, _, largest, advice = said.splitlines()[1:]
 
+    effects = [float(row.replace("#", "").split()[2]) for row in rows]
+    assert f"layer {effects.index(max(effects))}." in largest and "<svg" in (tmp_path / "layers.svg").read_text()
     aucs = {int(row.split()[0]): float(row.split()[1]) for row in rows}
     assert list(aucs) == list(range(6))
     assert all(aucs[int(layer)] > 0.7 for layer in advice.removeprefix("Suggested: --layers ").split(","))

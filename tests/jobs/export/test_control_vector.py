@@ -1,24 +1,18 @@
 import json
-import os
 import shlex
-import shutil
-import subprocess
-import time
-from contextlib import suppress
 from dataclasses import replace
-from urllib.request import ProxyHandler, Request, build_opener
 
 import gguf
 import pytest
 import torch
 
-from jobs.work.workers import free_port
 from steering import StyleVector
 from steering.model.continuation import continue_rows
 from tests import llama_cpp
 from tests.jobs.export.conftest import largest_file
 from tests.jobs.runs import contents
 from tests.steering.model.test_hooks import IDS
+from tests.test_releases import RELEASES
 from tests.tiny import save, tiny_lm
 
 
@@ -54,8 +48,9 @@ def test_a_run_gives_the_favoured_method_or_else_the_trained_one_with_a_warning(
 
     favoured = small_run / "styles/activation/positive.safetensors"
     recommend(favoured, 0.75)
-    verdicts = [{"label": "positive", "favoured": "activation"}]
-    (small_run / "compare.json").write_text(json.dumps({"protocol": {}, "results": [], "verdicts": verdicts}))
+    comparison = json.loads((RELEASES / "8ef4c8f/finished/compare.json").read_text())
+    comparison["verdicts"] = [verdict | {"favoured": "activation"} for verdict in comparison["verdicts"]]
+    (small_run / "compare.json").write_text(json.dumps(comparison))
     assert "positive.gguf:0.75" in stylevec("export", "--label", "positive", small_run, "--gguf", "positive.gguf").out
     assert directions("positive.gguf") == expected_directions(favoured)
 
@@ -135,31 +130,13 @@ def test_our_gguf_makes_the_round_trip(stylevec, vector_for, tmp_path):
 
 
 def test_llama_server_gives_the_steered_answer(stylevec, vector_for, tmp_path):
-    if not shutil.which("llama-server") and not os.environ.get("CI"):
-        pytest.skip("llama.cpp is not installed")
     lm, style, file = vector_for()
     stylevec("export", file, "--gguf", tmp_path / "warm.gguf")
-    texts = lm.tokenizer.batch_decode([[token] for token in range(len(lm.tokenizer))])
-    is_text = torch.tensor([text.isascii() and text.isalpha() for text in texts])
-    lm.model.lm_head.weight[: len(texts)][~is_text] = 0  # the server refuses an answer that is not UTF-8
-    lm.model.lm_head.weight[len(texts) :] = 0
-    llama_cpp.write_model(lm, tmp_path / "model.gguf")
-    prompt, port = IDS[0].tolist(), free_port()
+    llama_cpp.answer_in_letters(lm)
+    prompt = IDS[0].tolist()
     with style.apply(lm.model, 0.5):
         expected = continue_rows(lm, [prompt], 6)
     assert expected != continue_rows(lm, [prompt], 6)
 
-    exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "-ngl", "0", "-t", "1"]
-    command = ["llama-server", "-m", "model.gguf", "--control-vector-scaled", "warm.gguf:0.5", *exact]
-    body = {"prompt": prompt, "n_predict": 6, "temperature": 0, "return_tokens": True}
-    request, answer = Request(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode()), None
-    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], cwd=tmp_path) as server:
-        try:
-            deadline = time.monotonic() + 60
-            while answer is None and server.poll() is None and time.monotonic() < deadline:
-                time.sleep(0.2)
-                with suppress(OSError):  # until it has loaded
-                    answer = json.load(build_opener(ProxyHandler({})).open(request, timeout=30))
-        finally:
-            server.terminate()
-    assert answer and [answer["tokens"]] == expected
+    with llama_cpp.serving(lm, tmp_path, "--control-vector-scaled", "warm.gguf:0.5") as complete:
+        assert [complete(prompt, 6)["tokens"]] == expected

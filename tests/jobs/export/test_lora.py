@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import torch
@@ -14,11 +15,13 @@ from transformers import AutoModelForImageTextToText, Qwen3_5Config
 
 import steering
 from steering.export import chats
+from steering.model.prompts import prompt_ids
 from steering.model.start import PLAIN_TEXT, residual_rms
+from tests import llama_cpp
 from tests.jobs.export.conftest import largest_file
 from tests.steering.model.test_hooks import style_for
 from tests.steering.test_architectures import HYBRID
-from tests.tiny import SHAPE, save, tiny_lm, tiny_tokenizer
+from tests.tiny import SENTENCES, SHAPE, save, tiny_lm, tiny_tokenizer
 
 PLAIN_PEFT = """
 import sys
@@ -155,3 +158,34 @@ def test_the_measured_chats_share_no_prompt_with_the_fitted_ones_and_some_are_lo
     prompts = [{tuple(chat.ids[: chat.prompt_tokens]) for chat in own} for own in (fitting, testing)]
     assert not prompts[0] & prompts[1]
     assert {len(chat.ids) - chat.prompt_tokens for chat in testing if chat.is_long} == {chats.LONG_TOKENS}
+
+
+def test_llama_server_takes_each_requests_strengths(stylevec, tmp_path):
+    lm = tiny_lm(num_hidden_layers=4, initializer_range=0.05, max_position_embeddings=96)
+    llama_cpp.answer_in_letters(lm)
+    lm, warm, _ = saved_with_vector(lm, tmp_path, offset=3.0)
+    styles = [5 * warm, 5 * replace(warm, vector=warm.vector.roll(1, dims=1))]
+    for number, style in enumerate(styles):
+        style.save(tmp_path / f"{number}.safetensors")
+        stylevec("export", tmp_path / f"{number}.safetensors", "--lora", tmp_path / f"adapter-{number}")
+    prompts = [prompt_ids(lm, text) for text, _ in SENTENCES[:8]]
+    choices = [(0, 0), (1, 0), (0, 1), (0.5, 1)]
+
+    def errors(responses, strengths):
+        """The mean distance of the server's likeliest tokens' log-probabilities from those under `apply`."""
+        distances = []
+        for prompt, response in zip(prompts, responses, strict=True):
+            with styles[0].apply(lm.model, strengths[0]), styles[1].apply(lm.model, strengths[1]):
+                expected = lm.model(torch.tensor([prompt])).logits[0, -1].log_softmax(dim=-1)
+            likeliest = response["completion_probabilities"][0]["top_logprobs"]
+            distances += [abs(token["logprob"] - expected[token["id"]].item()) for token in likeliest]
+        return fmean(distances)
+
+    with llama_cpp.serving(lm, tmp_path, "--lora", "adapter-0/adapter.gguf,adapter-1/adapter.gguf") as complete:
+        for strengths in choices:
+            adapters = [{"id": number, "scale": scale} for number, scale in enumerate(strengths)]
+            responses = [complete(prompt, 1, lora=adapters, n_probs=10) for prompt in prompts]
+            found = {choice: errors(responses, choice) for choice in choices}
+            assert min(found, key=found.get) == strengths
+            # An adapter may leave 5% of the divergence, which goes with the square of this distance.
+            assert found[strengths] < max(0.05**0.5 * found[0, 0], 1e-3)

@@ -1,0 +1,177 @@
+"""`score`: how much of a style each text has."""
+
+import logging
+import math
+from argparse import ArgumentParser, Namespace
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from jobs.cli.console import table
+from jobs.cli.flags import add_flags
+from jobs.cli.vectors import VECTOR_FILE, loaded_for
+from jobs.corpus import Corpus, Row
+from jobs.corpus.readers.columns import UnclearColumns
+from jobs.settings import ModelSettings, SampleSettings, values
+from jobs.settings.base import setting
+from jobs.wording import json_line, printable
+from steering.errors import InputError
+
+if TYPE_CHECKING:
+    from steering import LanguageModel, StyleVector
+
+log = logging.getLogger(__name__)
+
+NO_LABEL = "unlabelled"
+DIGITS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings(ModelSettings, SampleSettings):
+    """scores"""
+
+    vector: tuple[Path, ...] = setting(
+        values.path, "FILE", f"{VECTOR_FILE}, or a run for all its vectors", (), many=True, repeats=True
+    )
+    pooling: str | None = setting(
+        values.one_of("last", "mean"), "{last,mean}", "of a text's tokens (default: the vector's own, or else mean)"
+    )
+    tokens: bool = setting(None, None, "add each token's score", False)
+    html: Path | None = setting(values.path, "FILE", "write a heat map of the tokens, by the first vector")
+
+
+@dataclass
+class Scored:
+    row: Row
+    scores: list[float]  # by vector
+    tokens: list[str] = field(default_factory=list)
+    token_scores: list[float] = field(default_factory=list)  # by the first vector
+
+
+def add_score_flags(parser: ArgumentParser) -> None:
+    add_flags(parser, ScoreSettings)
+
+
+def score(args: Namespace) -> None:
+    """Print a JSON line for each text, with its projection on a style vector.
+
+    A score of 0 is a text without the style, and 1 is the vector's own length further along it. For a vector of
+    activations, that is the mean of its class. With labels, each vector's AUC goes to standard error.
+    """
+    from jobs.compare.heat_map import MOST_TEXTS, require_replaceable, write_heat_map
+    from steering.style import Mix
+
+    settings = ScoreSettings(**args.given)
+    if settings.html:
+        require_replaceable(settings.html)
+    named = _named_vectors(settings.vector)
+    corpus = _corpus(settings)
+    log.info("%s", replace(corpus, notices=[note for note in corpus.notices if "one class" not in note]).brief())
+    rows = settings.sample(corpus) if settings.limit or settings.max_chars or settings.hold_out else corpus.rows
+    lm, mix = loaded_for(Mix(list(named.values()), [1.0] * len(named)), settings)
+
+    results: list[Scored] = []
+    for result in _scored(lm, rows, mix.styles, settings):
+        print(json_line(_as_json(result, list(named), with_tokens=settings.tokens)))
+        results.append(result if len(results) < MOST_TEXTS else Scored(result.row, result.scores))
+    _log_aucs(named, results)
+    if settings.html:
+        texts = [(result.scores[0], result.tokens, result.token_scores) for result in results[:MOST_TEXTS]]
+        write_heat_map(settings.html, mix.styles[0].label, texts, len(results))
+
+
+def _named_vectors(paths: Sequence[Path]) -> dict[str, "StyleVector"]:
+    from jobs.run.folder import Run
+    from jobs.run.styles import read_style, read_styles
+
+    styles = []
+    for path in paths:
+        if path.is_dir():
+            styles += [style for by_label in read_styles(Run.open(path).path).values() for style in by_label.values()]
+        else:
+            styles.append(read_style(path))
+    if not styles:
+        raise InputError("Give --vector a style vector's file, or a run that has some.")
+    named = {}
+    seen: Counter[str] = Counter()
+    for style in styles:
+        name = style.label if style.method == style.label else f"{style.method}/{style.label}"
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name} {seen[name]}"] = style
+    return named
+
+
+def _corpus(settings: ScoreSettings) -> Corpus:
+    """Texts need no labels here."""
+    try:
+        return settings.read_corpus()
+    except UnclearColumns:
+        if settings.label_column or not all(Path(word).is_file() for word in settings.data):
+            raise
+    return replace(settings, data=tuple(f"{NO_LABEL}={word}" for word in settings.data)).read_corpus()
+
+
+def _scored(
+    lm: "LanguageModel", rows: Sequence[Row], styles: Sequence["StyleVector"], settings: ScoreSettings
+) -> Iterator[Scored]:
+    """Yield the rows in order. A long text is read in sentences, as in a run, and has the mean of their scores."""
+    from jobs.run.corpus_file import sentences_of
+    from jobs.run.long_texts import as_sentences, text_id
+    from steering.evaluation.answering import progress
+    from steering.passes.batching import window_size
+    from steering.scoring import Reader, spelled
+
+    reader = Reader(lm, styles, settings.pooling)
+    window = window_size(lm.device)
+    with progress("Scoring", len(rows), "texts") as bar:
+        for start in range(0, len(rows), window):
+            chunk = rows[start : start + window]
+            read = defaultdict(list)
+            for sentence, scores in reader.token_scores(sentences_of(as_sentences(lm, chunk), lm, reader.start_ids)):
+                bar.update(text_id(sentence.id) not in read)
+                read[text_id(sentence.id)].append((int(sentence.id.partition(".")[2] or 0), sentence, scores))
+
+            for row in (row for row in chunk if row.id in read):
+                parts = sorted(read[row.id], key=lambda part: part[0])
+                by_sentence = [reader.pooled(scores) for _, _, scores in parts]
+                result = Scored(row, [fmean(by_style) for by_style in zip(*by_sentence, strict=True)])
+                if not all(map(math.isfinite, result.scores)):
+                    raise InputError("The model's numbers overflowed. Use --dtype bf16 or fp32.")
+                if settings.tokens or settings.html:
+                    result.tokens = [token for _, sentence, _ in parts for token in spelled(lm, sentence)]
+                    result.token_scores = [value for _, _, scores in parts for value in scores[:, 0].tolist()]
+                yield result
+
+
+def _as_json(result: Scored, names: Sequence[str], *, with_tokens: bool) -> dict[str, Any]:
+    scores = [round(value, DIGITS) for value in result.scores]
+    line: dict[str, Any] = {"text": result.row.text, "score": scores[0]}
+    if result.row.label != NO_LABEL:
+        line["label"] = result.row.label
+    if len(names) > 1:
+        line["scores"] = dict(zip(names, scores, strict=True))
+    if with_tokens:
+        line["tokens"] = result.tokens
+        line["token_scores"] = [round(value, DIGITS) for value in result.token_scores]
+    return line
+
+
+def _log_aucs(named: dict[str, "StyleVector"], results: Sequence[Scored]) -> None:
+    from sklearn.metrics import roc_auc_score
+
+    aucs = {}
+    for place, (name, style) in enumerate(named.items()):
+        has_style = [result.row.label.casefold() == str(style.label).casefold() for result in results]
+        if len(set(has_style)) == 2:
+            aucs[name] = roc_auc_score(has_style, [result.scores[place] for result in results])
+    if aucs:
+        log.info("%s", table([("vector", "AUC"), *((name, f"{auc:.3f}") for name, auc in aucs.items())]))
+    elif len({result.row.label for result in results}) > 1:
+        log.warning("No class of DATA has a vector's label, so there is no AUC.")
+    for label in dict.fromkeys(named[name].label for name in aucs):
+        rivals = [name for name in aucs if named[name].label == label]
+        if len(rivals) > 1:
+            log.info("%s", printable(f"{max(rivals, key=aucs.__getitem__)} reads best. It may not steer best."))

@@ -1,0 +1,39 @@
+"""The usual baselines that find a direction in activations: the first principal component, and a linear probe."""
+
+from collections.abc import Callable
+
+import numpy as np
+from sklearn.decomposition import PCA
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+
+# From one layer's activations of a class and of the others, each [row, hidden], to a direction.
+FindDirection = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def first_component(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
+    """Of the differences between the rows, in pairs. As in repeng they are centred, so their mean plays no part."""
+    pairs = min(len(inside), len(outside))
+    return PCA(1, random_state=0).fit(inside[:pairs] - outside[:pairs]).components_[0]
+
+
+def probe_weights(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
+    """Of a logistic regression on standardised features, in the residual's own units."""
+    scaler = StandardScaler()
+    features = scaler.fit_transform(np.concatenate([inside, outside]))
+    is_inside = np.arange(len(features)) < len(inside)
+    regression = LogisticRegression(C=10 / features.shape[1], class_weight="balanced", max_iter=1000)
+    return regression.fit(features, is_inside).coef_[0] / scaler.scale_
+
+
+def vector_by(find: FindDirection, inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
+    """Return [layer, hidden], from activations [row, layer, hidden].
+
+    Each layer's direction points to the class, and is as long as the distance between the two means along it.
+    """
+    rows = []
+    for layer in range(inside.shape[1]):
+        direction = find(inside[:, layer], outside[:, layer])
+        unit = direction / max(np.linalg.norm(direction), 1e-30)
+        rows.append(unit * (unit @ (inside[:, layer].mean(axis=0) - outside[:, layer].mean(axis=0))))
+    return np.array(rows, np.float32)
