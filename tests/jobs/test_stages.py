@@ -248,6 +248,4 @@ def test_a_new_seed_in_an_earlier_releases_grid_is_of_the_same_setting(brief, tm
     job |= {"model": RELEASES / "model", "config": tmp_path / "grid.toml", "refine": True}
     api.run(RELEASES / "data.csv", out=tmp_path / "grid", **job, **brief)
     study = api.results(tmp_path / "grid", out=tmp_path / "study")
-    assert not study.left_out and set(study.summary.query("method == 'activation'")["seeds"]) == {2}, (
-        study.summary.columns
-    )
+    assert not study.left_out and set(study.summary.query("method == 'activation'")["seeds"]) == {2}
