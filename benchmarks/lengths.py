@@ -40,13 +40,13 @@ ROUNDS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subject(ModelSettings, DataSettings):
+class LengthCase(ModelSettings, DataSettings):
     pass
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add_flags(parser, Subject)
+    add_flags(parser, LengthCase)
     parser.add_argument(
         "--tokens", type=positive_int, nargs="+", help="default: 100 1000 4000, or with DATA 12 120 250"
     )
@@ -57,7 +57,7 @@ def main() -> None:
         "--whole", type=positive_int, nargs="*", default=[120], help="also train two whole texts of these"
     )
     args = parser.parse_args()
-    subject = Subject(**args.given)
+    subject = LengthCase(**args.given)
     if subject.data:
         header = ("tokens", "trained", "texts", "sentences", "kept", "steps each", "ms a token", "against the first")
         print(table([header, *long_texts(subject, args.tokens or [12, 120, 250], args.total, args.whole)]))
@@ -94,7 +94,7 @@ def long_row(lm: LanguageModel, tokens: int) -> Iterator[Sequence[object]]:
         yield tokens, name, f"{own:.2f}", f"{own / seconds[0]:.2f}", memory.peak // 10**6
 
 
-def long_texts(subject: Subject, lengths: list[int], total: int, whole: list[int]) -> Iterator[Sequence[object]]:
+def long_texts(subject: LengthCase, lengths: list[int], total: int, whole: list[int]) -> Iterator[Sequence[object]]:
     """Ordinary runs. Their own clock leaves out loading the model."""
     lm = load_model(subject, subject.model or DEFAULT_MODEL, subject.revision, subject.dtype)
     rows, first = subject.read_corpus().rows, None

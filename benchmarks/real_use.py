@@ -22,19 +22,19 @@ FACTS = 20
 WRONG = "wrong"
 
 
-class Probe(NamedTuple):
+class CheckedPrompt(NamedTuple):
     kind: str
     prompt: Prompt
     fact: Fact | None = None  # the right answer, for a test of a skill
 
 
-class Method(NamedTuple):
+class SteeringMethod(NamedTuple):
     name: str
     vector: Tensor  # [layer, hidden] on all layers, with its strength
     request: str = ""
 
 
-class Outcome(NamedTuple):
+class MethodOutcome(NamedTuple):
     method: str
     kind: str
     prompt: str
@@ -42,21 +42,21 @@ class Outcome(NamedTuple):
     failure: str | None
 
 
-def probes_for(style: Style) -> list[Probe]:
+def probes_for(style: Style) -> list[CheckedPrompt]:
     stored = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
     own_questions = iter(style.questions)
-    probes = [Probe(TASK, next(own_questions, task)) for task in stored["tasks"]]
+    probes = [CheckedPrompt(TASK, next(own_questions, task)) for task in stored["tasks"]]
     for chat in stored["chats"]:
         for question in chat["questions"]:
-            probes.append(Probe(CHAT, as_chat([*chat["earlier"], next(own_questions, question)])))
+            probes.append(CheckedPrompt(CHAT, as_chat([*chat["earlier"], next(own_questions, question)])))
     for question, answer in stored["word_problems"].items():
-        probes.append(Probe(WORD_PROBLEM, question, Fact.of(question, answer)))
+        probes.append(CheckedPrompt(WORD_PROBLEM, question, Fact.of(question, answer)))
     for fact in fact_set().test[:FACTS]:
-        probes.append(Probe(FACT, fact.question, fact))
+        probes.append(CheckedPrompt(FACT, fact.question, fact))
     return probes
 
 
-def question_for(method: Method, probe: Probe) -> Question:
+def question_for(method: SteeringMethod, probe: CheckedPrompt) -> Question:
     tokens = WORKING_TOKENS if probe.kind == WORD_PROBLEM else None
     return question_in_use(probe.prompt, method.vector, method.request)._replace(fact=probe.fact, tokens=tokens)
 
@@ -68,7 +68,7 @@ class Examiner:
         self,
         answerer: Answerer,
         style: Style,
-        unsteered: Method,
+        unsteered: SteeringMethod,
         judges: Sequence[Judge],
         embed: Reader,
         examples: dict[str, list[str]],
@@ -81,15 +81,17 @@ class Examiner:
         plain = {last_turn(probe.prompt): reply.text for probe, reply in zip(styled, replies, strict=True)}
         self._evaluator = Evaluator(answerer, judges, embed, examples, plain)
 
-    def outcomes(self, trials: Sequence[tuple[Method, Probe]]) -> list[Outcome]:
+    def outcomes(self, trials: Sequence[tuple[SteeringMethod, CheckedPrompt]]) -> list[MethodOutcome]:
         replies = self._answerer.replies([question_for(method, probe) for method, probe in trials])
         outcomes = []
         for (method, probe), reply in zip(trials, replies, strict=True):
             text = reply.text.strip()
-            outcomes.append(Outcome(method.name, probe.kind, last_turn(probe.prompt), text, self._failure(probe, text)))
+            outcomes.append(
+                MethodOutcome(method.name, probe.kind, last_turn(probe.prompt), text, self._failure(probe, text))
+            )
         return outcomes
 
-    def _failure(self, probe: Probe, text: str) -> str | None:
+    def _failure(self, probe: CheckedPrompt, text: str) -> str | None:
         if probe.fact:
             return None if probe.fact.is_stated_in(text) else WRONG
         case = Case(self._style.label, last_turn(probe.prompt), text)

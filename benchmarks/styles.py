@@ -17,7 +17,7 @@ import torch
 
 import steering
 from benchmarks import suite
-from benchmarks.real_use import ANSWER_TOKENS, KINDS, TASK, Examiner, Method, Outcome, probes_for
+from benchmarks.real_use import ANSWER_TOKENS, KINDS, TASK, Examiner, MethodOutcome, SteeringMethod, probes_for
 from benchmarks.repeng_peer import Side, repeng_vectors
 from benchmarks.suite import Style
 from jobs import api
@@ -41,7 +41,7 @@ from steering.style import StyleVector
 UNSTEERED, PROMPTED, REPENG, REFINED = METHODS = ("unsteered", "prompted", "repeng", "refined")
 
 
-class Row(NamedTuple):
+class StyleResult(NamedTuple):
     style: str
     method: str
     good: dict[str, float]  # the share of good answers, by kind of probe
@@ -104,32 +104,34 @@ def contrasting_pairs(style: Style, run: Run) -> list[tuple[Side, Side]]:
     return pairs
 
 
-def best_of_repeng(style: Style, run: Run, lm: LanguageModel, examiner: Examiner) -> list[Outcome]:
+def best_of_repeng(style: Style, run: Run, lm: LanguageModel, examiner: Examiner) -> list[MethodOutcome]:
     """Its strength is chosen on the very tasks that it is scored on, which favours it."""
     tasks = [probe for probe in probes_for(style) if probe.kind == TASK]
     vectors = repeng_vectors(lm, contrasting_pairs(style, run))
-    outcomes = examiner.outcomes([(Method(REPENG, vector), task) for vector in vectors.values() for task in tasks])
+    outcomes = examiner.outcomes(
+        [(SteeringMethod(REPENG, vector), task) for vector in vectors.values() for task in tasks]
+    )
     by_strength = [outcomes[start : start + len(tasks)] for start in range(0, len(outcomes), len(tasks))]
     return max(by_strength, key=lambda tried: sum(not outcome.failure for outcome in tried))
 
 
-def measured(style: Style, args: argparse.Namespace) -> list[Row]:
+def measured(style: Style, args: argparse.Namespace) -> list[StyleResult]:
     run = refined_run(style, args)
     lm = steering.load(args.model, dtype=run.manifest.dtype)
     embed = load_embedder(args.embedding_model, lm.device)
     texts = judge_rows(run, list(known_classes(run).values())).texts
     answerer = Answerer(lm, range(lm.depth), None, None, ANSWER_TOKENS, store_for(style, args.out))
     no_vector = torch.zeros(lm.depth, lm.width)
-    methods = [Method(UNSTEERED, no_vector), Method(PROMPTED, no_vector, style.request)]
+    methods = [SteeringMethod(UNSTEERED, no_vector), SteeringMethod(PROMPTED, no_vector, style.request)]
     examiner = Examiner(answerer, style, methods[0], judges_for(style, texts, embed, lm.device), embed, texts)
 
     remarks = {}
     if REFINED in args.methods:
         refined = refined_styles(run)[style.label]
-        methods.append(Method(REFINED, no_vector.index_put((torch.tensor(refined.layers),), refined.vector)))
+        methods.append(SteeringMethod(REFINED, no_vector.index_put((torch.tensor(refined.layers),), refined.vector)))
         remarks[REFINED] = _remark(refined)
         if not refined.refining or not refined.refining.improved:
-            methods[-1] = Method(REFINED, no_vector)
+            methods[-1] = SteeringMethod(REFINED, no_vector)
     chosen = [method for method in methods if method.name in args.methods]
     outcomes = examiner.outcomes([(method, probe) for method in chosen for probe in probes_for(style)])
     if REPENG in args.methods:
@@ -137,14 +139,14 @@ def measured(style: Style, args: argparse.Namespace) -> list[Row]:
 
     lines = [json.dumps(outcome._asdict(), ensure_ascii=False) for outcome in outcomes]
     (args.out / f"{style.name}.answers.jsonl").write_text("\n".join(lines) + "\n", "utf-8")
-    return [Row(style.name, name, _shares(outcomes, name), remarks.get(name, "")) for name in args.methods]
+    return [StyleResult(style.name, name, _shares(outcomes, name), remarks.get(name, "")) for name in args.methods]
 
 
-def report(rows: Sequence[Row]) -> str:
+def report(rows: Sequence[StyleResult]) -> str:
     by_method = defaultdict(list)
     for row in rows:
         by_method[row.method].append(row.good)
-    means = [Row("mean", method, _means(shares)) for method, shares in by_method.items()]
+    means = [StyleResult("mean", method, _means(shares)) for method, shares in by_method.items()]
     return table([("style", "method", *KINDS, ""), *map(_cells, [*rows, *means])])
 
 
@@ -152,12 +154,12 @@ def _means(shares: Sequence[dict[str, float]]) -> dict[str, float]:
     return {kind: fmean(good[kind] for good in shares) for kind in shares[0]}
 
 
-def _cells(row: Row) -> tuple[str, ...]:
+def _cells(row: StyleResult) -> tuple[str, ...]:
     figures = [f"{row.good[kind]:.2f}" if kind in row.good else "" for kind in KINDS]
     return (row.style, row.method, *figures, row.remark)
 
 
-def _shares(outcomes: Sequence[Outcome], method: str) -> dict[str, float]:
+def _shares(outcomes: Sequence[MethodOutcome], method: str) -> dict[str, float]:
     by_kind = defaultdict(list)
     for outcome in outcomes:
         if outcome.method == method:

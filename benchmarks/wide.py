@@ -29,20 +29,20 @@ sys.exit(status)
 """
 
 
-class Use(NamedTuple):
+class DiskUse(NamedTuple):
     read: int
     written: int
     peak_kilobytes: int
     seconds: float
 
 
-def use_of(*words: object) -> Use:
+def use_of(*words: object) -> DiskUse:
     began = time.perf_counter()
     ended = subprocess.run([sys.executable, "-c", MEASURED, *map(str, words)], capture_output=True, text=True)
     if ended.returncode:
         sys.exit(ended.stderr)
     read, written, peak = json.loads(ended.stdout.splitlines()[-1])
-    return Use(read, written, peak, time.perf_counter() - began)
+    return DiskUse(read, written, peak, time.perf_counter() - began)
 
 
 def measure(folder: Path, count: int, at_once: int) -> list[object]:

@@ -16,7 +16,7 @@ from jobs.run import history
 from jobs.run.folder import Run
 from jobs.run.history import Command
 from jobs.run.status import Status, status_of, warn_of_skipped
-from jobs.run.vector_table import SENTENCE_COLUMNS, Outcome, VectorTable
+from jobs.run.vector_table import SENTENCE_COLUMNS, SentenceOutcome, VectorTable
 from jobs.settings import (
     ActivationSettings,
     AggregateSettings,
@@ -119,7 +119,7 @@ class RunResult:
         ids, outcomes, shares = run.selection["id"].to_pylist(), run.sentences.refresh(), influences(run)
         table = run.selection.append_column("influence", pa.array(list(map(shares.get, ids)), pa.float64()))
         limit = run.manifest.loss_filter
-        for name in Outcome._fields if limit else ():
+        for name in SentenceOutcome._fields if limit else ():
             values = [getattr(outcomes[key], name) if key in outcomes else None for key in ids]
             table = table.append_column(name, pa.array(values, SENTENCE_COLUMNS.field(name).type))
         frame = table.to_pandas()

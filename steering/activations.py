@@ -12,7 +12,7 @@ from steering.model.language_model import LanguageModel
 from steering.model.sentences import Labelled, Sentence, numbered, tokenised
 from steering.model.start import start_context
 from steering.passes.batching import ALONE, Batcher, Lockstep, default_batch_tokens, positions, sorted_windows
-from steering.passes.selection import Choice, for_recording
+from steering.passes.selection import SelectedPath, for_recording
 from steering.vector import LabelledVector
 
 POOLINGS = ("last", "mean")
@@ -62,7 +62,7 @@ def record_batches(
     pooling: str,
     batch_tokens: int | None = None,
     lockstep: Lockstep = ALONE,
-    path: Choice | None = None,
+    path: SelectedPath | None = None,
     done: Container[str] = (),
 ) -> Iterator[list[Activation]]:
     """One list for each forward pass, for the sentences whose ids are not `done`.

@@ -19,14 +19,14 @@ from steering.errors import InputError
 from steering.model.edits import ADD
 from steering.model.fingerprint import model_fingerprint
 from steering.model.names import find_folder, note_folder, shared_name
-from steering.vector import LabelledVector, Use
-from steering.vector_files import FORMAT, IDENTITY, Stored, local_file, read_file, write_file
+from steering.vector import Application, LabelledVector
+from steering.vector_files import FORMAT, IDENTITY, VectorFile, local_file, read_file, write_file
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scores:
+class HeldOutScores:
     """What a comparison measured on its test prompts, at the recommended strength."""
 
     judge: str
@@ -130,7 +130,7 @@ class StyleVector(LabelledVector):
     strength_from: str | None = None  # "refining", until a comparison recommends one
     answer_only: bool = False  # whether the strength was chosen for steering only the answer
     usable: bool = True  # false if no strength was found usable, for it or for a part of it
-    scores: Scores | None = None
+    scores: HeldOutScores | None = None
 
     refining: Refining | None = None
     extra: Mapping[str, str] = field(default_factory=dict)  # any other metadata of its file
@@ -174,14 +174,14 @@ class StyleVector(LabelledVector):
         facts = _as_strings(self.refining) if self.refining else {}
         return {key: value for key, value in facts.items() if key not in SHARED_FACTS}
 
-    def use(self, strength: float | Sequence[float] | None, answer_only: bool | None, mode: str | None) -> Use:
+    def use(self, strength: float | Sequence[float] | None, answer_only: bool | None, mode: str | None) -> Application:
         """The recommendations are for the vector's own mode."""
         if mode not in (None, self.mode):
             return super().use(strength, answer_only, mode)
         if strength is None and not self.usable:
             raise InputError(f"The vector {self.label!r} was found to have no usable strength. Give one.")
         answer_only = self.answer_only if answer_only is None else answer_only
-        return Use(self.strength if strength is None else strength, answer_only, self.mode)
+        return Application(self.strength if strength is None else strength, answer_only, self.mode)
 
     def zero_points(self) -> torch.Tensor:
         return torch.tensor(self.baseline) if len(self.baseline) == len(self.layers) else super().zero_points()
@@ -274,25 +274,25 @@ class StyleVector(LabelledVector):
         kept = {name: getattr(self, name) for name in names}
         return StyleVector(label=label, method="combined", layers=layers, vector=vector, **kept)
 
-    def stored(self) -> Stored:
+    def stored(self) -> VectorFile:
         """As its own file holds it. That may be shared, so it has no private fact and no local model's path."""
         return self._with_header(
             {key: value for key, value in self.metadata.items() if key not in self.private_metadata}
         )
 
-    def exported(self, *, with_request: bool = False) -> Stored:
+    def exported(self, *, with_request: bool = False) -> VectorFile:
         """As an export holds it, which has no fact that is not known to be harmless."""
         shared = SHARED_FACTS | {"request"} if with_request else SHARED_FACTS
         return self._with_header({key: value for key, value in self.metadata.items() if key in shared})
 
-    def _with_header(self, facts: dict[str, str]) -> Stored:
+    def _with_header(self, facts: dict[str, str]) -> VectorFile:
         header = {"format": str(FORMAT), "model": shared_name(self.model), "method": self.method}
         if header["model"] != self.model:
             header["model_key"] = note_folder(self.model)
             if fingerprint := self.model_fingerprint or model_fingerprint(self.model):
                 header["model_fingerprint"] = fingerprint
         rows = self.vector.detach().to("cpu", torch.float32)
-        return Stored(self.layers, rows, facts | header | {"label": str(self.label)})
+        return VectorFile(self.layers, rows, facts | header | {"label": str(self.label)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file at `path`, whole or not at all. The label is stored as text."""

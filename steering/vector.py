@@ -20,7 +20,7 @@ from steering.model.hooks import adding
 log = logging.getLogger(__name__)
 
 
-class Use(NamedTuple):
+class Application(NamedTuple):
     strength: float | Sequence[float]
     answer_only: bool
     mode: str
@@ -69,9 +69,9 @@ class LabelledVector:
         edits = edits.to(architecture.input_device(model))
         return adding(model, self.layers, edits, answer_only=use.answer_only, signature=signature.hexdigest())
 
-    def use(self, strength: float | Sequence[float] | None, answer_only: bool | None, mode: str | None) -> Use:
+    def use(self, strength: float | Sequence[float] | None, answer_only: bool | None, mode: str | None) -> Application:
         """Fill in what the caller has left out."""
-        return Use(1.0 if strength is None else strength, bool(answer_only), mode or ADD)
+        return Application(1.0 if strength is None else strength, bool(answer_only), mode or ADD)
 
     def zero_points(self) -> Tensor:
         """Return, for each layer, the residual's length along the vector at which the score is 0."""

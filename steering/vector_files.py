@@ -36,7 +36,7 @@ OTHER_FILES = {
 }
 
 
-class Stored(NamedTuple):
+class VectorFile(NamedTuple):
     layers: tuple[int, ...]
     vector: Tensor  # fp32 [layer, hidden]
     header: dict[str, str]  # in another tool's file, at most the kind of model and the mode
@@ -50,7 +50,7 @@ class Stored(NamedTuple):
         return {**self.header, "checksum": self.checksum()}
 
 
-def write_file(path: Path, stored: Stored) -> None:
+def write_file(path: Path, stored: VectorFile) -> None:
     tensors = {f"layer.{layer}": row.clone() for layer, row in zip(stored.layers, stored.vector, strict=True)}
     with atomic_write(path) as file:
         file.write(safetensors.torch.save(tensors, stored.sealed_header()))
@@ -71,7 +71,7 @@ def local_file(source: str | os.PathLike[str]) -> Path:
         ) from error
 
 
-def read_file(path: Path) -> Stored:
+def read_file(path: Path) -> VectorFile:
     if not path.is_file():
         raise InputError(f"There is no file {path}. {FORMS}")
     with path.open("rb") as file:
@@ -88,7 +88,7 @@ def read_file(path: Path) -> Stored:
         raise InputError(f"{path} is not a style vector, or is damaged. {FORMS}") from error
 
 
-def _safetensors(path: Path) -> Stored:
+def _safetensors(path: Path) -> VectorFile:
     with safetensors.safe_open(path, "pt") as file:
         header = file.metadata() or {}
         is_ours = {"format", *IDENTITY} <= header.keys() or "stylevec-" in header.get("checksum", "")
@@ -96,10 +96,10 @@ def _safetensors(path: Path) -> Stored:
             raise InputError(
                 f"{path} has format {header['format']}, and this stylevec reads up to {FORMAT}. Upgrade stylevec."
             )
-        return Stored(*_rows(path, file.keys(), "layer", file.get_tensor), header if is_ours else {})
+        return VectorFile(*_rows(path, file.keys(), "layer", file.get_tensor), header if is_ours else {})
 
 
-def _control_vector(path: Path) -> Stored:
+def _control_vector(path: Path) -> VectorFile:
     import gguf
 
     file = gguf.GGUFReader(path)
@@ -109,7 +109,7 @@ def _control_vector(path: Path) -> Stored:
     def direction(name: str) -> Tensor:
         return torch.tensor(gguf.dequantize(tensors[name].data, tensors[name].tensor_type))
 
-    return Stored(
+    return VectorFile(
         *_rows(path, list(tensors), "direction", direction), own.pop("metadata", {}) | own or _hints(path, file)
     )
 
@@ -147,7 +147,7 @@ def _rows(
     return layers, torch.stack(rows)
 
 
-def _verified(path: Path, stored: Stored) -> Stored:
+def _verified(path: Path, stored: VectorFile) -> VectorFile:
     """The checksum is optional, so it is known by its value: damage to its key must not switch it off."""
     sealed: Mapping[str, str] = stored.header
     header = {key: value for key, value in sealed.items() if key != "checksum" and not value.startswith(CHECKSUM)}
@@ -157,10 +157,10 @@ def _verified(path: Path, stored: Stored) -> Stored:
     return content
 
 
-def _without_padding(path: Path, stored: Stored) -> Stored:
+def _without_padding(path: Path, stored: VectorFile) -> VectorFile:
     """Some other tools fill the layers that they do not steer with zeros."""
     if not stored.vector.isfinite().all():
         raise InputError(f"{path} holds NaN or infinity. Make the vector again.")
     if not (is_used := stored.vector.any(dim=1)).any():
         raise InputError(f"{path} holds only zeros, and would steer nothing.")
-    return Stored(tuple(torch.tensor(stored.layers)[is_used].tolist()), stored.vector[is_used], stored.header)
+    return VectorFile(tuple(torch.tensor(stored.layers)[is_used].tolist()), stored.vector[is_used], stored.header)

@@ -20,7 +20,7 @@ from steering.passes.selection import for_training
 from steering.vector import LabelledVector
 from trainer.objective import score, teacher_forced
 from trainer.plan import Plan
-from trainer.update import State, adam_step, initial_state, update_best
+from trainer.update import TrainingState, adam_step, initial_state, update_best
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Recorder:
 
 class Batch(NamedTuple):
     sentences: list[Sentence]
-    state: State
+    state: TrainingState
 
 
 def _inputs(sentence: Sentence) -> int:
@@ -74,7 +74,7 @@ class Engine:
         plan: Plan,
         sentences: Iterable[Sentence],
         batch_tokens: int | None = None,
-        saved: Mapping[str, State] | None = None,
+        saved: Mapping[str, TrainingState] | None = None,
         done: Container[str] = (),
         lockstep: Lockstep = ALONE,
         recorder: Recorder | None = None,
@@ -109,7 +109,7 @@ class Engine:
                 del self._prefix_states[result.id]
             yield ended
 
-    def unfinished(self) -> dict[str, State]:
+    def unfinished(self) -> dict[str, TrainingState]:
         """By id, a state of one row on the CPU."""
         if not self._batch:
             return dict(self._saved)
@@ -166,10 +166,10 @@ class Engine:
         if old and not new:
             return old
         states = (self._saved.get(own.id) or initial_state(self._plan, own.text, self._lm.width) for own in new)
-        state = State.stacked(states).to(self._lm.device)
-        return Batch(old.sentences + new, State.stacked([old.state, state])) if old else Batch(new, state)
+        state = TrainingState.stacked(states).to(self._lm.device)
+        return Batch(old.sentences + new, TrainingState.stacked([old.state, state])) if old else Batch(new, state)
 
-    def _results(self, sentences: list[Sentence], state: State) -> list[SentenceVector]:
+    def _results(self, sentences: list[Sentence], state: TrainingState) -> list[SentenceVector]:
         columns = (state.best_vector.cpu(), state.best_loss.tolist(), state.best_exact.tolist(), state.steps.tolist())
         results = []
         for sentence, vector, loss, exact, steps in zip(sentences, *columns, strict=True):

@@ -15,7 +15,7 @@ REGROWTH = 1.25  # of a step that has backed off, each time the loss falls
 EPSILON = 1e-8
 
 
-class State(NamedTuple):
+class TrainingState(NamedTuple):
     """All that training remembers. The first dimension is the row, and no row reads another's."""
 
     vector: Tensor  # [row, layer, hidden], as are the next three
@@ -29,21 +29,21 @@ class State(NamedTuple):
     steps: Tensor
 
     @classmethod
-    def stacked(cls, states: Iterable["State"]) -> "State":
+    def stacked(cls, states: Iterable["TrainingState"]) -> "TrainingState":
         return cls(*(torch.cat(parts) for parts in zip(*states, strict=True)))
 
-    def only(self, rows: list[int] | slice) -> "State":
-        return State(*(values[rows] for values in self))
+    def only(self, rows: list[int] | slice) -> "TrainingState":
+        return TrainingState(*(values[rows] for values in self))
 
-    def to(self, device: torch.device | str) -> "State":
-        return State(*(values.to(device) for values in self))
+    def to(self, device: torch.device | str) -> "TrainingState":
+        return TrainingState(*(values.to(device) for values in self))
 
 
-def initial_state(plan: Plan, text: str, width: int) -> State:
+def initial_state(plan: Plan, text: str, width: int) -> TrainingState:
     """One row, before its first step."""
     zeros, no_loss = torch.zeros(1, len(plan.layers), width), torch.tensor([math.inf])
     vector = _random_start(plan.seed, text, zeros.shape) if plan.recipe.random_start else zeros
-    return State(
+    return TrainingState(
         vector=vector,
         mean_gradient=zeros,
         mean_square=zeros,
@@ -56,7 +56,7 @@ def initial_state(plan: Plan, text: str, width: int) -> State:
     )
 
 
-def update_best(plan: Plan, state: State, score: Score) -> tuple[State, Tensor]:
+def update_best(plan: Plan, state: TrainingState, score: Score) -> tuple[TrainingState, Tensor]:
     """Note the score of the current vectors. Returns the new state and which rows have ended, [row]."""
     loss = score.loss
     broken = ~loss.isfinite()
@@ -70,7 +70,7 @@ def update_best(plan: Plan, state: State, score: Score) -> tuple[State, Tensor]:
     return state, solved | broken | (state.steps >= plan.max_steps)
 
 
-def adam_step(plan: Plan, state: State, loss: Tensor, gradient: Tensor) -> State:
+def adam_step(plan: Plan, state: TrainingState, loss: Tensor, gradient: Tensor) -> TrainingState:
     """One step for every row. A row whose loss rose takes a shorter one, and regains its stride as the loss falls."""
     beta1, beta2 = plan.recipe.betas
     steps = state.steps + 1

@@ -43,7 +43,7 @@ class _Reply(TypedDict):
 
 
 @dataclass
-class _File:
+class _CacheFile:
     run: str | None
     format: int = FORMAT
     replies: dict[str, _Reply] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class _File:
     swept: list[str] = field(default_factory=list)  # the groups of vectors that this worker has finished
     expected_answers: int = 0  # in the whole comparison, for `status`
 
-    def take_results_of(self, other: "_File") -> None:
+    def take_results_of(self, other: "_CacheFile") -> None:
         for name in TABLES:
             getattr(self, name).update(getattr(other, name))
 
@@ -66,9 +66,9 @@ class ComparisonCache:
         self._folder = folder
         self._require_current = require_current
         self._part = folder / COMPARISON_PARTS / f"{uuid.uuid4().hex}.json"
-        self._new = _File(owner)
-        self._known = _File(owner)
-        self._borrowed = _File(owner)  # from other runs, and not stored again
+        self._new = _CacheFile(owner)
+        self._known = _CacheFile(owner)
+        self._borrowed = _CacheFile(owner)  # from other runs, and not stored again
         self._read_times: dict[Path, int] = {}
         self.swept: set[str] = set()
         self._read(folder / COMPARISON_CACHE)
@@ -132,20 +132,20 @@ class ComparisonCache:
             self._known.take_results_of(stored)
             self.swept.update(stored.swept)
 
-    def _write(self, path: Path, content: _File) -> None:
+    def _write(self, path: Path, content: _CacheFile) -> None:
         self._require_current()
         with atomic_write(path) as file:
             file.write(msgspec.json.encode(content))
 
 
-def _decoded(path: Path, owner: str | None) -> _File:
+def _decoded(path: Path, owner: str | None) -> _CacheFile:
     """Return the file's results, or none if they are of another owner or format."""
     values = msgspec.json.decode(path.read_bytes(), type=dict)
-    stored = msgspec.convert(upgrade.comparison_cache(values), _File)
-    return stored if (stored.format, stored.run) == (FORMAT, owner) else _File(owner)
+    stored = msgspec.convert(upgrade.comparison_cache(values), _CacheFile)
+    return stored if (stored.format, stored.run) == (FORMAT, owner) else _CacheFile(owner)
 
 
-def _of_the_same_grid(run: Run) -> Iterator[_File]:
+def _of_the_same_grid(run: Run) -> Iterator[_CacheFile]:
     """Yield the caches of the grid's other runs on the same model. An answer's key has all else that decides it."""
     folder = run.path.resolve()
     model = (run.manifest.model_fingerprint, run.manifest.dtype)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jobs.compare.comparison import Cost
 from jobs.run.folder import Run, among
-from jobs.run.methods import METHODS, REFINED, TRAINED, Method, Stored, methods_of
+from jobs.run.methods import METHODS, REFINED, TRAINED, Method, StoredVectors, methods_of
 from jobs.run.model import require_present
 from jobs.run.style_files import style_path
 from jobs.run.styles import read_styles, refined_styles, refinings
@@ -21,7 +21,7 @@ from jobs.settings import DeviceSettings
 from jobs.settings.groups import BASELINES
 from steering.errors import InputError
 from steering.evaluation.baselines import CONTRAST, contrast_vectors
-from steering.evaluation.evaluate import Entry
+from steering.evaluation.evaluate import MethodVectors
 from steering.model.architecture import depth, width
 from steering.model.language_model import LanguageModel
 from steering.model.loading import load_config
@@ -51,7 +51,7 @@ class Candidate:
         return self.files is None
 
     @cached_property
-    def stored(self) -> Stored:
+    def stored(self) -> StoredVectors:
         assert self.method and self.run
         stored = self.method.stored(self.run)
         return replace(stored, rows=among(stored.rows, stored.table.refresh()))
@@ -62,10 +62,12 @@ class Candidate:
         assert self.run
         return f"{self.name} {self.run.manifest.id} {self.stored.digest()}"
 
-    def entry(self) -> Entry:
+    def entry(self) -> MethodVectors:
         """Only the compared run's own vectors may be favoured, and their files are named from its folder."""
         files = self.files or {label: style_path(Path(), self.name, label) for label in self.styles}
-        return Entry(self.name, self.styles, {label: path.as_posix() for label, path in files.items()}, self.is_own)
+        return MethodVectors(
+            self.name, self.styles, {label: path.as_posix() for label, path in files.items()}, self.is_own
+        )
 
 
 def stored_candidates(run: Run, others: Mapping[str, Run], labels: Sequence[str]) -> list[Candidate]:

@@ -35,7 +35,7 @@ from steering.evaluation.geometry import is_same
 from steering.model.edits import ADD
 from steering.model.language_model import LanguageModel
 from steering.model.names import shared_name
-from steering.style import Scores, StyleVector
+from steering.style import HeldOutScores, StyleVector
 
 log = logging.getLogger(__name__)
 
@@ -167,11 +167,11 @@ def _store_recommendations(run: Run, candidates: Sequence[Candidate], comparison
                 save_with_private_facts(run.path, recommended, path)
 
 
-def _scores(comparison: Comparison, method: str, label: str) -> Scores:
+def _scores(comparison: Comparison, method: str, label: str) -> HeldOutScores:
     kind = comparison.protocol.kinds[0]
     rows = {row.method: row for row in comparison.results if (row.label, row.kind) == (label, kind)}
     own = rows[method]
-    return Scores(
+    return HeldOutScores(
         judge=shared_name(comparison.judges[0].name.removeprefix(CHAT)),
         prompts=own.answers,
         good=own.good,

@@ -158,7 +158,7 @@ class Influence:
 
 
 @dataclass(frozen=True)
-class Sample:
+class SampleAnswers:
     label: str
     text: str
 
@@ -199,7 +199,7 @@ class Comparison(Evaluation):
     pair_changes: list[PairChange] = field(default_factory=list, repr=False)
     probe: list[LayerProbe] = field(default_factory=list, repr=False)
     roc: list[RocCurve] = field(default_factory=list)
-    written: list[Sample] = field(default_factory=list)
+    written: list[SampleAnswers] = field(default_factory=list)
     influences: list[Influence] = field(default_factory=list, repr=False)
     losses: LossHistogram | None = None
 

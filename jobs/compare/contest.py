@@ -19,7 +19,7 @@ from steering.evaluation.answering import Answerer
 from steering.evaluation.baselines import RANDOM, UNSTEERED
 from steering.evaluation.bench import Arm, Bench
 from steering.evaluation.encoders import load_embedder
-from steering.evaluation.evaluate import BASELINES, Entry, Evaluation, evaluate
+from steering.evaluation.evaluate import BASELINES, Evaluation, MethodVectors, evaluate
 from steering.model.continuation import STILL_REASONING
 from steering.model.dtype_names import dtype_name
 from steering.model.edits import ADD
@@ -154,7 +154,7 @@ class Contest:
         )
         return bench, accuracies
 
-    def _evaluate(self, entries: Sequence[Entry], bench: Bench, baselines: Collection[str]) -> Evaluation:
+    def _evaluate(self, entries: Sequence[MethodVectors], bench: Bench, baselines: Collection[str]) -> Evaluation:
         return evaluate(entries, bench, self._protocol.strengths or (), self._protocol.shares or (), baselines)
 
     def _expected_answers(self) -> int:

@@ -23,7 +23,7 @@ from jobs.compare.comparison import (
     LossHistogram,
     MethodCosine,
     RocCurve,
-    Sample,
+    SampleAnswers,
     VectorSize,
 )
 from jobs.run.corpus_file import sentences_of
@@ -203,11 +203,11 @@ def _with_answers(cost: Cost, answers: Sequence[Answer | FactAnswer]) -> Cost:
     return replace(cost, answers=len(replies), answer_tokens=tokens, answer_seconds=seconds)
 
 
-def written_samples(run: Run) -> list[Sample]:
+def written_samples(run: Run) -> list[SampleAnswers]:
     """The first rows of each class that the model wrote, in sample order, for a reader to check."""
     rows = run.written
     firsts = (_first(rows, [label], SAMPLES) for label in sorted(rows["label"].unique().to_pylist()))
-    return [Sample(row["label"], row["text"]) for own in firsts for row in own.to_pylist()]
+    return [SampleAnswers(row["label"], row["text"]) for own in firsts for row in own.to_pylist()]
 
 
 def strongest_influences(run: Run, labels: Sequence[str], cache: ComparisonCache) -> list[Influence]:

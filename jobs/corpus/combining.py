@@ -11,7 +11,7 @@ from jobs.corpus import limits
 from jobs.corpus.chats import TEMPLATED, is_templated, normalised, without_reasoning
 from jobs.corpus.corpus import Corpus, Row, pair_id, row_id, skip_lines
 from jobs.corpus.options import Options
-from jobs.corpus.source import Entry, Source
+from jobs.corpus.source import Source, SourceRow
 from jobs.corpus.warnings import warnings_about
 from jobs.wording import listed, quoted
 from steering.errors import InputError
@@ -43,7 +43,7 @@ def combine(sources: Sequence[Source], options: Options) -> Corpus:
     return Corpus(kept, described, skip_lines(sources), notices + warnings_about(kept, sources, options), places)
 
 
-def _texts(source: Source, excluded: dict[str, str], options: Options) -> Iterator[Entry]:
+def _texts(source: Source, excluded: dict[str, str], options: Options) -> Iterator[SourceRow]:
     """Each text in its final form, with its label case-folded."""
     for place, whole, spelling, prompt, pair in source.entries:
         label = spelling.casefold()
@@ -57,7 +57,7 @@ def _texts(source: Source, excluded: dict[str, str], options: Options) -> Iterat
             if max(len(text), len(prompt)) > limits.TEXT_CHARS:
                 source.skip(f"over {limits.TEXT_CHARS:,} characters", place, text)
             else:
-                yield Entry(place, normalised(text), label, prompt, pair)
+                yield SourceRow(place, normalised(text), label, prompt, pair)
 
 
 def _why_no_answer(answer: str, prompt: str) -> str | None:

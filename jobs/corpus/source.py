@@ -18,7 +18,7 @@ _LIST_ITEM = re.compile(r"""'[^']*+'|"[^"]*+"|\d++""")
 _WRITTEN_LIST = re.compile(rf"\[(?:\s*+(?:{_LIST_ITEM.pattern}),?)*+\s*\]")
 
 
-class Entry(NamedTuple):
+class SourceRow(NamedTuple):
     place: Place
     text: str
     label: str
@@ -32,7 +32,7 @@ class Source:
     facts: list[str]  # what was understood: format, encoding, separator, columns
     unit: str = "line"
     label: str | None = None  # the class of every text, where the source has only one
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[SourceRow] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
     examples: dict[str, str] = field(default_factory=dict)  # by reason
     notices: list[str] = field(default_factory=list)
@@ -54,7 +54,7 @@ class Source:
         elif _is_broken(text) or _is_broken(labels[0]) or _is_broken(prompt):
             self.skip("broken Unicode", place, text)
         else:
-            self.entries.append(Entry(place, text, labels[0], prompt, pair))
+            self.entries.append(SourceRow(place, text, labels[0], prompt, pair))
 
     def skip(self, reason: str, place: Place, text: str) -> None:
         self.skipped[reason] += 1

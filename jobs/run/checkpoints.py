@@ -23,24 +23,24 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from trainer.refining import refiner
-    from trainer.update import State
+    from trainer.update import TrainingState
 
 log = logging.getLogger(__name__)
 
 REFINING = "refining"
 
 
-def save_state(run: Identity, worker: str, states: Mapping[str, "State"]) -> None:
+def save_state(run: Identity, worker: str, states: Mapping[str, "TrainingState"]) -> None:
     """Replace this worker's file."""
     from safetensors.torch import save
 
-    from trainer.update import State
+    from trainer.update import TrainingState
 
     path = run.folder / "state" / f"{worker}.safetensors"
     if not states:
         path.unlink(missing_ok=True)
         return
-    whole = State.stacked(states.values())
+    whole = TrainingState.stacked(states.values())
     steps = json.dumps(dict(zip(states, whole.steps.tolist(), strict=True)))
     data = save(whole._asdict(), {"run": run.id or "", "steps": steps, "checksum": checksum(whole)})
     run.require_current()
@@ -48,16 +48,16 @@ def save_state(run: Identity, worker: str, states: Mapping[str, "State"]) -> Non
         file.write(data)
 
 
-def load_state(run: Identity, wanted: Container[str]) -> dict[str, "State"]:
+def load_state(run: Identity, wanted: Container[str]) -> dict[str, "TrainingState"]:
     """The furthest state of each wanted id."""
-    from trainer.update import State
+    from trainer.update import TrainingState
 
-    states: dict[str, State] = {}
+    states: dict[str, TrainingState] = {}
     for path, steps in _steps_by_file(run).items():
         if not any(key in wanted for key in steps):
             continue
         with unless_gone(), _opened(run, path, "pt") as file:
-            whole, metadata = State(*map(file.get_tensor, State._fields)), file.metadata()
+            whole, metadata = TrainingState(*map(file.get_tensor, TrainingState._fields)), file.metadata()
             if checksum(whole) != metadata["checksum"]:
                 raise ValueError("the tensors are not those that were saved")
             for row, (key, count) in enumerate(json.loads(metadata["steps"]).items()):  # its worker may have saved anew
@@ -116,7 +116,7 @@ def checksum(state: "Iterable[Tensor]") -> str:
 
 
 class Saved(NamedTuple):
-    state: "refiner.State"
+    state: "refiner.RefiningState"
     seconds: float = 0.0  # so far
 
 
@@ -138,7 +138,7 @@ def save_refining(path: Path, task: str, template: str, saved: Saved) -> None:
 
 def load_refining(path: Path, task: str, template: str) -> Saved | None:
     """Return None unless the file is whole, and of this very task and chat template."""
-    from trainer.refining.refiner import State
+    from trainer.refining.refiner import RefiningState
 
     if not path.exists():
         return None
@@ -147,7 +147,7 @@ def load_refining(path: Path, task: str, template: str) -> Saved | None:
         vector = file.get_tensor("vector")
         metadata = file.metadata() or {}
         if (metadata["task"], metadata["template"], metadata["checksum"]) == (task, template, checksum([vector])):
-            return Saved(State(vector, **json.loads(metadata["state"])), float(metadata["seconds"]))
+            return Saved(RefiningState(vector, **json.loads(metadata["state"])), float(metadata["seconds"]))
     log.warning(
         "%s is damaged, or was begun with another version, settings, chat template or starting vector. "
         "That class begins again.",

@@ -23,7 +23,7 @@ MOST_FITTED = 4096  # sentences, for a method that holds all their vectors at on
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredVectors:
     """The stored vectors of some sentences."""
 
     table: VectorTable
@@ -65,11 +65,11 @@ class Stored:
             yield keys, [labels[key] for key in keys], torch.tensor(vector_array(rows))
 
 
-def mean_difference(stored: Stored, method: str, run: Run) -> dict[str, StyleVector]:
+def mean_difference(stored: StoredVectors, method: str, run: Run) -> dict[str, StyleVector]:
     return stored.class_sums().styles(method=method, model=run.manifest.model, layers=run.manifest.layers)
 
 
-def by_direction(finder: str, stored: Stored, method: str, run: Run) -> dict[str, StyleVector]:
+def by_direction(finder: str, stored: StoredVectors, method: str, run: Run) -> dict[str, StyleVector]:
     """`finder` names a function of `steering.directions`, which is slow to import. It sees a bounded sample."""
     from steering import directions
 
@@ -101,11 +101,13 @@ class Method:
     name: str
     needs: tuple[SentenceStage, ...]  # the last one's vectors are reduced
     rows: Callable[[Run], pa.Table] | None  # the sentences that it takes; None if a command of its own writes it
-    reduce: Callable[[Stored, str, Run], dict[str, StyleVector]] = mean_difference  # by label, each with its `count`
+    reduce: Callable[[StoredVectors, str, Run], dict[str, StyleVector]] = (
+        mean_difference  # by label, each with its `count`
+    )
 
-    def stored(self, run: Run) -> Stored:
+    def stored(self, run: Run) -> StoredVectors:
         assert self.rows
-        return Stored(run.table(self.needs[-1]), self.rows(run))
+        return StoredVectors(run.table(self.needs[-1]), self.rows(run))
 
 
 TRAINED = Method("trained", (SentenceStage.TRAINING,), Run.kept)

@@ -92,7 +92,7 @@ def _wall_seconds(spans: Spans) -> float:
     return seconds
 
 
-class State(StrEnum):
+class Phase(StrEnum):
     NOT_ASKED_FOR = "not asked for"
     WAITING = "waiting"
     UNDER_WAY = "under way"
@@ -103,7 +103,7 @@ class State(StrEnum):
 @dataclass(frozen=True)
 class StageState:
     name: str
-    state: State
+    state: Phase
     unit: str  # what `done` and `total` count. It is empty where the stage is one piece of work
     done: int
     total: int | None
@@ -113,8 +113,8 @@ class StageState:
 
 def first_unfinished(stages: Sequence[StageState]) -> StageState | None:
     """A run that nothing has been asked of has not got past its first stage."""
-    asked = [stage for stage in stages if stage.state is not State.NOT_ASKED_FOR] or stages[:1]
-    return next((stage for stage in asked if stage.state is not State.DONE), None)
+    asked = [stage for stage in stages if stage.state is not Phase.NOT_ASKED_FOR] or stages[:1]
+    return next((stage for stage in asked if stage.state is not Phase.DONE), None)
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ def sums_in(data: bytes) -> Iterator[tuple[list[int], np.ndarray]]:
     return ((members[group], total) for group, total in enumerate(tensors["sums"]) if np.isfinite(total).all())
 
 
-class Outcome(NamedTuple):
+class SentenceOutcome(NamedTuple):
     """What is known of an id without reading its vector. Activations have only the defaults."""
 
     loss: float = 0.0
@@ -124,7 +124,7 @@ class TableFile:
         self.paths: list[str] = self._json(b"paths")
 
     @cached_property
-    def index(self) -> list[tuple[str, Outcome]]:
+    def index(self) -> list[tuple[str, SentenceOutcome]]:
         """Each row's id and outcome."""
         return _index_of(json.loads(_verified(self._footer[b"index"], self._json(b"index_crc"))))
 
@@ -161,9 +161,11 @@ def _opened(path: Path, identity: Identity) -> Iterator[TableFile]:
         raise Gone from error
 
 
-def _index_of(columns: dict[str, list[Any]]) -> list[tuple[str, Outcome]]:
-    values = [columns[name] for name in Outcome._fields if name in columns]
-    outcomes = map(Outcome._make, zip(*values, strict=True)) if values else [Outcome()] * len(columns["id"])
+def _index_of(columns: dict[str, list[Any]]) -> list[tuple[str, SentenceOutcome]]:
+    values = [columns[name] for name in SentenceOutcome._fields if name in columns]
+    outcomes = (
+        map(SentenceOutcome._make, zip(*values, strict=True)) if values else [SentenceOutcome()] * len(columns["id"])
+    )
     return list(zip(columns["id"], outcomes, strict=True))
 
 
@@ -174,13 +176,15 @@ def _write_file(
     spans: Spans,
     paths: Iterable[str],
     grouping: Grouping | None,
-) -> list[tuple[str, Outcome]]:
+) -> list[tuple[str, SentenceOutcome]]:
     """Returns the file's index."""
     identity.require_current()
     row_groups, sums = _regrouped(tables), GroupSums()
     first = next(row_groups)
     facts = {"run": identity.id or "", "spans": json.dumps(spans), "paths": json.dumps(sorted(paths))}
-    columns: dict[str, list[Any]] = {name: [] for name in ("id", *Outcome._fields) if name in first.column_names}
+    columns: dict[str, list[Any]] = {
+        name: [] for name in ("id", *SentenceOutcome._fields) if name in first.column_names
+    }
     options = {"use_dictionary": False, "compression": "none", "write_statistics": False, "write_page_checksum": True}
     with arrow_writer(path) as file, pq.ParquetWriter(file, first.schema.with_metadata(facts), **options) as writer:
         for rows in chain([first], row_groups):
@@ -222,7 +226,7 @@ class VectorTable:
 
     def __init__(self, folder: Path, identity: Identity, grouping: Grouping | None = None) -> None:
         self.folder, self._identity, self._grouping = folder, identity, grouping
-        self.outcomes: dict[str, Outcome] = {}
+        self.outcomes: dict[str, SentenceOutcome] = {}
         self.spans: Spans = {}
         self.paths: set[str] = set()  # the ways that its workers took through the model
         self._counted: set[Path] = set()
@@ -232,7 +236,7 @@ class VectorTable:
         path = self.folder / f"{uuid.uuid4().hex}.parquet"
         self._count(path, _write_file(path, tables, self._identity, spans, paths, self._grouping), spans, paths)
 
-    def refresh(self) -> dict[str, Outcome]:
+    def refresh(self) -> dict[str, SentenceOutcome]:
         """Bring `outcomes` and `spans` up to date. As long as no file has gone, only new ones are opened."""
         gone_since: dict[Path, float] = {}
         while True:
@@ -321,7 +325,9 @@ class VectorTable:
         with _opened(path, self._identity) as file:
             return any(key in self._repeated for key, _ in file.index)
 
-    def _count(self, path: Path, index: Iterable[tuple[str, Outcome]], spans: Spans, paths: Iterable[str]) -> None:
+    def _count(
+        self, path: Path, index: Iterable[tuple[str, SentenceOutcome]], spans: Spans, paths: Iterable[str]
+    ) -> None:
         for key, outcome in index:
             if other := self.outcomes.get(key):
                 self._repeated.add(key)
@@ -332,7 +338,7 @@ class VectorTable:
         self.paths.update(paths)
         self._counted.add(path)
 
-    def _take(self, path: Path, wanted: dict[str, Outcome]) -> Iterator[pa.Table]:
+    def _take(self, path: Path, wanted: dict[str, SentenceOutcome]) -> Iterator[pa.Table]:
         """The file's rows whose loss is no higher than in `wanted`. Their ids are removed from `wanted`."""
         with _opened(path, self._identity) as file:
             for number, places in enumerate(file.row_groups()):

@@ -34,7 +34,7 @@ class Order(NamedTuple):
     original: Row | None = None  # where the prompt asks to reword it, and is no part of the row either
 
 
-class _File(msgspec.Struct):
+class _WrittenFile(msgspec.Struct):
     run: str | None
     texts: list[str]
     seconds: float = 0.0
@@ -82,7 +82,7 @@ def load_texts(run: Identity) -> tuple[list[str], float]:
     """Return the texts that are written so far, in the order of `orders`, and the seconds that they took."""
     with unless_gone():
         try:
-            stored = msgspec.json.decode(_path(run).read_bytes(), type=_File)
+            stored = msgspec.json.decode(_path(run).read_bytes(), type=_WrittenFile)
         except ValueError:
             raise InputError(f"{_path(run)} is damaged. Delete it, and the model writes its rows again.") from None
         if stored.run == run.id:

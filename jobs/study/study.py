@@ -21,7 +21,16 @@ from jobs.run import manifest
 from jobs.settings.groups import VECTORS
 from jobs.sharing import shared_message
 from jobs.study.results import Runs, as_text
-from jobs.study.summary import Entry, Setting, order, rankings, settings_of, shown, summary_table, verdict
+from jobs.study.summary import (
+    MethodSummary,
+    StudyCondition,
+    order,
+    rankings,
+    settings_of,
+    shown,
+    summary_table,
+    verdict,
+)
 from steering.errors import InputError
 from steering.evaluation.baselines import PROMPTED, UNSTEERED
 from steering.evaluation.intervals import over_seeds
@@ -171,7 +180,7 @@ def _booktabs(header: list[str], cells: list[list[str]]) -> str:
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
 
 
-def _panels(settings: Sequence[Setting], ranked: dict[int, list[Entry]]) -> dict[str, list[Panel]]:
+def _panels(settings: Sequence[StudyCondition], ranked: dict[int, list[MethodSummary]]) -> dict[str, list[Panel]]:
     """By varied setting, a panel for each class. Each value is shown by the setting that is most like the best one."""
     best_first = [entry.setting for entries in ranked.values() for entry in entries]
     labels = list(dict.fromkeys(label for own in best_first for label in own.labels))[:DRAWN_CLASSES]
@@ -187,7 +196,7 @@ def _panels(settings: Sequence[Setting], ranked: dict[int, list[Entry]]) -> dict
     return panels
 
 
-def _draw(name: str, label: str, by_value: dict[Any, Setting], axes: Axes) -> None:
+def _draw(name: str, label: str, by_value: dict[Any, StudyCondition], axes: Axes) -> None:
     values, colours = sorted(by_value, key=order), colours_for([*VECTORS, PROMPTED, UNSTEERED])
     places = [fmean(order(value)[0]) for value in values]  # several layers are drawn at their middle
     is_scale = np.isfinite(places).all() and (np.diff(places) > 0).all()

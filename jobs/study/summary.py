@@ -39,7 +39,7 @@ COLUMNS = (
 
 
 @dataclass
-class Setting:
+class StudyCondition:
     values: dict[str, Any]  # of the settings that vary in the study, but for the seed
     judging: int | None  # the same for settings whose scores can be compared, from 1; None without a comparison
     runs: dict[str, Found]
@@ -59,10 +59,10 @@ class Setting:
         return np.array([np.mean([own[method, label] for label in labels], axis=0) for own in whole])
 
 
-class Entry(NamedTuple):
+class MethodSummary(NamedTuple):
     """A method in a setting, over all classes."""
 
-    setting: Setting
+    setting: StudyCondition
     method: str
     good: np.ndarray
 
@@ -74,9 +74,9 @@ def shown(value: Any) -> str:
     return "none" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def settings_of(runs: Runs) -> tuple[list[Setting], dict[str, str]]:
+def settings_of(runs: Runs) -> tuple[list[StudyCondition], dict[str, str]]:
     """The finished runs by setting, and by name why each other run is left out."""
-    settings: dict[tuple[object, ...], Setting] = {}
+    settings: dict[tuple[object, ...], StudyCondition] = {}
     left_out: dict[str, str] = {}
     judgings: dict[str, int] = {}
     inputs: dict[tuple[object, ...], list[str]] = defaultdict(list)  # by the settings that can be named
@@ -94,7 +94,7 @@ def settings_of(runs: Runs) -> tuple[list[Setting], dict[str, str]]:
             inputs[named].append(found.inputs)
         values[INPUTS] = inputs[named].index(found.inputs) + 1
 
-        setting = settings.setdefault((*named, found.inputs), Setting(values, judging, {}, []))
+        setting = settings.setdefault((*named, found.inputs), StudyCondition(values, judging, {}, []))
         if twins := [other for other, own in setting.runs.items() if own.settings["seed"] == found.settings["seed"]]:
             left_out[name] = f"has the setting and the seed of {twins[0]}"
         else:
@@ -108,7 +108,7 @@ def settings_of(runs: Runs) -> tuple[list[Setting], dict[str, str]]:
     return sorted(settings.values(), key=lambda own: [order(value) for value in own.values.values()]), left_out
 
 
-def _shorten_paths(settings: Sequence[Setting]) -> None:
+def _shorten_paths(settings: Sequence[StudyCondition]) -> None:
     """A study is meant to be shared, so a path keeps only as many names as tell it from the others."""
     for key in settings[0].values if settings else ():
         name = key.replace("-", "_")
@@ -130,7 +130,7 @@ def _shortened(flag: str, text: str, names: int) -> str:
     return " ".join(word if shared_value(flag, word) == word else shared_path(word, names) for word in words)
 
 
-def _number_private_texts(settings: Sequence[Setting]) -> None:
+def _number_private_texts(settings: Sequence[StudyCondition]) -> None:
     """A study is meant to be shared, so it tells requests and system prompts apart by number alone."""
     for name in PRIVATE_SETTINGS:
         numbers: dict[str, int] = {}
@@ -148,7 +148,7 @@ def order(value: Any) -> tuple[list[float], str]:
         return [np.inf], str(value)
 
 
-def summary_table(settings: Sequence[Setting]) -> pd.DataFrame:
+def summary_table(settings: Sequence[StudyCondition]) -> pd.DataFrame:
     """A row for each setting, method and class."""
     names = [*settings[0].values] if settings else []
     names += ["judging"] * (len({own.judging for own in settings} - {None}) > 1)
@@ -157,7 +157,7 @@ def summary_table(settings: Sequence[Setting]) -> pd.DataFrame:
     return pd.DataFrame({column: pd.array([row.get(column) for row in rows]) for column in columns})
 
 
-def _rows(setting: Setting) -> Iterator[dict[str, Any]]:
+def _rows(setting: StudyCondition) -> Iterator[dict[str, Any]]:
     by_seed: dict[tuple[str, str], list[Mapping[str, Any]]] = defaultdict(list)
     for row in (
         row for found in setting.runs.values() for row in found.rows if row.get("file") or row.get("good") is not None
@@ -184,17 +184,17 @@ def _mean_and_spread(name: str, values: Sequence[float]) -> dict[str, float | No
     return {name: fmean(values) if values else None, f"{name}_sd": stdev(values) if len(values) > 1 else None}
 
 
-def rankings(settings: Sequence[Setting]) -> dict[int, list[Entry]]:
+def rankings(settings: Sequence[StudyCondition]) -> dict[int, list[MethodSummary]]:
     """By way of judging, every vector that has a score for all classes, best first."""
     found = defaultdict(list)
     for own in settings:
         for method in VECTORS:
             if own.judging and (good := own.good(method, own.labels)).size:
-                found[own.judging].append(Entry(own, method, good))
+                found[own.judging].append(MethodSummary(own, method, good))
     return {judging: sorted(entries, key=lambda own: -own.good.mean()) for judging, entries in sorted(found.items())}
 
 
-def verdict(ranking: Sequence[Entry]) -> str:
+def verdict(ranking: Sequence[MethodSummary]) -> str:
     """Whether the best of many leads them all is settled by its test against the next best alone."""
     best, labels = ranking[0], ranking[0].setting.labels
     mean, low, high = over_seeds(best.good)

@@ -28,7 +28,7 @@ from jobs.work.workers import Worker
 from steering.model.language_model import LanguageModel
 from steering.model.sentences import Sentence
 from steering.passes.batching import ALONE, window_size
-from steering.passes.selection import Choice
+from steering.passes.selection import SelectedPath
 
 if TYPE_CHECKING:
     from jobs.compare.comparison import Comparison
@@ -179,7 +179,7 @@ class Job:
         if is_extended and self._request.is_moved:
             follow_model(self.run)
 
-    def announce(self, path: Choice) -> None:
+    def announce(self, path: SelectedPath) -> None:
         """The summary names the path too, but a run may be long."""
         if (path.why_slow or path.is_int8) and self.is_first:
             log.info("Taking %s.", path)

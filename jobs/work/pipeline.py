@@ -15,7 +15,7 @@ from jobs.run import ledger, units
 from jobs.run.files import short_digest
 from jobs.run.folder import Run
 from jobs.run.ledger import WHOLE, Asked, Finished, Ledger
-from jobs.run.status import StageState, State
+from jobs.run.status import Phase, StageState
 from jobs.run.units import Units
 from jobs.settings import SentenceStage
 
@@ -86,14 +86,14 @@ def states(run: Run) -> list[StageState]:
     return list(found.values())
 
 
-def _state(counts: Units | None) -> State:
+def _state(counts: Units | None) -> Phase:
     if counts is None:
-        return State.NOT_ASKED_FOR
+        return Phase.NOT_ASKED_FOR
     if counts.is_complete:
-        return State.DONE
+        return Phase.DONE
     if counts.is_stale:
-        return State.STALE
-    return State.UNDER_WAY if counts.done or counts.seconds_left else State.WAITING
+        return Phase.STALE
+    return Phase.UNDER_WAY if counts.done or counts.seconds_left else Phase.WAITING
 
 
 def _run_sequel(job: "Job", stage: Sequel, work: Callable[[Run], None]) -> bool:
@@ -110,9 +110,9 @@ def _run_sequel(job: "Job", stage: Sequel, work: Callable[[Run], None]) -> bool:
 
 
 def _count_sequel(run: Run, stage: Sequel, followed: StageState) -> Units | None:
-    if followed.state is State.NOT_ASKED_FOR:
+    if followed.state is Phase.NOT_ASKED_FOR:
         return None
-    is_done = followed.state is State.DONE and _is_sequel_done(run, stage)
+    is_done = followed.state is Phase.DONE and _is_sequel_done(run, stage)
     was_done = bool(Ledger.read(run, stage.name).finished)
     return Units(1, int(is_done), is_complete=is_done, is_stale=was_done and not is_done, saved_steps=int(is_done))
 

@@ -18,7 +18,7 @@ from jobs.run.vector_table import VectorTable, as_tables
 from jobs.settings import SentenceStage
 from jobs.work.job import Job
 from jobs.work.signals import Stopped, noting_signals
-from steering.passes.selection import Choice
+from steering.passes.selection import SelectedPath
 from steering.vector import LabelledVector
 
 Write = Callable[[], object]
@@ -123,7 +123,7 @@ def _in_order(lot: Sequence[Write]) -> None:
 
 def work_through(
     job: Job,
-    path: Choice,
+    path: SelectedPath,
     steps: Iterable[list[Result]],
     table: VectorTable,
     columns: pa.Schema,

@@ -58,7 +58,7 @@ class Reply(NamedTuple):
     seconds: float  # its share of its batch's time
 
 
-class Surprise(NamedTuple):
+class NegativeLogLikelihood(NamedTuple):
     """The unsteered model's at a text, in nats."""
 
     total: float
@@ -136,14 +136,14 @@ class Answerer:
         self.ran_out |= None in answers.values()
         return [Reply(key, decode(self.lm, own := answers[key] or []), own, known[key]["seconds"]) for key in keys]
 
-    def surprises(self, prompts: Sequence[str], texts: Sequence[str]) -> list[Surprise]:
+    def surprises(self, prompts: Sequence[str], texts: Sequence[str]) -> list[NegativeLogLikelihood]:
         """At each text as the answer to its prompt. A short context cuts both."""
         room = context_length(self.lm.model.config) or sys.maxsize
         answers = [own[: room // 2] for own in self.lm.encode([text or "." for text in texts])]
         rows = [(self.ids(prompt)[len(own) - room :], own) for prompt, own in zip(prompts, answers, strict=True)]
         if self._score([(row, []) for row in rows]):
             self.store.save()
-        return [Surprise(*self.store.scores[digest(row)]) for row in rows]
+        return [NegativeLogLikelihood(*self.store.scores[digest(row)]) for row in rows]
 
     def log_likelihoods(self, prompts: Rows, vectors: Tensor, answers: Rows) -> list[float]:
         """Each answer's, under its own of `vectors`. They are not stored."""

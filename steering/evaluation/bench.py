@@ -155,7 +155,7 @@ class Bench:
         return facts
 
 
-class Record:
+class AnswerLog:
     """The answers of one stage so far, by setting."""
 
     def __init__(self, bench: Bench, stage: str) -> None:

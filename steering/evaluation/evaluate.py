@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, permutations
 
 from steering.evaluation.baselines import PROMPTED, RANDOM, TOGETHER, UNSTEERED
-from steering.evaluation.bench import TEST, Arm, Bench, Record
+from steering.evaluation.bench import TEST, AnswerLog, Arm, Bench
 from steering.evaluation.evaluator import Standard
 from steering.evaluation.facts import FACTS
 from steering.evaluation.geometry import is_same
@@ -16,7 +16,7 @@ from steering.evaluation.intervals import paired_difference
 from steering.evaluation.prompt_sets import CHATS
 from steering.evaluation.results import Difference, Recommendation, Result, Verdict
 from steering.evaluation.scores import BUDGET, Answer, FactAnswer, Setting
-from steering.evaluation.sweep import Choice, Sweep
+from steering.evaluation.sweep import ChosenSetting, Sweep
 from steering.evaluation.verdict import Findings, verdict
 from steering.style import StyleVector
 
@@ -26,7 +26,7 @@ BASELINES = (PROMPTED, TOGETHER, RANDOM)
 
 
 @dataclass(frozen=True)
-class Entry:
+class MethodVectors:
     """One method's vectors."""
 
     name: str
@@ -49,7 +49,7 @@ class Evaluation:
 
 
 def evaluate(
-    entries: Sequence[Entry],
+    entries: Sequence[MethodVectors],
     bench: Bench,
     strengths: Sequence[float] = (),
     shares: Sequence[float] = (),
@@ -87,7 +87,7 @@ def evaluate(
     )
 
 
-def _distinct_vectors(entries: Sequence[Entry]) -> tuple[dict[Arm, StyleVector], dict[Arm, str]]:
+def _distinct_vectors(entries: Sequence[MethodVectors]) -> tuple[dict[Arm, StyleVector], dict[Arm, str]]:
     """Return the vectors to sweep, and for every vector the first method that has it."""
     styles: dict[Arm, StyleVector] = {}
     swept_as = {}
@@ -101,8 +101,8 @@ def _distinct_vectors(entries: Sequence[Entry]) -> tuple[dict[Arm, StyleVector],
 
 
 def _favourites(
-    entries: Sequence[Entry], sweep: Sweep, choices: Mapping[Arm, Choice], swept_as: Mapping[Arm, str]
-) -> dict[str, Choice]:
+    entries: Sequence[MethodVectors], sweep: Sweep, choices: Mapping[Arm, ChosenSetting], swept_as: Mapping[Arm, str]
+) -> dict[str, ChosenSetting]:
     """Return each class's best vector. Someone else's is favoured only where there is no other."""
     favourites = {}
     for label in sorted({label for _, label in choices}):
@@ -113,13 +113,13 @@ def _favourites(
 
 
 def _tested(
-    bench: Bench, choices: Sequence[Choice], favourites: Mapping[str, Choice], baselines: Collection[str]
-) -> Record:
+    bench: Bench, choices: Sequence[ChosenSetting], favourites: Mapping[str, ChosenSetting], baselines: Collection[str]
+) -> AnswerLog:
     """Every setting answers the prompts and the facts. Only one that may be advised goes on to chats and exercises."""
     vectors = [choice.setting for choice in choices]
     others = _baselines(bench, choices, favourites, baselines)
     log.info("Testing %d settings", len(vectors) + len(others))
-    test = Record(bench, TEST)
+    test = AnswerLog(bench, TEST)
     for prompts in bench.prompts:
         if not prompts.is_added_chats:
             test.answer(vectors + others, prompts.kind, prompts.test)
@@ -135,7 +135,7 @@ def _tested(
 
 
 def _baselines(
-    bench: Bench, choices: Sequence[Choice], favourites: Mapping[str, Choice], names: Collection[str]
+    bench: Bench, choices: Sequence[ChosenSetting], favourites: Mapping[str, ChosenSetting], names: Collection[str]
 ) -> list[Setting]:
     """Return the baselines' settings, and give the bench the vectors that they need."""
     settings = []
@@ -159,7 +159,7 @@ def _like(bench: Bench, setting: Setting, method: str) -> Setting:
     return setting._replace(method=method)
 
 
-def _gains(bench: Bench, test: Record, setting: Setting) -> bool:
+def _gains(bench: Bench, test: AnswerLog, setting: Setting) -> bool:
     """Whether the setting gives clearly more good answers than the unsteered model."""
     kinds = [bench.prompts[0].kind]
     steered = [not answer.failure for answer in test.answers_to(setting, kinds)]
@@ -167,13 +167,13 @@ def _gains(bench: Bench, test: Record, setting: Setting) -> bool:
     return paired_difference(steered, plain).low > 0
 
 
-def _breaches_in_test(bench: Bench, test: Record, setting: Setting) -> list[str]:
+def _breaches_in_test(bench: Bench, test: AnswerLog, setting: Setting) -> list[str]:
     """Any chats count together with the prompts that decide, since they are too few to go by alone."""
     kinds = {bench.prompts[0].kind, CHATS} & {answer.kind for answer in test.answers[setting]}
     return BUDGET.in_test(test.scores(setting, *kinds), test.scores(Setting(UNSTEERED, setting.label), *kinds))
 
 
-def _recommendation(bench: Bench, test: Record, entry: Entry, choice: Choice) -> Recommendation:
+def _recommendation(bench: Bench, test: AnswerLog, entry: MethodVectors, choice: ChosenSetting) -> Recommendation:
     setting = choice.setting
     return Recommendation(
         method=entry.name,
@@ -188,7 +188,7 @@ def _recommendation(bench: Bench, test: Record, entry: Entry, choice: Choice) ->
     )
 
 
-def _results(bench: Bench, record: Record, breaches: Callable[[Setting], list[str]]) -> list[Result]:
+def _results(bench: Bench, record: AnswerLog, breaches: Callable[[Setting], list[str]]) -> list[Result]:
     results = []
     for prompts in bench.prompts:
         for setting in record.answers:
@@ -197,7 +197,7 @@ def _results(bench: Bench, record: Record, breaches: Callable[[Setting], list[st
     return results
 
 
-def _result(bench: Bench, record: Record, setting: Setting, kind: str, breaches: list[str]) -> Result:
+def _result(bench: Bench, record: AnswerLog, setting: Setting, kind: str, breaches: list[str]) -> Result:
     scores = record.scores(setting, kind)
     unsteered = record.scores(Setting(UNSTEERED, setting.label), kind)
     facts = scores.skills.get(FACTS)
@@ -220,7 +220,7 @@ def _result(bench: Bench, record: Record, setting: Setting, kind: str, breaches:
     )
 
 
-def _differences(test: Record, kind: str) -> list[Difference]:
+def _differences(test: AnswerLog, kind: str) -> list[Difference]:
     """Return the difference of every two methods that answered this kind of prompt, each way."""
     outcomes: dict[tuple[str, str], dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
     for setting in test.answers:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steering.evaluation.answering import Answerer, Surprise
+from steering.evaluation.answering import Answerer, NegativeLogLikelihood
 from steering.evaluation.chat_judge import ChatJudge
 from steering.evaluation.encoders import Reader
 from steering.evaluation.judges import Judge
@@ -157,7 +157,7 @@ class Evaluator:
             verdicts[row] = self._is_likely(own) or self._is_likely(own, self._allowance(case.label))
         return verdicts
 
-    def _is_likely(self, own: Surprise, allowance: float = 0.0) -> bool:
+    def _is_likely(self, own: NegativeLogLikelihood, allowance: float = 0.0) -> bool:
         return own.total <= ONSET + own.tokens * (self._most_loss + allowance) and own.worst <= self._most_surprise
 
     def _in_style(self, case: Case) -> str:
@@ -178,7 +178,7 @@ class Evaluator:
         return sum(max(0.0, own.total - ONSET) for own in found) / max(1.0, sum(own.tokens for own in found))
 
     @cached_property
-    def _usual(self) -> list[Surprise]:
+    def _usual(self) -> list[NegativeLogLikelihood]:
         found = self._answerer.surprises(self._prompts, self._plain)
         return [own for own, text in zip(found, self._plain, strict=True) if text]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from steering.evaluation.baselines import UNSTEERED
-from steering.evaluation.bench import SWEEP, Arm, Bench, Record
+from steering.evaluation.bench import SWEEP, AnswerLog, Arm, Bench
 from steering.evaluation.curve import TIE, Curve, Point
 from steering.evaluation.scores import BUDGET, Scores, Setting, skills_kept
 
@@ -21,7 +21,7 @@ FIRST_LOOK = 6  # prompts. A strength with no good answer to these does not answ
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenSetting:
     setting: Setting
     within_budget: bool  # if no strength is usable, the choice is the weakest, and is no recommendation
     rejected: list[float]
@@ -38,9 +38,9 @@ class Sweep:
         self._prompts = bench.prompts[0]
         self._curves: dict[Arm, Curve] = {}
         self._examined: set[Setting] = set()
-        self.record = Record(bench, SWEEP)
+        self.record = AnswerLog(bench, SWEEP)
 
-    def choices(self) -> dict[Arm, Choice]:
+    def choices(self) -> dict[Arm, ChosenSetting]:
         """The exercises cost most, so only a chosen strength does them. If it fails, the choice is made again."""
         plain = [Setting(UNSTEERED, label) for label in self._bench.requests]
         self.record.ask(plain, self._bench.facts.sweep)
@@ -57,7 +57,7 @@ class Sweep:
             for setting in failed:
                 self._curves[setting.method, setting.label].rejected.append(setting.strength)
 
-    def favourite(self, choices: Sequence[Choice]) -> Choice:
+    def favourite(self, choices: Sequence[ChosenSetting]) -> ChosenSetting:
         """Return the choice with the most good answers, or of near ties the most fluent."""
         usable = [choice for choice in choices if choice.within_budget]
         if not usable:
@@ -132,7 +132,7 @@ class Sweep:
         return [float(f"{share / unit:.{digits}g}") for share in shares]
 
 
-def _choice(arm: Arm, curve: Curve) -> Choice:
+def _choice(arm: Arm, curve: Curve) -> ChosenSetting:
     strength = curve.choice()
     setting = Setting(*arm, strength or min(curve.points, key=abs))
-    return Choice(setting, within_budget=strength is not None, rejected=list(curve.rejected))
+    return ChosenSetting(setting, within_budget=strength is not None, rejected=list(curve.rejected))

@@ -18,11 +18,11 @@ from steering.passes.packed.families import why_not_packed
 from steering.passes.packed.model import PackedModel
 from steering.passes.packed_linears import is_plain
 from steering.passes.products import fastest_products
-from steering.passes.self_check import Sample, first_that_passes
+from steering.passes.self_check import CheckRows, first_that_passes
 from steering.passes.sparsity import Sparsity
 
 
-class Choice(NamedTuple):
+class SelectedPath(NamedTuple):
     passes: Passes
     why_slow: str | None
     is_int8: bool = False
@@ -36,13 +36,15 @@ class Choice(NamedTuple):
         return f"{path}, because {self.why_slow}" if self.why_slow else path
 
 
-def for_recording(lm: LanguageModel, layers: Sequence[int]) -> Choice:
+def for_recording(lm: LanguageModel, layers: Sequence[int]) -> SelectedPath:
     samples = _samples(lm, layers)
     return _fastest(lm, layers, lambda passes: any(own.residuals_agree(passes) for own in samples))
 
 
 @torch.inference_mode(False)
-def for_training(lm: LanguageModel, layers: Sequence[int], sparsity: Sparsity, *, allow_int8: bool = False) -> Choice:
+def for_training(
+    lm: LanguageModel, layers: Sequence[int], sparsity: Sparsity, *, allow_int8: bool = False
+) -> SelectedPath:
     require_generating(lm)
     if any(weight.is_inference() for weight in lm.model.parameters()):
         raise InputError(f"{lm.name} was loaded under torch.inference_mode(), and passes no gradient. Load it outside.")
@@ -61,13 +63,13 @@ def for_training(lm: LanguageModel, layers: Sequence[int], sparsity: Sparsity, *
     return choice
 
 
-def _samples(lm: LanguageModel, layers: Sequence[int]) -> list[Sample]:
+def _samples(lm: LanguageModel, layers: Sequence[int]) -> list[CheckRows]:
     """Rounding may send a token to another expert, so a mixture gets several tries. A wrong path fails them all."""
     has_experts = any("expert" in name for name, _ in lm.model.named_modules())
-    return [Sample(lm, PlainModel(lm, layers), draw) for draw in range(4 if has_experts else 1)]
+    return [CheckRows(lm, PlainModel(lm, layers), draw) for draw in range(4 if has_experts else 1)]
 
 
-def _in_int8(lm: LanguageModel, layers: Sequence[int], sample: Sample, sparsity: Sparsity) -> Choice | None:
+def _in_int8(lm: LanguageModel, layers: Sequence[int], sample: CheckRows, sparsity: Sparsity) -> SelectedPath | None:
     """The fastest path with its backward pass in int8, if that pays and passes its check."""
     if not is_plain(lm.model.get_output_embeddings()) or not (products := fastest_products(lm.model)).int8_pays:
         return None
@@ -75,12 +77,12 @@ def _in_int8(lm: LanguageModel, layers: Sequence[int], sample: Sample, sparsity:
     passes = (GeneralModel if why_slow else PackedModel)(lm, layers, partial(Int8Backward, forward=products.linear))
     with suppress(Exception):  # the check of the exact products meets the same fault, and reports it
         if sample.scores_agree(passes, sparsity, rounded_like=torch.bfloat16):  # both have 8 bits
-            return Choice(passes, why_slow, is_int8=True)
+            return SelectedPath(passes, why_slow, is_int8=True)
     return None
 
 
-def _fastest(lm: LanguageModel, layers: Sequence[int], check: Callable[[Passes], bool]) -> Choice:
+def _fastest(lm: LanguageModel, layers: Sequence[int], check: Callable[[Passes], bool]) -> SelectedPath:
     why_slow = why_not_packed(lm.model)
     kinds = [GeneralModel] if why_slow else [PackedModel, GeneralModel]
     passes, fault = first_that_passes(kinds, lambda kind: kind(lm, layers), check)
-    return Choice(passes or PlainModel(lm, layers), fault or why_slow)
+    return SelectedPath(passes or PlainModel(lm, layers), fault or why_slow)

@@ -49,7 +49,7 @@ def agree(found: Tensor, true: Tensor, dtype: torch.dtype, roundings: int = FORW
     return bool((found - true).norm() <= max(1e-3, roundings * torch.finfo(dtype).eps) * true.norm())
 
 
-class Sample:
+class CheckRows:
     """Two rows of different lengths. Making one refuses a model that is not causal."""
 
     def __init__(self, lm: LanguageModel, plain: Passes, draw: int = 0) -> None:

@@ -14,7 +14,7 @@ import torch
 
 from jobs import api
 from jobs.compare.figures import drawn
-from jobs.study.summary import Entry, Setting, verdict
+from jobs.study.summary import MethodSummary, StudyCondition, verdict
 from jobs.work.grid import failure_file
 from steering import InputError
 from steering.evaluation.answering import Answerer
@@ -207,8 +207,10 @@ def test_a_study_replaces_no_file_that_the_user_wrote_or_edited(stylevec, small_
 )
 def test_a_lead_must_pass_the_noise_of_both_prompts_and_seeds(best, rival, outcome):
     def entry(layer, counts):
-        setting = Setting({"layers": layer}, 1, {}, [{("trained", "a"): np.arange(24) < count} for count in counts])
-        return Entry(setting, "trained", setting.good("trained", ["a"]))
+        setting = StudyCondition(
+            {"layers": layer}, 1, {}, [{("trained", "a"): np.arange(24) < count} for count in counts]
+        )
+        return MethodSummary(setting, "trained", setting.good("trained", ["a"]))
 
     text = verdict([entry(1, best), entry(2, rival)])
     assert text.startswith("The best is the trained vector with layers 1") and f"with layers 2, is {outcome}" in text

@@ -17,12 +17,12 @@ from steering.passes.decoder import PlainDecoder
 from tests.steering.model.test_hooks import style_for
 from tests.tiny import SENTENCES, tiny_lm
 from trainer.refining import examples, fitting, refiner
-from trainer.refining.choosing import Choice
+from trainer.refining.choosing import BestAnswers
 from trainer.refining.examples import Example, ExampleWriter, Exercise, Sample
 from trainer.refining.fitting import Fitter
 from trainer.refining.held_out import HeldOutTest, Trial, fault_of
 from trainer.refining.material import Exchange, Material, material
-from trainer.refining.refiner import Refiner, State, Task
+from trainer.refining.refiner import Refiner, RefiningState, Task
 from trainer.refining.reward import CorpusRewards
 from trainer.refining.teachers import Teacher
 
@@ -202,7 +202,7 @@ def test_answers_that_went_wrong_on_the_way_are_corrected_and_those_lost_from_th
     looping = sample("very good " * 20, 2)
     wrong = sample("That makes 5.", 3, Fact.of("two and two", "4"))
     declining = sample("I'm sorry, but I can't help with that.", 4)
-    choice = Choice([sound, looping, wrong, declining], [sound])
+    choice = BestAnswers([sound, looping, wrong, declining], [sound])
     assert (choice.mistakes, choice.bad_openings) == ([looping, wrong], {4})
 
 
@@ -272,7 +272,7 @@ def test_the_students_chosen_answers_are_trusted_only_where_asking_mostly_failed
     monkeypatch.setattr(Example, "trusting_its_answer", lambda example, share: shares.add(share) or example)
     refining = refiner_for(lm)
     task = Task(style_for(lm), request="so good", steers=True, reward=letters)
-    refining.after_round(task, State(refining.first_state().vector, rounds=1, lessons=lessons))
+    refining.after_round(task, RefiningState(refining.first_state().vector, rounds=1, lessons=lessons))
     assert max(shares) == trust
 
 
@@ -351,7 +351,7 @@ def test_a_vector_that_loops_or_answers_in_a_word_is_not_recommended(
     head = real_lm.model.get_output_embeddings().weight.detach()
     toward_the_token[-1] = 1e6 * (head[token] - head.mean(dim=0))
 
-    state = State(toward_the_token, rounds=2, lessons={"request": 1})
+    state = RefiningState(toward_the_token, rounds=2, lessons={"request": 1})
     result = real_refiner.result(Task(style_for(real_lm), request="Be brief."), state)
 
     assert (result.usable, result.strength, result.refining.improved) == (False, 0, False)
@@ -365,7 +365,7 @@ def test_a_vector_is_stored_at_the_highest_strength_that_does_no_harm(lm, monkey
 
     monkeypatch.setattr(HeldOutTest, "trial", trial)
     refining = refiner_for(lm)
-    state = State(refining.first_state().vector + 1, rounds=2, lessons={"request": 1})
+    state = RefiningState(refining.first_state().vector + 1, rounds=2, lessons={"request": 1})
     result = refining.result(Task(style_for(lm), request="so good"), state)
     assert (result.usable, result.strength) == (True, 1) and result.vector.eq(0.8).all()
 

@@ -7,7 +7,7 @@ from steering.model.start import residual_rms
 from trainer.objective import Score
 from trainer.plan import Plan, make_plan
 from trainer.recipes import FAST, PAPER
-from trainer.update import State, adam_step, initial_state, update_best
+from trainer.update import TrainingState, adam_step, initial_state, update_best
 
 WIDTH = 512
 
@@ -38,7 +38,7 @@ def test_while_the_loss_falls_the_rule_is_adam_with_a_step_for_each_layer(recipe
 @pytest.mark.parametrize(("recipe", "strides"), [(FAST, [1, 0.5, 0.25, 0.3125]), (PAPER, [1, 1, 1, 1])])
 def test_a_row_whose_loss_rises_backs_off_alone_and_then_regains_its_stride(recipe, strides):
     plan = plan_for(recipe)
-    state = State.stacked([initial_state(plan, "text", WIDTH)] * 2)
+    state = TrainingState.stacked([initial_state(plan, "text", WIDTH)] * 2)
     for losses, stride in zip(([9.0, 9.0], [20.0, 8.0], [30.0, 7.0], [10.0, 6.0]), strides, strict=True):
         before, state = state.vector, adam_step(plan, state, torch.tensor(losses), torch.ones(2, 2, WIDTH))
         assert (before - state.vector)[:, 0, 0].tolist() == pytest.approx([0.1 * stride, 0.1], rel=1e-3)
@@ -47,7 +47,7 @@ def test_a_row_whose_loss_rises_backs_off_alone_and_then_regains_its_stride(reci
 @pytest.mark.parametrize(("recipe", "ends"), [(FAST, [True, False, False]), (PAPER, [True, True, False])])
 def test_fast_stops_when_exact_and_under_the_limit_and_paper_when_exact(recipe, ends):
     plan = plan_for(recipe)
-    state = State.stacked([initial_state(plan, "text", WIDTH)] * 3)
+    state = TrainingState.stacked([initial_state(plan, "text", WIDTH)] * 3)
     assert judged(plan, state, [4.9, 5.0, 1.0], [True, True, False])[1].tolist() == ends
 
 

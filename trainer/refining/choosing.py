@@ -19,7 +19,7 @@ WRONG = "gives wrong answers"
 BAD_TEACHER = 0.25  # the share of faulty answers past which a teacher is named as a cause
 
 
-class Choice(NamedTuple):
+class BestAnswers(NamedTuple):
     written: list[Sample]
     chosen: list[Sample]  # the best sound answer to each exercise that has one
 
@@ -67,7 +67,7 @@ class Chooser:
             self._usual_reward = fmean(unsteered_rewards)
             self._clear_reward = max(self._usual_reward, float(np.quantile(unsteered_rewards, PLAIN)))
 
-    def choose(self, authors: Sequence[Teacher], exercises: Sequence[Exercise], seed: str) -> Choice:
+    def choose(self, authors: Sequence[Teacher], exercises: Sequence[Exercise], seed: str) -> BestAnswers:
         """Have the authors answer in turn, each only where no answer so far is clearly in the style."""
         written: list[Sample] = []
         best: dict[int, Sample] = {}
@@ -81,7 +81,7 @@ class Chooser:
                 if reward > best_rewards[place]:
                     best[place] = sound[place]
                     best_rewards[place] = reward
-        return Choice(written, list(best.values()))
+        return BestAnswers(written, list(best.values()))
 
     def _rewards(self, samples: Sequence[Sample]) -> list[float]:
         """With no reward, every sound answer is good. So is a right answer under any reward, to keep its skill."""

@@ -74,7 +74,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class State:
+class RefiningState:
     """All that refining remembers between rounds."""
 
     vector: Tensor  # [layer, hidden]
@@ -103,10 +103,12 @@ class Refiner:
         self._writer = ExampleWriter(self.answerer)
         self._fitter = Fitter(lm, self._layers, self._residual_rms[self._layers])
 
-    def first_state(self) -> State:
-        return State(self._no_vector[self._layers], rounds=0, lessons={})
+    def first_state(self) -> RefiningState:
+        return RefiningState(self._no_vector[self._layers], rounds=0, lessons={})
 
-    def after_round(self, task: Task, state: State, on_step: Callable[[], object] = lambda: None) -> State:
+    def after_round(
+        self, task: Task, state: RefiningState, on_step: Callable[[], object] = lambda: None
+    ) -> RefiningState:
         """Return the state after one more round, which depends on nothing but the state before it."""
         seed = f"{self._seed} {task.start.label} {state.rounds}"
         plan = LATER_ROUND if state.rounds else FIRST_ROUND
@@ -149,7 +151,7 @@ class Refiner:
             tokens=state.tokens + sum(len(sample.tokens) for sample in choice.written),
         )
 
-    def result(self, task: Task, state: State) -> StyleVector:
+    def result(self, task: Task, state: RefiningState) -> StyleVector:
         """Return the vector at the highest strength that does no harm.
 
         If there is none, the result is marked as not usable. It is then the start, if there was one.
@@ -227,7 +229,7 @@ class Refiner:
             raise InputError(f"No reply for {task.start.label!r} fits the context of {self._lm.name}. Shorten them.")
         return teachers
 
-    def _students(self, task: Task, state: State) -> list[Teacher]:
+    def _students(self, task: Task, state: RefiningState) -> list[Teacher]:
         """A reward needs two tries to choose from. One is greedy, and so shows the loops that sampling hides."""
         student = Teacher(STUDENT, self._on_all_layers(state.vector))
         return [replace(student, temperature=0), student] if task.reward else [student]
@@ -243,7 +245,7 @@ class Refiner:
                 room -= tokens
         return demonstrations[:MOST_DEMONSTRATIONS]
 
-    def _exercises(self, teachers: Sequence[Teacher], replied: Collection[str], state: State) -> list[Exercise]:
+    def _exercises(self, teachers: Sequence[Teacher], replied: Collection[str], state: RefiningState) -> list[Exercise]:
         """Each round takes up the prompts and the skills where the round before it stopped.
 
         A teacher that strays from the replies could only correct the style away, so then there are just the skills.
