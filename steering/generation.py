@@ -27,7 +27,7 @@ def generate(
     thinking: bool = False,
     **options: Any,
 ) -> str:
-    """The model's answer, without any reasoning.
+    """Return the model's answer, without any reasoning.
 
     Args:
         lm: The model.
@@ -50,11 +50,12 @@ def generate(
 
 
 def answer_rows(lm: LanguageModel, rows: Sequence[Sequence[int]], max_new_tokens: int, **options: Any) -> list[str]:
-    """For a person to read, so an overflow is an error and not an empty answer."""
-    pairs = list(zip(rows, continuations(lm, rows, max_new_tokens, _require_numbers, options), strict=True))
-    if any(lm.chat.answer_in(*pair) is None for pair in pairs):
+    """Answer rows of token ids. A person reads these, so an overflow is an error and not an empty answer."""
+    outputs = continuations(lm, rows, max_new_tokens, _require_numbers, options)
+    exchanges = list(zip(rows, outputs, strict=True))
+    if any(lm.chat.answer_in(prompt, output) is None for prompt, output in exchanges):
         log.warning(STILL_REASONING)
-    return [answer_text(lm, *pair) for pair in pairs]
+    return [answer_text(lm, prompt, output) for prompt, output in exchanges]
 
 
 def _require_numbers(_: Tensor, logits: Tensor) -> Tensor:
@@ -64,10 +65,12 @@ def _require_numbers(_: Tensor, logits: Tensor) -> Tensor:
 
 
 class Streamer:
-    """For `generate`'s `streamer`: gives `write` each piece of an answer as soon as its characters are whole."""
+    """Serves as `generate`'s `streamer`, and gives `write` each piece of an answer once its characters are whole."""
 
     def __init__(self, lm: LanguageModel, write: Callable[[str], object]) -> None:
-        self._lm, self._write, self._written = lm, write, 0
+        self._lm = lm
+        self._write = write
+        self._written = 0  # characters
         self._prompt: list[int] | None = None
         self._tokens: list[int] = []
 

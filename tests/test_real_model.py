@@ -13,6 +13,7 @@ import torch
 
 import steering
 from benchmarks.baselines import plain_score
+from benchmarks.llama_gguf import write_gguf_model
 from jobs.settings import DEFAULT_MODEL
 from steering.evaluation.evaluator import RIVALS
 from tests import llama_cpp
@@ -97,7 +98,7 @@ def test_llama_cpp_steers_as_we_do_and_still_does_when_quantised(run, real_lm, s
         steered = real_lm.model(ids).logits[0, -1]
     assert (steered - plain).abs().max() > 1
 
-    llama_cpp.write_model(real_lm, full)
+    write_gguf_model(real_lm, full)
     assert (llama_cpp.last_logits(full, text, *flags) - steered).abs().max() < 1e-3
     subprocess.run(["llama-quantize", full, small, "Q4_K_M"], check=True, capture_output=True)
     full.unlink()

@@ -25,7 +25,7 @@ MARK = "stylevec_steering"  # on a KV cache: what steered it, and for how many p
 
 
 def cache_in(*values: Any) -> Any:
-    """Its keyword differs by model and by version of transformers."""
+    """Return the KV cache among these arguments. Its keyword differs by model and by version of transformers."""
     return next((value for value in values if isinstance(value, Cache)), None)
 
 
@@ -33,27 +33,37 @@ class GenerateCall:
     """The arguments of a call of transformers' `generate`, from which `answer_only` learns where the prompt ends."""
 
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        given = {**dict(zip(("inputs", "generation_config"), args, strict=False)), **kwargs}
-        self._given, self._configs = given, (given.get("generation_config"), model.generation_config)
+        positional = dict(zip(("inputs", "generation_config"), args, strict=False))
+        self._arguments = {**positional, **kwargs}
+        self._configs = (self._arguments.get("generation_config"), model.generation_config)
         self.cache = cache_in(*kwargs.values())
-        # The mask comes first, since it also covers what the cache holds.
-        inputs = (given.get(name) for name in ("attention_mask", "inputs_embeds", "inputs", "input_ids"))
-        self._prompt_length = next((own.shape[1] for own in inputs if isinstance(own, Tensor) and own.ndim > 1), 1)
-        self._fewest = 0 if self._option("prefill_chunk_size") else 1  # a recurrent cache does not count its tokens
+        self._prompt_length = self._find_prompt_length()
+        # A recurrent cache does not count its tokens, so only a prompt that is read in chunks can have no answer.
+        self._fewest_positions = 0 if self._option("prefill_chunk_size") else 1
 
     def answer_positions(self, new: int, cache: Any) -> int:
-        """Called once the first block has put the `new` positions in the cache."""
+        """Count the answer's positions so far, once the first block has put the `new` ones in the cache."""
         length = new if cache is None else max(new, int(cache.get_seq_length()))
-        return max(self._fewest, length - self._prompt_length + 1)
+        return max(self._fewest_positions, length - self._prompt_length + 1)
 
     def require_known_positions(self) -> None:
         for name, plain in {"guidance_scale": 1, "token_healing": False}.items():
             if self._option(name) not in (None, plain):
                 raise InputError(f"{name} makes the model read another prompt, so answer_only fails. Leave one out.")
 
+    def _find_prompt_length(self) -> int:
+        # The mask comes first, since it also covers what the cache holds.
+        for name in ("attention_mask", "inputs_embeds", "inputs", "input_ids"):
+            value = self._arguments.get(name)
+            if isinstance(value, Tensor) and value.ndim > 1:
+                return value.shape[1]
+        return 1
+
     def _option(self, name: str) -> Any:
+        if name in self._arguments:
+            return self._arguments[name]
         configured = (getattr(config, name, None) for config in self._configs)
-        return self._given.get(name, next((value for value in configured if value is not None), None))
+        return next((value for value in configured if value is not None), None)
 
 
 class LonePasses(threading.local):
@@ -63,26 +73,34 @@ class LonePasses(threading.local):
     """
 
     def __init__(self) -> None:
-        self.answer_positions, self._asked, self._prompt = 0, 1, torch.empty(0, 0)
+        self.answer_positions = 0
+        self._logits_asked_for = 1
+        self._prompt = torch.empty(0, 0)
 
     def see_call(self, kwargs: Mapping[str, Any]) -> None:
-        self._asked = max(1, kept) if isinstance(kept := kwargs.get("logits_to_keep"), int) else 1
+        logits_to_keep = kwargs.get("logits_to_keep")
+        self._logits_asked_for = max(1, logits_to_keep) if isinstance(logits_to_keep, int) else 1
 
     def see_input(self, embedded: Tensor, cache: Any) -> None:
-        length, has_past = self._prompt.shape[1], cache is not None and cache.get_seq_length() > 0
-        if (
-            length
-            and not has_past
-            and embedded.shape[1] == length + self.answer_positions
-            and torch.equal(embedded[:, :length], self._prompt)
-        ):
+        has_past = cache is not None and cache.get_seq_length() > 0
+        if not has_past and self._continues_last_pass(embedded):
             self.answer_positions += 1
         else:
-            self._prompt, self.answer_positions = embedded.detach(), self._asked
+            self._prompt = embedded.detach()
+            self.answer_positions = self._logits_asked_for
+
+    def _continues_last_pass(self, embedded: Tensor) -> bool:
+        prompt_length = self._prompt.shape[1]
+        if not prompt_length or embedded.shape[1] != prompt_length + self.answer_positions:
+            return False
+        return torch.equal(embedded[:, :prompt_length], self._prompt)
 
 
 class Steering(Scope):
-    """`signature` identifies a user's vector and strength. With it, a KV cache steered otherwise is refused."""
+    """Hooks a model's blocks while an `apply` block is open.
+
+    `signature` identifies a user's vector and strength. With it, a KV cache that was steered otherwise is refused.
+    """
 
     def __init__(
         self,
@@ -94,10 +112,16 @@ class Steering(Scope):
         signature: str | None,
     ) -> None:
         super().__init__(self._hooked)
-        self.answer_only, self.signature, self.is_by_row = answer_only, signature, vectors.ndim == 3
         self.blocks = find_blocks(model)
-        self._model, self.layers, self.edits, self._where = model, layers, vectors, where
-        self._lone, self._has_warned = LonePasses(), False
+        self.layers = layers
+        self.edits = vectors
+        self.is_by_row = vectors.ndim == 3
+        self.answer_only = answer_only
+        self.signature = signature
+        self._model = model
+        self._where = where
+        self._lone = LonePasses()
+        self._has_warned = False
 
     @property
     def is_uniform(self) -> bool:
@@ -123,26 +147,36 @@ class Steering(Scope):
 
     def _see_input(self, _: Any, args: tuple[Any, ...], *rest: Any) -> None:
         if self.is_current() and not GENERATING.get():
-            self._lone.see_input(args[0] if args else rest[0]["hidden_states"], cache_in(*args, *rest[0].values()))
+            kwargs = rest[0]
+            embedded = args[0] if args else kwargs["hidden_states"]
+            self._lone.see_input(embedded, cache_in(*args, *kwargs.values()))
 
     def _add(self, vector: Tensor, _: Any, args: tuple[Any, ...], *rest: Any) -> Any:
         if not self.is_current() or len(rest) < 2:
             return self._warn_of_outsider()
         kwargs, output = rest
-        hidden, cache = hidden_of(output).clone(), cache_in(*args, *kwargs.values())
+        cache = cache_in(*args, *kwargs.values())
+        hidden = hidden_of(output).clone()
         streams = streams_of(hidden, self._model.config)
         rows, positions = streams.shape[:2]
-        steered = positions
-        if self.answer_only:
-            call = GENERATING.get()
-            steered = min(positions, call.answer_positions(positions, cache) if call else self._lone.answer_positions)
+        steered = streams[:, positions - self._count_steered(positions, cache) :]
         if self.signature and cache is not None:
-            _mark(cache, positions, [own.signature for own in steering_here() if own.blocks is self.blocks])
-        added = change(streams[:, positions - steered :], _for_each_row(vector, rows)[..., None, None, :])
+            signatures = [steering.signature for steering in steering_here() if steering.blocks is self.blocks]
+            _mark(cache, positions, signatures)
+
+        added = change(steered, _for_each_row(vector, rows)[..., None, None, :])
         if self._where is not None:
             added = added * self._where.to(hidden)[..., None, None]
-        streams[:, positions - steered :].add_(added)
+        steered.add_(added)
         return with_hidden(output, hidden)
+
+    def _count_steered(self, positions: int, cache: Any) -> int:
+        """Return how many of this pass's positions are steered. They are the last ones."""
+        if not self.answer_only:
+            return positions
+        call = GENERATING.get()
+        in_answer = call.answer_positions(positions, cache) if call else self._lone.answer_positions
+        return min(positions, in_answer)
 
     def _warn_of_outsider(self) -> None:
         if self.signature and not self._has_warned and not current_scopes():
@@ -159,28 +193,33 @@ def _for_each_row(vector: Tensor, rows: int) -> Tensor:
 
 
 def steering_here(model: Any = None) -> list[Steering]:
-    """What steers here, or what steers this model here."""
+    """Return the open `apply` blocks of this thread or task. With `model`, return only those that steer it."""
     scopes = [scope for scope in current_scopes() if isinstance(scope, Steering)]
-    return [own for own in scopes if model is None or own.blocks in model.modules()]
+    return [scope for scope in scopes if model is None or scope.blocks in model.modules()]
 
 
 def is_steering_hook(hook: Any) -> bool:
-    return isinstance(getattr(getattr(hook, "func", hook), "__self__", None), Steering)
+    method = getattr(hook, "func", hook)  # It may be a `partial`.
+    return isinstance(getattr(method, "__self__", None), Steering)
 
 
 def _mark(cache: Any, new: int, signatures: list[str | None]) -> None:
+    """Note on the cache what steered it, or None if its positions were not all steered alike."""
     length = int(cache.get_seq_length())
-    before, known = getattr(cache, MARK, ([], 0))
-    is_alike = length <= new or (before == signatures and known >= length - new)
+    earlier_length = length - new
+    earlier_signatures, marked_length = getattr(cache, MARK, ([], 0))
+    is_alike = earlier_length <= 0 or (earlier_signatures == signatures and marked_length >= earlier_length)
     setattr(cache, MARK, (signatures if is_alike else None, length))
 
 
 def _require_alike(cache: Any, steering: Sequence[Steering]) -> None:
     """A cache holds the prompt as it was steered then. `answer_only` needs it unsteered."""
-    if cache is None or not (length := int(cache.get_seq_length())) or not any(own.signature for own in steering):
+    length = 0 if cache is None else int(cache.get_seq_length())
+    if not length or not any(scope.signature for scope in steering):
         return
-    signatures, known = getattr(cache, MARK, ([], length))
-    if signatures != [own.signature for own in steering if not own.answer_only] or known < length:
+    signatures, marked_length = getattr(cache, MARK, ([], length))
+    expected = [scope.signature for scope in steering if not scope.answer_only]
+    if signatures != expected or marked_length < length:
         raise InputError(
             "This KV cache was filled under other steering than this block gives a prompt. Leave it out, or fill it "
             "inside the block, or with answer_only before the block."
@@ -190,26 +229,29 @@ def _require_alike(cache: Any, steering: Sequence[Steering]) -> None:
 @contextmanager
 def _watching_generate() -> Iterator[None]:
     """A forward pass cannot tell where the prompt ends, so `generate` is asked."""
-    generate, start_batching = GenerationMixin.generate, GenerationMixin.init_continuous_batching
+    generate = GenerationMixin.generate
+    start_batching = GenerationMixin.init_continuous_batching
 
     @wraps(generate)
     def watched(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (steering := steering_here(model)):
+        steering = steering_here(model)
+        if not steering:
             return generate(model, *args, **kwargs)
         call = GenerateCall(model, args, kwargs)
-        if any(own.answer_only for own in steering):
+        if any(scope.answer_only for scope in steering):
             call.require_known_positions()
         if not GENERATING.get():  # or else it drafts for another call, which checks each token
             _require_alike(call.cache, steering)
         with ExitStack() as held:
-            for own in steering:  # a streaming thread's answer stays steered to its end, even if the block ends first
-                held.enter_context(own.held)
+            # A streaming thread's answer stays steered to its end, even if the block ends first.
+            for scope in steering:
+                held.enter_context(scope.held)
             held.callback(GENERATING.reset, GENERATING.set(call))
             return generate(model, *args, **kwargs)
 
     @wraps(start_batching)
     def checked(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(own.answer_only or own.is_by_row for own in steering_here(model)):
+        if any(scope.answer_only or scope.is_by_row for scope in steering_here(model)):
             raise InputError(
                 "Continuous batching packs all prompts and answers into one row, so it takes neither answer_only nor "
                 "a strength for each row. Use `generate` with another cache."

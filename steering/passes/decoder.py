@@ -22,7 +22,7 @@ from steering.passes.self_check import agree, first_that_passes
 
 
 class PlainDecoder:
-    """transformers' own `generate` and forward pass, for any model."""
+    """Decodes with transformers' own `generate` and forward pass, which serves any model."""
 
     name = "plain"
 
@@ -39,18 +39,21 @@ class PlainDecoder:
 
     @without_cudnn_attention()
     def cross_entropy(
-        self, rows: Rows, targets: Rows, layers: Sequence[int], vectors: Tensor, answer_only: bool, _: States
+        self, rows: Rows, targets: Rows, layers: Sequence[int], vectors: Tensor, answer_only: bool, states: States
     ) -> CrossEntropy:
         ids, packing = pack_rows(rows, self._lm.device)
-        wanted = packing.last_places(list(map(len, targets)))
-        is_wanted = wanted.new_zeros(math.prod(packing.shape)).index_fill_(0, wanted, 1).view(packing.shape)
-        with adding(self._lm.model, layers, vectors, where=is_wanted if answer_only else None):
+        target_places = packing.last_places([len(target) for target in targets])
+        is_target = target_places.new_zeros(math.prod(packing.shape))
+        is_target[target_places] = 1
+        steered_places = is_target.view(packing.shape) if answer_only else None
+        with adding(self._lm.model, layers, vectors, where=steered_places):
             logits = self._lm.model(input_ids=packing.pad(ids), use_cache=False).logits
-        logits = logits.flatten(0, 1)[wanted.to(logits.device)]
-        return CrossEntropy(logits, pack_rows(targets, logits.device)[0])
+        logits = logits.flatten(0, 1)[target_places.to(logits.device)]
+        target_ids, _ = pack_rows(targets, logits.device)
+        return CrossEntropy(logits, target_ids)
 
     def _together(self, count: int) -> list[list[int]]:
-        """The rows of each call of `generate`."""
+        """Return the rows of each call of `generate`."""
         return [list(range(count))]
 
     def _generate(self, prompts: Rows, rows: list[int], answers: Answers) -> None:
@@ -70,7 +73,7 @@ class PlainDecoder:
 
 
 class SingleRowDecoder(PlainDecoder):
-    """For a model whose `generate` gets a batch wrong, as some recurrent ones do."""
+    """Answers one row at a time, since `generate` gets a batch wrong for some recurrent models."""
 
     name = "single-row"
 
@@ -85,9 +88,10 @@ class Decoder:
     def __init__(self, lm: LanguageModel, *, allow_steering: bool = False) -> None:
         self._lm = lm
         self._single_row = SingleRowDecoder(lm)
-        is_packed = not why_not_packed(lm.model, allow_steering=allow_steering)
-        candidates = [PackedDecoder, PlainDecoder] if is_packed else [PlainDecoder]
-        self.path = first_that_passes(candidates, lambda kind: kind(lm), self._agrees)[0] or self._single_row
+        can_pack = not why_not_packed(lm.model, allow_steering=allow_steering)
+        candidates = [PackedDecoder, PlainDecoder] if can_pack else [PlainDecoder]
+        checked_path, _ = first_that_passes(candidates, lambda kind: kind(lm), self._agrees)
+        self.path = checked_path or self._single_row
 
     def answers(
         self,
@@ -100,7 +104,7 @@ class Decoder:
         is_enough: IsEnough | None = None,
         choose: Choose | None = None,
     ) -> list[list[int]]:
-        """Each prompt's answer, steered by its own of `vectors`, [row, layer, hidden]. By default it is greedy."""
+        """Return each prompt's answer, which is greedy by default. `vectors` is [row, layer, hidden]."""
         answers = Answers(len(prompts), end_tokens(self._lm), max_new_tokens, is_enough, choose=choose)
         self.fill(prompts, layers, vectors, answers, answer_only)
         return answers.tokens
@@ -153,16 +157,21 @@ class Decoder:
         """Logits are compared, not tokens: in half precision, rounding may settle a near tie either way."""
         lm = self._lm
         text = [lm.first_token(), *lm.encode([PLAIN_TEXT])[0]]
-        prompts, answers = [text[:4], text[:2] + text[5:9], text[:7]], Answers(3, (), 2, keep_logits=True)
-        vectors = 0.05 * seeded_noise(torch.Size([2, 1, lm.width]), "self-check")[[0, 1, 0]].to(lm.device)
-        path.answer(prompts, [0], vectors, answers, False)
+        # The rows differ in length and share a prefix, and two of them share a vector.
+        prompts = [text[:4], text[:2] + text[5:9], text[:7]]
+        two_vectors = 0.05 * seeded_noise(torch.Size([2, 1, lm.width]), "self-check")
+        vectors = two_vectors[[0, 1, 0]].to(lm.device)
+        answers = Answers(len(prompts), ends=(), max_new_tokens=2, keep_logits=True)
+        path.answer(prompts, [0], vectors, answers, answer_only=False)
+        path_logits = torch.stack([step for row in answers.logits for step in row])
 
-        ids, packing = pack_rows([[*row, own[0]] for row, own in zip(prompts, answers.tokens, strict=True)], lm.device)
+        rows = [[*prompt, answer[0]] for prompt, answer in zip(prompts, answers.tokens, strict=True)]
+        ids, packing = pack_rows(rows, lm.device)
         with adding(lm.model, [0], vectors):
             logits = lm.model(input_ids=packing.pad(ids), use_cache=False).logits
-        true = logits.flatten(0, 1)[packing.last_places([2] * len(prompts)).to(logits.device)]
-        found = torch.stack([step for row in answers.logits for step in row])
-        return agree(_centred(found), _centred(true), lm.model.dtype)
+        answer_places = packing.last_places([2] * len(prompts)).to(logits.device)
+        model_logits = logits.flatten(0, 1)[answer_places]
+        return agree(_centred(path_logits), _centred(model_logits), lm.model.dtype)
 
 
 def _centred(logits: Tensor) -> Tensor:

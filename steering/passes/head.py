@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from steering.passes.linear import MakeLinear
 from steering.passes.sparsity import Sparsity
 
 PIECE = 2048  # tokens of the vocabulary, on a CPU
+PROBE_RANGE = 1000
 
 # Runs a model with the given function as its head. Returns the head's input and the model's logits.
 Through = Callable[[Callable[[Tensor], Tensor]], tuple[Tensor, Tensor]]
@@ -20,7 +22,9 @@ Through = Callable[[Callable[[Tensor], Tensor]], tuple[Tensor, Tensor]]
 
 class Head:
     def __init__(self, module: Any, softcap: float | None, linear: MakeLinear) -> None:
-        self._weight, self._softcap, self.vocabulary = module.weight, softcap, len(module.weight)
+        self.vocabulary = len(module.weight)
+        self._weight = module.weight
+        self._softcap = softcap
         self._stride = PIECE if module.weight.is_cpu else len(module.weight)
         pieces = module.weight.split(self._stride)
         biases = [None] * len(pieces) if module.bias is None else module.bias.split(self._stride)
@@ -29,24 +33,29 @@ class Head:
 
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
-        """Valid until the next call. A CPU's are in one buffer, since mapping fresh pages takes a tenth of a step."""
+        """Return the logits, which are valid only until the next call."""
         if len(self._pieces) == 1:
             logits = self._pieces[0].forward(x)
         else:
-            if len(getattr(self._scratch, "buffer", ())) < len(x):
-                self._scratch.buffer = x.new_empty(
-                    len(x) * 5 // 4, len(self._weight)
-                )  # pages that are never touched are free
-            logits = self._scratch.buffer[: len(x)]
+            logits = self._buffer_for(x)
             for piece, columns in zip(self._pieces, logits.split(self._stride, dim=1), strict=True):
                 columns.copy_(piece.forward(x))
-        return logits.div_(self._softcap).tanh_().mul_(self._softcap) if self._softcap else logits
+        if self._softcap:
+            logits.div_(self._softcap).tanh_().mul_(self._softcap)
+        return logits
+
+    def _buffer_for(self, x: Tensor) -> Tensor:
+        """On a CPU the logits reuse one buffer, since mapping fresh pages takes a tenth of a step."""
+        if len(getattr(self._scratch, "buffer", ())) < len(x):
+            rows = len(x) * 5 // 4  # Spare rows cost nothing until they are touched.
+            self._scratch.buffer = x.new_empty(rows, self.vocabulary)
+        return self._scratch.buffer[: len(x)]
 
     def cross_entropy(self, x: Tensor, targets: Tensor) -> CrossEntropy:
         return CrossEntropy(self.logits(x), targets, self._softcap)
 
     def backward(self, loss: CrossEntropy, chosen: Tensor, sparsity: Sparsity) -> Tensor:
-        """The gradient of the `chosen` targets' losses at the head's input."""
+        """Return the gradient of the `chosen` targets' losses at the head's input."""
         if sparsity.max_rivals:
             return self.sparse_backward(*loss.sparse_grad(chosen, sparsity))
         grads = loss.dense_grad(chosen, sparsity).split(self._stride, dim=1)
@@ -54,42 +63,58 @@ class Head:
         return torch.stack(parts).sum(dim=0)
 
     def sparse_backward(self, tokens: Tensor, grad: Tensor) -> Tensor:
-        """From the gradient at some tokens' logits."""
+        """Return the gradient at the head's input, given that at the logits of a few `tokens`."""
         return embedding_bag(tokens, self._weight, mode="sum", per_sample_weights=grad.to(self._weight.dtype))
 
 
 class Ending:
-    """What a model of unknown architecture does to its head's output. It does the same to each logit by itself.
+    """Follows what a model of unknown architecture does to its head's output, which it does to each logit alone.
 
-    Most only scale it, by 1 or by another factor, which a probe shows. For the others, autograd finds each slope.
+    Most models only scale the logits, and a probe finds the factor. For the others, autograd finds each slope.
     """
 
-    _is_probed, _scale = False, 0.0  # the scale stays 0 if it does more
+    def __init__(self) -> None:
+        self._is_probed = False
+        self._scale: float | None = None  # None if the model does more than scale
 
     def logits(self, through: Through, head: Head) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The head's input, the model's logits, and their slopes at the head's output."""
-
-        def probe(x: Tensor) -> Tensor:
-            return torch.linspace(-1000, 1000, head.vocabulary, device=x.device)[None]
-
+        """Return the head's input, the model's logits, and their slopes at the head's output, unless all are 1."""
+        probe = partial(_probe_logits, head.vocabulary)
         if not self._is_probed:
-            normed, found = through(probe)
-            scale, given = float(found[0, 0] / -1000), probe(normed)
-            self._is_probed, self._scale = (
-                True,
-                scale * (found.shape == given.shape and found.float().allclose(scale * given)),
-            )
-        if scale := self._scale:
-            normed, _ = through(probe)
-            logits = head.logits(normed.detach())
-            if scale == 1:
-                return normed, logits, None
-            return normed, logits.mul_(scale), logits.new_full((), scale, dtype=torch.float32).expand_as(logits)
-        outputs: list[Tensor] = []
+            self._scale = _scale_of(through, probe)
+            self._is_probed = True
+        if not self._scale:
+            return _by_autograd(through, head)
 
-        def for_autograd(x: Tensor) -> Tensor:
-            outputs.append(head.logits(x).detach().requires_grad_())
-            return outputs[0]
+        head_input, _ = through(probe)
+        logits = head.logits(head_input.detach())
+        if self._scale == 1:
+            return head_input, logits, None
+        slopes = logits.new_full((), self._scale, dtype=torch.float32).expand_as(logits)
+        return head_input, logits.mul_(self._scale), slopes
 
-        normed, logits = through(for_autograd)
-        return normed, logits.detach(), torch.autograd.grad(logits, outputs, logits.new_ones(()).expand_as(logits))[0]
+
+def _probe_logits(vocabulary: int, head_input: Tensor) -> Tensor:
+    """Stand in for the head, with one row of logits that is wide enough to show any cap."""
+    return torch.linspace(-PROBE_RANGE, PROBE_RANGE, vocabulary, device=head_input.device)[None]
+
+
+def _scale_of(through: Through, probe: Callable[[Tensor], Tensor]) -> float | None:
+    head_input, logits = through(probe)
+    head_output = probe(head_input)
+    scale = float(logits[0, 0] / -PROBE_RANGE)
+    only_scales = logits.shape == head_output.shape and logits.float().allclose(scale * head_output)
+    return scale if only_scales else None
+
+
+def _by_autograd(through: Through, head: Head) -> tuple[Tensor, Tensor, Tensor]:
+    head_outputs: list[Tensor] = []
+
+    def watched_head(x: Tensor) -> Tensor:
+        head_outputs.append(head.logits(x).detach().requires_grad_())
+        return head_outputs[0]
+
+    head_input, logits = through(watched_head)
+    ones = logits.new_ones(()).expand_as(logits)
+    [slopes] = torch.autograd.grad(logits, head_outputs, ones)
+    return head_input, logits.detach(), slopes

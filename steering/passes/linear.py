@@ -16,7 +16,8 @@ Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # like `linear`
 
 class FrozenLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight, self._bias = weight, bias
+        self._weight = weight
+        self._bias = bias
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self._weight, self._bias)
@@ -29,7 +30,7 @@ MakeLinear = Callable[[Tensor, Tensor | None], FrozenLinear]
 
 
 class OneDnnLinear(FrozenLinear):
-    """fp32 through oneDNN."""
+    """Multiplies in fp32 through oneDNN."""
 
     def forward(self, x: Tensor) -> Tensor:
         return onednn(x, self._weight, self._bias)
@@ -39,14 +40,17 @@ class OneDnnLinear(FrozenLinear):
 
 
 class PrepackedLinear(OneDnnLinear):
-    """The same numbers, from a copy of the weight for each direction that is used, in the order that oneDNN reads."""
+    """Keeps a copy of the weight for each direction, in the order that oneDNN reads. The numbers stay the same."""
 
     def forward(self, x: Tensor) -> Tensor:
-        # For a single row, oneDNN would round differently with the copy.
-        return super().forward(x) if len(x) == 1 else onednn(x, self._prepacked, self._bias)
+        if len(x) == 1:  # For a single row, oneDNN would round differently with the copy.
+            return super().forward(x)
+        return onednn(x, self._prepacked, self._bias)
 
     def backward(self, grad: Tensor) -> Tensor:
-        return super().backward(grad) if len(grad) < PREPACK_ROWS else onednn(grad, self._prepacked_transpose, None)
+        if len(grad) < PREPACK_ROWS:
+            return super().backward(grad)
+        return onednn(grad, self._prepacked_transpose, None)
 
     @cached_property
     def _prepacked(self) -> Tensor:
@@ -58,7 +62,7 @@ class PrepackedLinear(OneDnnLinear):
 
 
 class DecodingLinear(FrozenLinear):
-    """bf16 from a copy of the weight in the order that oneDNN reads. For a few rows that is twice as fast."""
+    """Keeps a bf16 copy of the weight in the order that oneDNN reads, which is twice as fast for a few rows."""
 
     def forward(self, x: Tensor) -> Tensor:
         return onednn(x, self._prepacked, self._bias)
@@ -69,18 +73,22 @@ class DecodingLinear(FrozenLinear):
 
 
 class UpcastLinear(FrozenLinear):
-    """Half precision on a CPU that is slow at it: a piece of the weight at a time is converted, and used in fp32."""
+    """Converts a piece of the weight at a time to fp32, for a CPU that is slow at half precision."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, product: Product = linear, min_rows: int = 0) -> None:
         super().__init__(weight, bias)
-        self._product, self._min_rows = product, min_rows
+        self._product = product
+        self._min_rows = min_rows
 
     def forward(self, x: Tensor) -> Tensor:
         if len(x) < self._min_rows:
             return super().forward(x)
-        result, x = x.new_empty(len(x), len(self._weight)), x.float()
-        for rows, piece in self._pieces(PIECE // 4 if len(x) < FEW_ROWS else PIECE):
-            result[:, rows] = self._product(x, piece, None if self._bias is None else self._bias[rows].float())
+        result = x.new_empty(len(x), len(self._weight))
+        x = x.float()
+        piece_size = PIECE // 4 if len(x) < FEW_ROWS else PIECE
+        for rows, piece in self._pieces(piece_size):
+            bias = None if self._bias is None else self._bias[rows].float()
+            result[:, rows] = self._product(x, piece, bias)
         return result
 
     def backward(self, grad: Tensor) -> Tensor:
@@ -88,11 +96,12 @@ class UpcastLinear(FrozenLinear):
         return reduce(Tensor.add_, products).to(grad.dtype)
 
     def _pieces(self, size: int) -> Iterator[tuple[slice, Tensor]]:
-        """Each overwrites the one before."""
+        """Yield some rows of the weight at a time, in fp32. Each piece overwrites the one before."""
         stride = max(1, size // self._weight.shape[1])
         buffer = torch.empty_like(self._weight[:stride], dtype=torch.float32)
         for start in range(0, len(self._weight), stride):
-            piece = self._weight[rows := slice(start, start + stride)]
+            rows = slice(start, start + stride)
+            piece = self._weight[rows]
             yield rows, buffer[: len(piece)].copy_(piece)
 
 

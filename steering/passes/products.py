@@ -63,20 +63,23 @@ def _has_room(model: Any, copies: int) -> bool:
 def half_precision_products(dtype: torch.dtype) -> Products:
     is_amd = _has("sse4a")  # no other maker's processors have it
     # Without AMX, Intel's bf16 instructions are slower than its fp32 ones.
-    if _has("amx_fp16") if dtype == torch.float16 else _has("amx_bf16") or (is_amd and _has("avx512_bf16")):
+    has_fast_bf16 = _has("amx_bf16") or (is_amd and _has("avx512_bf16"))
+    is_fast = _has("amx_fp16") if dtype == torch.float16 else has_fast_bf16
+    if is_fast:
         return Products()
-    upcast = partial(UpcastLinear, product=onednn if is_amd and has_onednn() else linear, min_rows=UPCAST_ROWS)
+    fp32_product = onednn if is_amd and has_onednn() else linear
+    upcast = partial(UpcastLinear, product=fp32_product, min_rows=UPCAST_ROWS)
     return Products(upcast, int8_pays=_has("avx512_vnni") and has_int8())
 
 
 @cache
 def has_onednn() -> bool:
-    x = torch.eye(2)
-    return (
-        torch.backends.mkldnn.is_available()
-        and _has("avx2")
-        and _works("oneDNN", lambda: all(torch.equal(onednn(x, weight, None), x) for weight in (x, prepack(x))))
-    )
+    def multiplies_rightly() -> bool:
+        identity = torch.eye(2)
+        weights = (identity, prepack(identity))
+        return all(torch.equal(onednn(identity, weight, None), identity) for weight in weights)
+
+    return torch.backends.mkldnn.is_available() and _has("avx2") and _works("oneDNN", multiplies_rightly)
 
 
 @cache
