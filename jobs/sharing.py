@@ -23,7 +23,7 @@ PATH_FLAGS = {
 BY_CLASS = ("ask", "describe", "contrast")  # the class is shown, and its text withheld
 
 _HUB_NAME = re.compile(r"hf:.*|\w[\w.-]*/\w[\w.-]*")
-_PATH = re.compile(r"(?<![\w./:-])(?:~|\.\.)?/(?:[^\s/]+/)+(?=[^\s/])")
+_PATH = re.compile(r"(?<![\w./-])(?:~|\.\.)?/(?:[^\s/]+/)+(?=[^\s/])")
 
 
 def shared_value(flag: str, word: str) -> str:

@@ -65,7 +65,7 @@ def test_heavy_imports_wait_until_they_are_needed(code, absent):
 # From the top down. A module belongs to the longest name that fits it.
 LEVELS = """
     jobs.__main__ jobs.cli jobs.slurm jobs.api jobs.study jobs.work jobs.compare jobs.run
-    jobs.settings jobs.corpus jobs.sharing jobs.wording jobs trainer.refining trainer
+    jobs.settings jobs.corpus jobs.sharing jobs.wording jobs trainer.__init__ trainer.refining trainer
     steering.evaluation steering.export steering steering.passes steering.model
     steering.errors steering.files steering.noise steering.text_files
 """.split()  # noqa: SIM905

@@ -18,7 +18,7 @@ S = TypeVar("S", bound=Settings)
 OTHER_FLAGS = """
     account apptainer array checkpoint config dry_run examples file folder from gguf gpus gpus_per_node gres help json
     jsonl label lora max_requeues mem no_answer_only nodes ntasks ntasks_per_node output partition prompt
-    html only_layers plot repetition_penalty run saved_steps setup share_request signal source strength temperature
+    html plot repetition_penalty run saved_steps setup share_request signal source strength temperature
     threshold time tokens top_k top_p
 """.split()  # noqa: SIM905
 

@@ -86,6 +86,13 @@ class Job:
         return self.worker.count * shards
 
     @property
+    def should_report(self) -> bool:
+        """Whether this worker reports the result, once it has seen the last stage to its end."""
+        if self.settings.zero3 and not self.settings.shard:  # These ranks all end together.
+            return self.is_first
+        return self.did_this_stage or self.speaks_for_all
+
+    @property
     def speaks_for_all(self) -> bool:
         """Whether this worker is alone, or is the first of a command that has so far found nothing left to do."""
         return self.expected_workers == 1 or (self.is_first and not self.has_found_work)

@@ -94,4 +94,4 @@ def work(job: Job) -> None:
             if job.settings.zero3:
                 raise InputError("A torn file's sentences are missing. Give the same command again, which makes them.")
         job.commit()
-    job.is_last = has_ended and (job.did_this_stage or job.speaks_for_all)
+    job.is_last = has_ended and job.should_report

@@ -12,7 +12,7 @@ import transformers
 from jobs import __version__, api
 from jobs.run import history, influence
 from jobs.run.folder import Run
-from jobs.wording import shared_text
+from jobs.sharing import shared_message
 from tests.jobs.runs import contents, styles
 from tests.tiny import SENTENCES, write_csv
 
@@ -93,7 +93,7 @@ def test_each_command_that_changes_a_run_is_recorded_and_the_reports_commands_re
         )
 
 
-def test_the_repeat_keeps_paths_in_the_working_folder_any_text_and_a_change_of_settings(
+def test_the_repeat_has_the_last_names_of_paths_no_request_and_a_change_of_settings(
     model_dir, corpus_csv, brief, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
@@ -103,8 +103,8 @@ def test_the_repeat_keeps_paths_in_the_working_folder_any_text_and_a_change_of_s
     api.compare("run", contrast={"positive": "/smile"}, **brief)
     first, second, third = map(shlex.join, history.to_repeat(Run.open(tmp_path / "run")))
 
-    assert "--model ./models/base/final" in first and f"train ./{corpus_csv.name}" in first
-    assert "--max-steps 9" in second and "--contrast positive=/smile" in third and "--facts ./facts.csv" in third
+    assert "--model ./final " in first and f"train ./{corpus_csv.name}" in first
+    assert "--max-steps 9" in second and "--contrast positive=TEXT" in third and "--facts ./facts.csv" in third
 
 
 @pytest.mark.parametrize(
@@ -112,8 +112,9 @@ def test_the_repeat_keeps_paths_in_the_working_folder_any_text_and_a_change_of_s
     [
         ("No such file: /home/a b/data/x.csv. Check it.", "No such file: ./x.csv. Check it."),
         ("data yelp:/srv/yelp, model /srv/models/m", "data yelp:./yelp, model ./m"),
+        ("See https://example.org/a/b.", "See https://example.org/a/b."),
         ("org/model and/or runs/a", "org/model and/or runs/a"),
     ],
 )
 def test_a_shared_page_has_only_the_last_name_of_a_path(text, shared):
-    assert shared_text(text) == shared
+    assert shared_message(text, ["/home/a b/data/x.csv"]) == shared

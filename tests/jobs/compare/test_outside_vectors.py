@@ -1,11 +1,12 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from steering.export.control_vector import write_control_vector
 
 from steering import StyleVector
+from steering.export.gguf_files import write_control_vector
 from tests.jobs.compare.conftest import COLD, WARM, read_answers, read_json
 
 
@@ -23,7 +24,7 @@ def save_plain(path, rows):
 
 def test_each_kind_of_file_is_a_method_named_after_it(run, style, quick, stylevec, tmp_path):
     (2 * style).save(ours := tmp_path / "doubled.safetensors")
-    write_control_vector(style / 2, gguf := tmp_path / "repeng.gguf", "llama", is_named=True)
+    write_control_vector(replace(style / 2, model_type="llama"), gguf := tmp_path / "repeng.gguf", is_named=True)
     width = style.vector.shape[1]
     rows = {0: torch.ones(1, width).half(), 1: torch.zeros(width), 2: torch.ones(width)}
     plain = save_plain(tmp_path / "mine" / "trained.safetensors", rows)
@@ -70,7 +71,7 @@ def test_a_vector_that_does_not_fit_is_refused_by_name(run, compared, style, qui
 
 @pytest.mark.parametrize("kept", [0, 3, 20, 90, -40])
 def test_a_truncated_control_vector_is_refused(run, style, quick, stylevec, tmp_path, kept):
-    write_control_vector(style, file := tmp_path / "cut.gguf", "llama", is_named=True)
+    write_control_vector(style, file := tmp_path / "cut.gguf", is_named=True)
     file.write_bytes(file.read_bytes()[:kept])
     assert (
         f"{file} is not a style vector" in stylevec("compare", run, *quick, "--vector", f"{WARM}={file}", status=2).err

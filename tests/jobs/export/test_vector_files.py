@@ -59,7 +59,7 @@ def test_a_vector_with_nan_is_refused(stylevec, vector_for, words):
 
 def test_a_mix_with_an_unusable_part_needs_a_strength(stylevec, vector_for, tmp_path):
     _, style, file = vector_for()
-    (style + 2 * replace(style, usable=False, recommended_strength=None)).save(file)
+    (style + replace(style, usable=False, recommended_strength=None)).save(file)
     for words in (["generate", "hi", "--vector"], ["export", "--lora", tmp_path / "out"]):
         assert "Choose one with --strength" in stylevec(*words, file, status=2).err
     stylevec("generate", "hi", "--vector", file, "--strength", 1, *BRIEFLY)
