@@ -1,4 +1,4 @@
-"""Steered answers, and how much a text surprises the unsteered model: in batches that fit, and never twice."""
+"""Generating steered answers and scoring texts under the unsteered model, in batches, with every result cached."""
 
 import hashlib
 import sys
@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Collection, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +28,7 @@ from steering.passes.packing import Rows
 
 @dataclass
 class Store:
-    """The slow results so far, as JSON, each under a digest of all that decides it on one model."""
+    """A cache of one model's replies and scores. A value is JSON, and its key is a digest of its inputs."""
 
     replies: MutableMapping[str, Any] = field(default_factory=dict)
     scores: MutableMapping[str, list[float]] = field(default_factory=dict)
@@ -39,13 +38,16 @@ class Store:
 class Question(NamedTuple):
     prompt: str | Messages
     vector: Tensor  # [layer, hidden], strength included
-    request: str = ""  # follows the prompt
+    request: str = ""  # the request for a style, which follows the prompt
     fact: Fact | None = None  # the answer stops once it has stated this
-    tokens: int | None = None  # in place of the usual most
+    tokens: int | None = None  # overrides `max_new_tokens`
 
 
 def question_in_use(prompt: Prompt, vector: Tensor, request: str = "") -> Question:
-    """A request follows a single prompt. In a chat it is the system prompt, as it would be in an application."""
+    """Return the question as an application would ask it.
+
+    The request follows a single prompt, but in a chat it is the system prompt.
+    """
     if request and not isinstance(prompt, str):
         return Question(with_system(prompt, request), vector)
     return Question(prompt, vector, request)
@@ -59,22 +61,29 @@ class Reply(NamedTuple):
 
 
 class NegativeLogLikelihood(NamedTuple):
-    """The unsteered model's at a text, in nats."""
+    """The negative log-likelihood of a text under the unsteered model, in nats."""
 
     total: float
     tokens: float
-    worst: float  # of one token after the first
+    worst: float  # the highest of any token after the first
 
     @property
     def mean(self) -> float:
         return self.total / self.tokens
 
 
-Given = tuple[list[int], list[int]]  # a prompt, and an answer to score
+class _ScoringRow(NamedTuple):
+    prompt_ids: list[int]
+    answer_ids: list[int]
+    prefix_states: list[Tensor]  # left over from generating the answer, or empty
+
+    @property
+    def key(self) -> str:
+        return digest((self.prompt_ids, self.answer_ids))
 
 
 def progress(stage: str, total: int, unit: str) -> tqdm:
-    """A bar with the time left. In a log it is a line every half minute, and none for a short stage."""
+    """Return a progress bar. In a log file it writes a line every half minute, and nothing for a short stage."""
     pause = 0.1 if sys.stderr.isatty() else 30
     return tqdm(None, stage, total, leave=False, unit=f" {unit}", mininterval=pause, delay=pause, smoothing=0)
 
@@ -90,7 +99,7 @@ class Answerer:
     answer_only: bool = False
     thinking: bool = False
     ran_out: bool = False  # whether some reply's tokens ran out in its reasoning
-    _ids: dict[str, list[int]] = field(default_factory=dict)
+    _ids: dict[str, list[int]] = field(default_factory=dict)  # a cache of tokenised prompts
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -102,7 +111,8 @@ class Answerer:
         return answerer
 
     def ids(self, prompt: str | Messages, thinking: bool = False) -> list[int]:
-        if (key := repr((prompt, thinking))) not in self._ids:
+        key = repr((prompt, thinking))
+        if key not in self._ids:
             self._ids[key] = prompt_ids(self.lm, prompt, self.template, self.system, thinking)
         return self._ids[key]
 
@@ -110,7 +120,7 @@ class Answerer:
         return self.tokens(question) <= (context_length(self.lm.model.config) or sys.maxsize)
 
     def can_answer(self, prompt: Prompt, requests: Collection[str]) -> bool:
-        """Whether the template takes the prompt with each request, and an answer then fits."""
+        """Return whether the chat template accepts the prompt with each request, and an answer still fits."""
         try:
             return all(self.has_room(question_in_use(prompt, torch.empty(0), request)) for request in requests)
         except RefusedChat:
@@ -118,7 +128,8 @@ class Answerer:
 
     def require_room(self, prompts: Sequence[Prompt], requests: Collection[str]) -> None:
         questions = [question_in_use(prompt, torch.empty(0), request) for prompt in prompts for request in requests]
-        if not self.has_room(longest := max(questions, key=self.tokens)):
+        longest = max(questions, key=self.tokens)
+        if not self.has_room(longest):
             raise InputError(
                 f"The longest prompt's {len(self.asked(longest))} tokens and {self.max_new_tokens} new ones pass the "
                 f"{context_length(self.lm.model.config)} that {self.lm.name} can read. Shorten the prompts, or lower "
@@ -126,41 +137,57 @@ class Answerer:
             )
 
     def replies(self, questions: Sequence[Question]) -> list[Reply]:
-        keys, known = [self._key(question) for question in questions], self.store.replies
+        """Return a reply to each question, generating only those that are not in the store."""
+        keys = [self._key(question) for question in questions]
         distinct = dict(zip(keys, questions, strict=True))
-        self._answer({key: question for key, question in distinct.items() if key not in known})
-        # What is stored is the whole output, with any reasoning.
-        answers = {
-            key: self.lm.chat.answer_in(self.asked(own), known[key]["token_ids"]) for key, own in distinct.items()
-        }
-        self.ran_out |= None in answers.values()
-        return [Reply(key, decode(self.lm, own := answers[key] or []), own, known[key]["seconds"]) for key in keys]
+        self._answer({key: question for key, question in distinct.items() if key not in self.store.replies})
 
-    def surprises(self, prompts: Sequence[str], texts: Sequence[str]) -> list[NegativeLogLikelihood]:
-        """At each text as the answer to its prompt. A short context cuts both."""
-        room = context_length(self.lm.model.config) or sys.maxsize
-        answers = [own[: room // 2] for own in self.lm.encode([text or "." for text in texts])]
-        rows = [(self.ids(prompt)[len(own) - room :], own) for prompt, own in zip(prompts, answers, strict=True)]
-        if self._score([(row, []) for row in rows]):
+        replies = {}
+        for key, question in distinct.items():
+            stored = self.store.replies[key]
+            # The store has the whole output, with any reasoning.
+            answer_ids = self.lm.chat.answer_in(self.asked(question), stored["token_ids"])
+            if answer_ids is None:
+                self.ran_out = True
+                answer_ids = []
+            replies[key] = Reply(key, decode(self.lm, answer_ids), answer_ids, stored["seconds"])
+        return [replies[key] for key in keys]
+
+    def negative_log_likelihoods(self, prompts: Sequence[str], texts: Sequence[str]) -> list[NegativeLogLikelihood]:
+        """Score each text as the unsteered model's answer to its prompt. Both are truncated to fit the context."""
+        context = context_length(self.lm.model.config) or sys.maxsize
+        encoded = self.lm.encode([text or "." for text in texts])
+        rows = []
+        for prompt, text_ids in zip(prompts, encoded, strict=True):
+            answer_ids = text_ids[: context // 2]
+            prompt_room = context - len(answer_ids)
+            rows.append(_ScoringRow(self.ids(prompt)[-prompt_room:], answer_ids, prefix_states=[]))
+
+        has_new_scores = self._score(rows)
+        if has_new_scores:
             self.store.save()
-        return [NegativeLogLikelihood(*self.store.scores[digest(row)]) for row in rows]
+        return [NegativeLogLikelihood(*self.store.scores[row.key]) for row in rows]
 
     def log_likelihoods(self, prompts: Rows, vectors: Tensor, answers: Rows) -> list[float]:
-        """Each answer's, under its own of `vectors`. They are not stored."""
+        """Return each answer's log-likelihood under its row of `vectors`. The results are not stored."""
 
-        def work(rows: list[int]) -> list[Tensor]:
-            own = ([prompts[row] for row in rows], [answers[row] for row in rows])
-            return self.decoder.losses(*own, self.layers, vectors[rows], answer_only=self.answer_only)
+        def token_losses(rows: list[int]) -> list[Tensor]:
+            batch_prompts = [prompts[row] for row in rows]
+            batch_answers = [answers[row] for row in rows]
+            return self.decoder.losses(
+                batch_prompts, batch_answers, self.layers, vectors[rows], answer_only=self.answer_only
+            )
 
         budget = default_batch_tokens(self.lm)
         batcher = Batcher([range(len(prompts))], lambda row: len(prompts[row]) + len(answers[row]), budget)
-        return [-float(own.sum()) for losses in batcher.map(work) for own in losses]
+        return [-float(losses.sum()) for batch in batcher.map(token_losses) for losses in batch]
 
     def asked(self, question: Question) -> list[int]:
+        """Return the tokens that the model reads before it answers."""
         return self.ids(with_request(question.prompt, question.request), self.thinking)
 
     def has_stated(self, question: Question, tokens: Sequence[int]) -> bool:
-        """Whether an unfinished answer has already given its question's fact."""
+        """Return whether an unfinished answer has already stated its question's fact."""
         if not question.fact:
             return False
         text = answer_text(self.lm, self.asked(question), tokens, is_whole=False)
@@ -169,77 +196,111 @@ class Answerer:
     def _is_over(self, question: Question, tokens: Sequence[int]) -> bool:
         return self.has_stated(question, tokens) or self.lm.chat.has_begun_next_turn(self.asked(question), tokens)
 
-    def _room(self, question: Question) -> int:
+    def _token_limit(self, question: Question) -> int:
         return question.tokens or self.max_new_tokens
 
     def tokens(self, question: Question) -> int:
-        return len(self.asked(question)) + self._room(question)
+        """Return the length of the prompt together with the longest answer."""
+        return len(self.asked(question)) + self._token_limit(question)
 
     def _key(self, question: Question) -> str:
+        """Return the key of the question's reply in the store. An option enters it only where it has an effect."""
         rows = zip(self.layers, question.vector.numpy(), strict=True)
-        added = [(layer, hashlib.sha256(row.tobytes()).digest()) for layer, row in rows if row.any()]
-        inputs = (self.asked(question), self.ids(question.prompt), self._room(question), added)
-        options = (question.fact and question.fact.answers, added and self.answer_only)
-        return digest((*inputs, *filter(None, options)))
+        layer_hashes = [(layer, hashlib.sha256(row.tobytes()).digest()) for layer, row in rows if row.any()]
+        inputs: list[object] = [
+            self.asked(question),
+            self.ids(question.prompt),
+            self._token_limit(question),
+            layer_hashes,
+        ]
+        if question.fact and question.fact.answers:
+            inputs.append(question.fact.answers)
+        if layer_hashes and self.answer_only:
+            inputs.append(self.answer_only)
+        return digest(tuple(inputs))
 
     def _answer(self, questions: dict[str, Question]) -> None:
-        def work(keys: list[str]) -> None:
-            began, batch = time.monotonic(), [questions[key] for key in keys]
-            prompts, vectors = list(map(self.asked, batch)), stacked([question.vector for question in batch])
-            done = bar.n + sum(map(self._room, batch))
-
-            def is_enough(row: int, tokens: list[int]) -> bool:
-                bar.update()
-                return len(tokens) >= self._room(batch[row]) or self._is_over(batch[row], tokens)
-
-            shares_lower_blocks = min(self.layers) > 0  # if not, scoring costs as much now as when it is asked for
-            is_judged = [shares_lower_blocks and not self.thinking and _is_plain(question) for question in batch]
-            most = max(map(self._room, batch))
-            answers = Answers(len(batch), end_tokens(self.lm), most, is_enough, keep_states=any(is_judged))
-            self.decoder.fill(prompts, self.layers, vectors, answers, self.answer_only)
-            # Now is the cheap time to score them, unless the evaluator will spell the text with other tokens.
-            spelled = self.lm.encode([decode(self.lm, own).strip() for own in answers.tokens])
-            found = zip(is_judged, prompts, answers.tokens, spelled, answers.states, strict=True)
-            self._score(
-                [
-                    ((ids, own), states)
-                    for is_due, ids, own, same, states in found
-                    if is_due and states and own and own == same
-                ]
-            )
-            seconds = (time.monotonic() - began) / len(keys)
-            for key, own in zip(keys, answers.tokens, strict=True):
-                self.store.replies[key] = {"token_ids": own, "seconds": seconds}
-            bar.update(done - bar.n)
-
-        keys = sorted(questions, key=lambda key: self.asked(questions[key]))  # a batch reads each prompt once
-        with progress("Answering", sum(map(self._room, questions.values())), "tokens") as bar:
-            for _ in decoding_batcher(self.lm, keys, lambda key: self.tokens(questions[key])).map(work):
+        """Generate the replies to these questions, and store each under its key."""
+        # Sorting puts equal prompts into one batch, which reads them only once.
+        keys = sorted(questions, key=lambda key: self.asked(questions[key]))
+        total_tokens = sum(map(self._token_limit, questions.values()))
+        with progress("Answering", total_tokens, "tokens") as bar:
+            batcher = decoding_batcher(self.lm, keys, lambda key: self.tokens(questions[key]))
+            for _ in batcher.map(lambda batch: self._answer_batch(batch, [questions[key] for key in batch], bar)):
                 self.store.save()
 
-    def _score(self, rows: Sequence[tuple[Given, list[Tensor]]]) -> bool:
-        """Each comes with its prefix states, or all without. Returns whether any was new."""
-        new = {key: own for own in sorted(rows, key=itemgetter(0)) if (key := digest(own[0])) not in self.store.scores}
+    def _answer_batch(self, keys: list[str], questions: list[Question], bar: tqdm) -> None:
+        began = time.monotonic()
+        prompts = [self.asked(question) for question in questions]
+        vectors = stacked([question.vector for question in questions])
+        token_limits = [self._token_limit(question) for question in questions]
+        progress_at_end = bar.n + sum(token_limits)
 
-        def work(keys: list[str]) -> int:
-            given, states = zip(*(new[key] for key in keys), strict=True)
-            prompts, answers = zip(*given, strict=True)
-            zeros, kept = torch.zeros(len(keys), 1, self.lm.width), states if all(states) else None
-            losses = self.decoder.losses(prompts, answers, [min(self.layers)], zeros, states=kept)
-            for key, own in zip(keys, losses, strict=True):
-                own = own.nan_to_num(1e6, 1e6)  # JSON has no word for an overflow
-                self.store.scores[key] = [float(own.sum()), len(own), max(own[1:].tolist(), default=0.0)]
+        def should_stop(row: int, tokens: list[int]) -> bool:
+            bar.update()
+            return len(tokens) >= token_limits[row] or self._is_over(questions[row], tokens)
+
+        # Scoring right away reuses the output of the blocks below the first steered layer, if there are any.
+        can_reuse_states = min(self.layers) > 0 and not self.thinking
+        should_score = [can_reuse_states and _is_bare_prompt(question) for question in questions]
+        answers = Answers(
+            len(questions), end_tokens(self.lm), max(token_limits), should_stop, keep_states=any(should_score)
+        )
+        self.decoder.fill(prompts, self.layers, vectors, answers, self.answer_only)
+        self._score_generated(prompts, answers, should_score)
+
+        seconds = (time.monotonic() - began) / len(keys)
+        for key, token_ids in zip(keys, answers.tokens, strict=True):
+            self.store.replies[key] = {"token_ids": token_ids, "seconds": seconds}
+        bar.update(progress_at_end - bar.n)
+
+    def _score_generated(self, prompts: list[list[int]], answers: Answers, should_score: list[bool]) -> None:
+        """Score new answers while their prefix states are at hand.
+
+        The evaluator tokenises an answer's text anew, so a score is of use only if that gives the same tokens.
+        """
+        retokenised = self.lm.encode([decode(self.lm, answer_ids).strip() for answer_ids in answers.tokens])
+        rows = []
+        for row, answer_ids in enumerate(answers.tokens):
+            prefix_states = answers.states[row]
+            if should_score[row] and prefix_states and answer_ids and answer_ids == retokenised[row]:
+                rows.append(_ScoringRow(prompts[row], answer_ids, prefix_states))
+        self._score(rows)
+
+    def _score(self, rows: Sequence[_ScoringRow]) -> bool:
+        """Store the negative log-likelihood of each row that has none yet, and return whether there was such a row.
+
+        Either all the rows have prefix states, or none has.
+        """
+        unscored = {}
+        for row in sorted(rows, key=lambda row: (row.prompt_ids, row.answer_ids)):
+            key = row.key
+            if key not in self.store.scores:
+                unscored[key] = row
+
+        def length(key: str) -> int:
+            return len(unscored[key].prompt_ids) + len(unscored[key].answer_ids)
+
+        def score_batch(keys: list[str]) -> int:
+            prompts, answers, states = zip(*(unscored[key] for key in keys), strict=True)
+            no_vectors = torch.zeros(len(keys), 1, self.lm.width)
+            prefix_states = states if all(states) else None
+            losses = self.decoder.losses(prompts, answers, [min(self.layers)], no_vectors, states=prefix_states)
+            for key, token_losses in zip(keys, losses, strict=True):
+                finite = token_losses.nan_to_num(1e6, 1e6)  # JSON has neither NaN nor infinity
+                worst = max(finite[1:].tolist(), default=0.0)
+                self.store.scores[key] = [float(finite.sum()), len(finite), worst]
             return len(keys)
 
-        batcher = Batcher([list(new)], lambda key: sum(map(len, new[key][0])), 2 * default_batch_tokens(self.lm))
-        with progress("Scoring", len(new), "answers") as bar:
-            for count in batcher.map(work):
+        batcher = Batcher([list(unscored)], length, 2 * default_batch_tokens(self.lm))
+        with progress("Scoring", len(unscored), "answers") as bar:
+            for count in batcher.map(score_batch):
                 bar.update(count)
-        return bool(new)
+        return bool(unscored)
 
 
-def _is_plain(question: Question) -> bool:
-    """Whether the model reads just what the evaluator will score its answer after."""
+def _is_bare_prompt(question: Question) -> bool:
+    """Return whether the model reads the same prompt as the evaluator will score its answer after."""
     return isinstance(question.prompt, str) and not question.fact and not question.request
 
 

@@ -12,20 +12,24 @@ from steering.model.sentences import tokenised
 from steering.noise import seeded_noise
 from steering.style import StyleVector
 
-UNSTEERED, PROMPTED, CONTRAST, RANDOM = "unsteered", "prompted", "contrast", "random"
+UNSTEERED = "unsteered"
+PROMPTED = "prompted"
+CONTRAST = "contrast"
+RANDOM = "random"
 TOGETHER = "vector-and-prompt"  # the favoured vector, with the request in the prompt
 
 
 def contrast_vectors(
     lm: LanguageModel, texts: Mapping[str, str], layers: Sequence[int], start_ids: Sequence[int]
 ) -> dict[str, StyleVector]:
-    """From one text for each class, such as "love" minus "hate" (Turner et al. 2023), at its last token."""
+    """Return vectors from the last token of one text per class, such as "love" minus "hate" (Turner et al. 2023)."""
     sentences = tokenised(lm, [(label, text, label) for label, text in texts.items()], start_ids)
-    styles = style_vectors(item for batch in record_batches(lm, sentences, layers, start_ids, "last") for item in batch)
+    batches = record_batches(lm, sentences, layers, start_ids, "last")
+    styles = style_vectors(activation for batch in batches for activation in batch)
     return {label: replace(style, method=CONTRAST, extra={"text": texts[label]}) for label, style in styles.items()}
 
 
 def random_like(vector: Tensor, seed: str) -> Tensor:
-    """A random direction with the same norm at each layer."""
+    """Return a random direction that has the vector's norm at each layer."""
     noise = seeded_noise(vector.shape, seed)
     return noise * vector.norm(dim=-1, keepdim=True) / noise.norm(dim=-1, keepdim=True)

@@ -23,9 +23,10 @@ from steering.model.edits import ADD
 from steering.model.prompts import Prompt, last_turn
 from steering.style import StyleVector
 
-SWEEP, TEST = "sweep", "test"
+SWEEP = "sweep"
+TEST = "test"
 
-SHORT_ANSWER = 40  # tokens. No exercise gets fewer, unless whole answers do
+SHORT_ANSWER = 40  # tokens. No exercise gets fewer, unless `max_new_tokens` is lower
 SHORTEST_ANSWER = 16  # tokens, in which a plain answer can state a fact
 
 Arm = tuple[str, str]  # a method and a label
@@ -38,33 +39,38 @@ class Bench:
     answerer: Answerer
     prompts: Sequence[PromptSet]  # the kind that decides comes first
     facts: FactSet
-    exercises: FactSet  # of the other skills
+    exercises: FactSet  # of the skills other than facts
     judges: Sequence[Judge | ChatJudge]
     embed: Reader
     examples: Mapping[str, Sequence[str]]  # by label
-    requests: Mapping[str, str]  # for each label to steer toward. One with no words has an empty one
-    is_judge_weak: bool = False  # whether the first one is too near chance for a gain to mean anything
+    requests: Mapping[str, str]  # by label to steer toward. It is empty if the label has no words
+    is_judge_weak: bool = False  # whether the first judge is too near chance for a gain to mean anything
     mode: str = ADD
     styles: dict[Arm, StyleVector] = field(default_factory=dict)  # for `random`, the vector whose size it takes
     _is_known: dict[Fact, bool] = field(default_factory=dict)
 
     @cached_property
     def evaluators(self) -> dict[str, Evaluator]:
-        """There is one for each kind of prompt, but the chats are held to the standard of the kind that decides."""
-        single = [prompts for prompts in self.prompts if not prompts.is_added_chats]
-        kinds = {prompts.kind: prompts.sweep + prompts.test for prompts in single}
-        questions = [self._question(_PLAIN, prompt) for prompts in kinds.values() for prompt in prompts]
+        """Return an evaluator for each kind of prompt. Added chats share that of the kind that decides."""
+        prompts_by_kind = {
+            prompt_set.kind: prompt_set.sweep + prompt_set.test
+            for prompt_set in self.prompts
+            if not prompt_set.is_added_chats
+        }
+        questions = [self._question(_PLAIN, prompt) for prompts in prompts_by_kind.values() for prompt in prompts]
         replies = iter(self.answerer.replies(questions))
+
+        removes_style = self.mode != ADD
         evaluators = {}
-        for kind, prompts in kinds.items():
+        for kind, prompts in prompts_by_kind.items():
             plain = {last_turn(prompt): next(replies).text for prompt in prompts}
-            evaluators[kind] = Evaluator(self.answerer, self.judges, self.embed, self.examples, plain, self.mode != ADD)
+            evaluators[kind] = Evaluator(self.answerer, self.judges, self.embed, self.examples, plain, removes_style)
         evaluators.setdefault(CHATS, evaluators[self.prompts[0].kind])
         return evaluators
 
     @cached_property
     def foreign(self) -> set[str]:
-        """The classes that are not in English, whose refusals and worded facts cannot be recognised."""
+        """Return the classes that are not in English, whose refusals and worded facts cannot be recognised."""
         return {label for label, texts in self.examples.items() if label in self.requests and not is_english(texts)}
 
     def answers(self, settings: Sequence[Setting], kind: str, prompts: Sequence[Prompt], stage: str) -> list[Answer]:
@@ -81,7 +87,7 @@ class Bench:
         ]
 
     def fact_answers(self, settings: Sequence[Setting], facts: Sequence[Fact], stage: str) -> list[FactAnswer]:
-        """Ask those of the questions that the unsteered model gets right."""
+        """Ask, under each setting, the questions that the unsteered model gets right."""
         if not settings:
             return []
         known = self._known(facts)
@@ -93,29 +99,36 @@ class Bench:
         ]
 
     def share(self, setting: Setting) -> float:
-        """What the setting adds, as a share of the residual's size."""
+        """Return the size of what the setting adds, as a share of the residual's size."""
         style = self.styles.get((setting.method, setting.label))
         return setting.strength * style.residual_share if style else 0.0
 
     def held_out_strength(self, setting: Setting) -> float:
-        """The one that refining chose for the setting's vector, on prompts of its own. Other vectors have 0."""
+        """Return the strength that refining chose on its held-out prompts, or 0 if the vector was not refined."""
         style = self.styles[setting.method, setting.label]
         return style.refining.held_out_strength if style.refining else 0.0
 
     def vector(self, setting: Setting, seed: str) -> torch.Tensor:
-        """What the setting adds. `random` has a new direction for each seed, so intervals cover the draw's luck too."""
+        """Return what the setting does to the residual at each of the answerer's layers.
+
+        The random baseline has a new direction for each seed, so that its intervals cover the luck of the draw too.
+        """
         method, label, strength = setting
         if (method, label) not in self.styles:
             return torch.zeros(len(self.answerer.layers), self.answerer.lm.width)
         style = self.styles[method, label]
+
         if self.mode == ADD:
             vector = spread(style, self.answerer.layers)
-            return strength * (random_like(vector, seed) if method == RANDOM else vector)
+            if method == RANDOM:
+                vector = random_like(vector, seed)
+            return strength * vector
+
         if method == RANDOM:
             style = replace(style, vector=random_like(style.vector, seed), baseline=())
         edits = dict(zip(style.layers, style.edits(strength, self.mode), strict=True))
-        nothing = torch.zeros_like(edits[style.layers[0]])
-        return torch.stack([edits.get(layer, nothing) for layer in self.answerer.layers])
+        no_edit = torch.zeros_like(edits[style.layers[0]])
+        return torch.stack([edits.get(layer, no_edit) for layer in self.answerer.layers])
 
     def request(self, setting: Setting) -> str:
         return self.requests[setting.label] if setting.method in (PROMPTED, TOGETHER) else ""
@@ -124,32 +137,35 @@ class Bench:
         return question_in_use(prompt, self.vector(setting, seed=last_turn(prompt)), self.request(setting))
 
     def _exercise(self, setting: Setting, fact: Fact) -> Question:
-        return self._question(setting, fact.question)._replace(fact=fact, tokens=self._room(fact))
+        return self._question(setting, fact.question)._replace(fact=fact, tokens=self._token_limit(fact))
 
-    def _room(self, fact: Fact) -> int:
-        """A wrong answer runs on to its end, so each skill gets only the tokens that it needs."""
-        whole = self.answerer.max_new_tokens
-        least = whole if self.answerer.thinking else min(whole, SHORT_ANSWER)
-        return max(least, round(ANSWER_LENGTHS[fact.skill] * whole))
+    def _token_limit(self, fact: Fact) -> int:
+        """Return the tokens that this skill needs and no more, since a wrong answer runs on to the limit."""
+        full_length = self.answerer.max_new_tokens
+        minimum = full_length if self.answerer.thinking else min(full_length, SHORT_ANSWER)
+        return max(minimum, round(ANSWER_LENGTHS[fact.skill] * full_length))
 
     def _known(self, facts: Sequence[Fact]) -> list[Fact]:
-        """Return those that the unsteered model gets right in half of their room, which leaves a style the rest."""
+        """Return the facts that the unsteered model states in half of the token limit, leaving a style the rest."""
         questions = {}
         for fact in facts:
-            if fact not in self._is_known and self._fits(fact):
-                room = self._room(fact)
-                half = room if self.answerer.thinking else min(room, max(room // 2, SHORTEST_ANSWER))
-                questions[fact] = self._exercise(_PLAIN, fact)._replace(tokens=half)
+            if fact in self._is_known or not self._fits_context(fact):
+                continue
+            tokens = self._token_limit(fact)
+            if not self.answerer.thinking:
+                tokens = min(tokens, max(tokens // 2, SHORTEST_ANSWER))
+            questions[fact] = self._exercise(_PLAIN, fact)._replace(tokens=tokens)
+
         replies = self.answerer.replies(list(questions.values()))
         for fact, reply in zip(questions, replies, strict=True):
             self._is_known[fact] = fact.is_stated_in(reply.text)
         return [fact for fact in facts if self._is_known.get(fact)]
 
-    def _fits(self, fact: Fact) -> bool:
+    def _fits_context(self, fact: Fact) -> bool:
         return all(self.answerer.has_room(self._exercise(Setting(PROMPTED, label), fact)) for label in self.requests)
 
     def _checkable(self, facts: Sequence[Fact], label: str) -> Sequence[Fact]:
-        """An English word cannot be found in an answer that is in another language."""
+        """Drop the facts whose answer is an English word, if the style's answers are in another language."""
         if label in self.foreign and is_english(fact.question for fact in facts):
             return [fact for fact in facts if fact.suits_any_language or fact.skill != FACTS]
         return facts

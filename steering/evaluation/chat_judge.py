@@ -28,58 +28,79 @@ RELEVANCE = 'In whatever style or language, is the text a response to the reques
 
 
 class ChatJudge:
-    """Each method gives the log-odds of Yes against No."""
+    """Asks a chat model questions about texts. Each answer is the log-odds of Yes against No."""
 
     def __init__(self, name: str, lm: LanguageModel, requests: Mapping[str, str], store: Store) -> None:
         """`requests` has, for each label, what a writer is told to get that style."""
         if not lm.chat.source:
             raise InputError(f"{lm.name} has no chat template, so it cannot be asked to judge. Name a chat model.")
-        self.name, self.labels, self._lm, self._requests, self._store = name, list(requests), lm, requests, store
+        self.name = name
+        self.labels = list(requests)
+        self._lm = lm
+        self._requests = requests
+        self._store = store
         self._identity = (lm.name, model_fingerprint(lm.name), lm.chat.digest)
-        yes, no = (self._first_tokens(word) for word in ("Yes", "No"))
-        self._yes, self._no = sorted(yes - no), sorted(no - yes)
-        self._most = min(MOST_TOKENS, (context_length(lm.model.config) or 8 * MOST_TOKENS) // 8)
+
+        yes_ids = self._first_tokens("Yes")
+        no_ids = self._first_tokens("No")
+        self._yes_ids = sorted(yes_ids - no_ids)
+        self._no_ids = sorted(no_ids - yes_ids)
+
+        context = context_length(lm.model.config)
+        self._max_tokens = min(MOST_TOKENS, context // 8) if context else MOST_TOKENS
 
     def odds(self, texts: Sequence[str], label: str) -> np.ndarray:
-        return self._ask(texts, [STYLE.format(self._cut(self._requests[label]))] * len(texts))
+        return self._ask(texts, [STYLE.format(self._truncated(self._requests[label]))] * len(texts))
 
     def coherence(self, texts: Sequence[str]) -> np.ndarray:
         return self._ask(texts, [COHERENCE] * len(texts))
 
     def relevance(self, prompts: Sequence[str], texts: Sequence[str]) -> np.ndarray:
-        return self._ask(texts, [RELEVANCE.format(self._cut(prompt)) for prompt in prompts])
+        return self._ask(texts, [RELEVANCE.format(self._truncated(prompt)) for prompt in prompts])
 
     @cached_property
     def _decoder(self) -> Decoder:
         return Decoder(self._lm)
 
     def _ask(self, texts: Sequence[str], questions: Sequence[str]) -> np.ndarray:
-        asked = [
-            QUESTION.format(text=self._cut(text), question=own) for text, own in zip(texts, questions, strict=True)
+        prompts = [
+            QUESTION.format(text=self._truncated(text), question=question)
+            for text, question in zip(texts, questions, strict=True)
         ]
-        keys = [digest((self._identity, own)) for own in asked]
-        known = self._store.scores
-        rows = {key: prompt_ids(self._lm, own) for key, own in zip(keys, asked, strict=True) if key not in known}
+        keys = [digest((self._identity, prompt)) for prompt in prompts]
+        scores = self._store.scores
+        unscored = {
+            key: prompt_ids(self._lm, prompt) for key, prompt in zip(keys, prompts, strict=True) if key not in scores
+        }
 
-        def work(batch: list[str]) -> int:
+        def judge_batch(batch: list[str]) -> int:
             answers = Answers(len(batch), (), 1, keep_logits=True)
-            self._decoder.fill([rows[key] for key in batch], [0], torch.zeros(len(batch), 1, self._lm.width), answers)
+            no_vectors = torch.zeros(len(batch), 1, self._lm.width)
+            self._decoder.fill([unscored[key] for key in batch], [0], no_vectors, answers)
             for key, [logits] in zip(batch, answers.logits, strict=True):
-                yes, no = (float(logits[own].float().logsumexp(dim=0)) for own in (self._yes, self._no))
-                known[key] = [float(np.nan_to_num(yes - no))]
+                yes = float(logits[self._yes_ids].float().logsumexp(dim=0))
+                no = float(logits[self._no_ids].float().logsumexp(dim=0))
+                scores[key] = [float(np.nan_to_num(yes - no))]
             return len(batch)
 
-        with progress("Judging", len(rows), "questions") as bar:
-            for count in decoding_batcher(self._lm, list(rows), lambda key: len(rows[key]) + 1, BATCH_ROWS).map(work):
+        with progress("Judging", len(unscored), "questions") as bar:
+            batcher = decoding_batcher(self._lm, list(unscored), lambda key: len(unscored[key]) + 1, BATCH_ROWS)
+            for count in batcher.map(judge_batch):
                 self._store.save()
                 bar.update(count)
-        return np.array([known[key][0] for key in keys])
+        return np.array([scores[key][0] for key in keys])
 
     def _first_tokens(self, word: str) -> set[int]:
-        """After a line break too, where a tokenizer that marks the start of a word leaves the mark out."""
-        *spellings, line, after_line = self._lm.encode([word, word.lower(), f" {word}", "\n", f"\n{word}"])
-        return {own[0] for own in (*spellings, after_line[len(line) :]) if own}
+        """Return the first token of each spelling of the word.
 
-    def _cut(self, text: str) -> str:
+        One spelling follows a line break, where a tokenizer that marks the start of a word leaves the mark out.
+        """
+        *spellings, line_break, after_break = self._lm.encode([word, word.lower(), f" {word}", "\n", f"\n{word}"])
+        spellings.append(after_break[len(line_break) :])
+        return {token_ids[0] for token_ids in spellings if token_ids}
+
+    def _truncated(self, text: str) -> str:
         [tokens] = self._lm.encode([text])
-        return text if len(tokens) <= self._most else self._lm.tokenizer.decode(tokens[: self._most])
+        if len(tokens) <= self._max_tokens:
+            return text
+        return self._lm.tokenizer.decode(tokens[: self._max_tokens])

@@ -10,7 +10,7 @@ EMPTY_NAMES = set(
 
 
 def has_words(label: str) -> bool:
-    """Whether a model could tell from its name what a class is. Names such as 1, b and LABEL_0 leave it guessing."""
+    """Return whether a model could tell from a class's name what it is. It cannot for 1, b or LABEL_0."""
     words = re.findall(r"[^\W\d_]+", label.casefold())
     return any(word not in EMPTY_NAMES and (len(word) > 2 or not word.isascii()) for word in words)
 

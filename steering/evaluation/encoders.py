@@ -19,7 +19,7 @@ from steering.passes.products import has_onednn
 BATCH_ROWS = 64
 MOST_TOKENS = 256
 
-Reader = Callable[[Sequence[str]], np.ndarray]  # from texts to [text, number]
+Reader = Callable[[Sequence[str]], np.ndarray]  # from texts to an array with one row for each
 
 
 def encoder_config(name: str) -> Any:
@@ -35,16 +35,17 @@ def classifier_labels(name: str) -> list[str]:
 
 
 def load_embedder(name: str, device: torch.device) -> Reader:
-    """The mean of a text's last hidden states, at unit length: what sentence-transformers' models are trained for."""
+    """Return a reader of each text's mean last hidden state at unit length, as sentence-transformers are trained."""
 
     def pool(output: Any, mask: Tensor) -> Tensor:
-        return torch.nn.functional.normalize((output.last_hidden_state * mask[..., None]).sum(dim=1))
+        summed = (output.last_hidden_state * mask[..., None]).sum(dim=1)
+        return torch.nn.functional.normalize(summed)
 
     return _reader(name, AutoModel, device, pool)
 
 
 def load_classifier(name: str, device: torch.device) -> Reader:
-    """The probability of each of `classifier_labels`."""
+    """Return a reader of each text's probability for each of `classifier_labels`."""
     config = encoder_config(name)
     is_exclusive = config.num_labels > 1 and config.problem_type != "multi_label_classification"
 
@@ -60,36 +61,44 @@ def _reader(name: str, model_class: Any, device: torch.device, finish: Callable[
         options = {"dtype": torch.float32, "device_map": {"": device}, "use_kernels": False, "trust_remote_code": False}
         model = model_class.from_pretrained(name, **options).eval()
     if device.type == "cpu" and has_onednn():
-        for linear in (own for own in model.modules() if type(own) is torch.nn.Linear):
-            linear.forward = OneDnnLinear(linear.weight, linear.bias).forward  # type: ignore[assignment]
-    most = min(MOST_TOKENS, tokenizer.model_max_length, context_length(model.config) or MOST_TOKENS)
+        for module in model.modules():
+            if type(module) is torch.nn.Linear:
+                module.forward = OneDnnLinear(module.weight, module.bias).forward  # type: ignore[assignment]
+
+    max_tokens = min(MOST_TOKENS, tokenizer.model_max_length, context_length(model.config) or MOST_TOKENS)
     if tokenizer.pad_token is None and model_class is AutoModel:  # pooling masks it, but a classifier would read it
-        tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
+        tokenizer.pad_token = tokenizer.eos_token
+        tokenizer.padding_side = "right"
     can_pad = tokenizer.pad_token is not None
+    batch_rows = BATCH_ROWS if can_pad else 1
 
     @torch.inference_mode()
     @without_cudnn_attention()
     def read_batch(texts: list[str]) -> np.ndarray:
         filled = [text or "." for text in texts]  # some tokenizers make no token of an empty text
-        batch = tokenizer(filled, padding=can_pad, truncation=True, max_length=most, return_tensors="pt").to(device)
+        batch = tokenizer(filled, padding=can_pad, truncation=True, max_length=max_tokens, return_tensors="pt")
+        batch = batch.to(device)
         return finish(model(**batch), batch.attention_mask).cpu().numpy()
 
     def read(texts: Sequence[str]) -> np.ndarray:
         order = np.argsort(list(map(len, texts)), kind="stable")
-        # Each text counts as the longest, since only the tokenizer knows better.
-        batcher = Batcher([[texts[row] for row in order]], lambda _: most, most * (BATCH_ROWS if can_pad else 1))
-        return np.concatenate(list(batcher.map(read_batch)))[np.argsort(order)]
+        by_length = [texts[row] for row in order]
+        # The texts are not tokenised yet, so each one is budgeted at the maximum length.
+        batcher = Batcher([by_length], lambda _: max_tokens, max_tokens * batch_rows)
+        outputs = np.concatenate(list(batcher.map(read_batch)))
+        return outputs[np.argsort(order)]
 
-    return remembering(read)
+    return cached_reader(read)
 
 
-def remembering(read: Reader) -> Reader:
-    """The same reader, which reads each text once."""
-    known: dict[str, np.ndarray] = {}
+def cached_reader(read: Reader) -> Reader:
+    """Wrap a reader so that it reads each text only once."""
+    cache: dict[str, np.ndarray] = {}
 
-    def remembered(texts: Sequence[str]) -> np.ndarray:
-        if new := [text for text in dict.fromkeys(texts) if text not in known]:
-            known.update(zip(new, read(new), strict=True))
-        return np.stack([known[text] for text in texts])
+    def read_cached(texts: Sequence[str]) -> np.ndarray:
+        unread = [text for text in dict.fromkeys(texts) if text not in cache]
+        if unread:
+            cache.update(zip(unread, read(unread), strict=True))
+        return np.stack([cache[text] for text in texts])
 
-    return remembered
+    return read_cached

@@ -1,4 +1,4 @@
-"""Style vectors against each other and the baselines: swept, tested, and judged. It needs no run folder."""
+"""Comparing style vectors with each other and with baselines: a sweep, a test, and a verdict for each class."""
 
 import logging
 from collections import defaultdict
@@ -40,7 +40,7 @@ class Evaluation:
     verdicts: list[Verdict]
     best: list[Recommendation]
     results: list[Result]  # on the test prompts, at the recommended strengths
-    differences: list[Difference] = field(repr=False)  # on those of the kind that decides
+    differences: list[Difference] = field(repr=False)  # on the test prompts of the kind that decides
     standards: dict[str, Standard]  # by kind of prompt
     not_english: list[str]  # the classes
     sweep: list[Result] = field(repr=False)
@@ -55,15 +55,16 @@ def evaluate(
     shares: Sequence[float] = (),
     baselines: Collection[str] = BASELINES,
 ) -> Evaluation:
-    """Without `strengths` or `shares` of the residual, each vector is swept by its size.
+    """Sweep the vectors' strengths, test the chosen ones beside the baselines, and give a verdict on each class.
 
+    Without `strengths` or `shares` of the residual, each vector's size decides which strengths it tries.
     The sweep makes every choice. The test then answers once, and can only confirm a choice or turn it down.
     """
     bench.styles, swept_as = _distinct_vectors(entries)
     sweep = Sweep(bench, strengths, shares)
     choices = sweep.choices()
     favourites = _favourites(entries, sweep, choices, swept_as)
-    test = _tested(bench, list(choices.values()), favourites, baselines)
+    test = _run_test(bench, list(choices.values()), favourites, baselines)
 
     results = _results(bench, test, partial(_breaches_in_test, bench, test))
     swept = _results(bench, sweep.record, sweep.breaches)
@@ -93,40 +94,50 @@ def _distinct_vectors(entries: Sequence[MethodVectors]) -> tuple[dict[Arm, Style
     swept_as = {}
     for entry in entries:
         for label, style in entry.styles.items():
-            same = (name for (name, other), vector in styles.items() if other == label and is_same(vector, style))
-            first = next(same, entry.name)
-            swept_as[entry.name, label] = first
-            styles.setdefault((first, label), style)
+            method = entry.name
+            for (earlier_method, earlier_label), earlier_style in styles.items():
+                if earlier_label == label and is_same(earlier_style, style):
+                    method = earlier_method
+                    break
+            swept_as[entry.name, label] = method
+            styles.setdefault((method, label), style)
     return styles, swept_as
 
 
 def _favourites(
     entries: Sequence[MethodVectors], sweep: Sweep, choices: Mapping[Arm, ChosenSetting], swept_as: Mapping[Arm, str]
 ) -> dict[str, ChosenSetting]:
-    """Return each class's best vector. Someone else's is favoured only where there is no other."""
+    """Return each class's best vector. One that may not be favoured is chosen only where there is no other."""
     favourites = {}
     for label in sorted({label for _, label in choices}):
         present = [entry for entry in entries if label in entry.styles]
-        eligible = [entry for entry in present if entry.may_be_favoured] or present
+        eligible = [entry for entry in present if entry.may_be_favoured]
+        if not eligible:
+            eligible = present
         favourites[label] = sweep.favourite([choices[swept_as[entry.name, label], label] for entry in eligible])
     return favourites
 
 
-def _tested(
+def _run_test(
     bench: Bench, choices: Sequence[ChosenSetting], favourites: Mapping[str, ChosenSetting], baselines: Collection[str]
 ) -> AnswerLog:
-    """Every setting answers the prompts and the facts. Only one that may be advised goes on to chats and exercises."""
-    vectors = [choice.setting for choice in choices]
-    others = _baselines(bench, choices, favourites, baselines)
-    log.info("Testing %d settings", len(vectors) + len(others))
+    """Run the test, and return its answers.
+
+    Every setting answers the prompts and the facts. Only one that may be advised goes on to chats and exercises.
+    """
+    baseline_settings = _baselines(bench, choices, favourites, baselines)
+    settings = [choice.setting for choice in choices] + baseline_settings
+    log.info("Testing %d settings", len(settings))
     test = AnswerLog(bench, TEST)
     for prompts in bench.prompts:
         if not prompts.is_added_chats:
-            test.answer(vectors + others, prompts.kind, prompts.test)
-    test.ask(vectors + others, bench.facts.test)
+            test.answer(settings, prompts.kind, prompts.test)
+    test.ask(settings, bench.facts.test)
 
-    finalists = [choice.setting for choice in choices if choice.within_budget and _gains(bench, test, choice.setting)]
-    finalists += [setting for setting in others if setting.method != RANDOM]
+    finalists = [
+        choice.setting for choice in choices if choice.within_budget and _beats_unsteered(bench, test, choice.setting)
+    ]
+    finalists += [setting for setting in baseline_settings if setting.method != RANDOM]
     for prompts in bench.prompts:
         if prompts.is_added_chats:
             test.answer(finalists, CHATS, prompts.test)
@@ -145,22 +156,22 @@ def _baselines(
         if label in favourites:
             favourite = favourites[label]
             if request and TOGETHER in names and favourite.within_budget:
-                settings.append(_like(bench, favourite.setting, TOGETHER))
+                settings.append(_as_baseline(bench, favourite.setting, TOGETHER))
             if RANDOM in names:
                 first = next(choice.setting for choice in choices if choice.setting.label == label)
-                settings.append(_like(bench, first, RANDOM))
+                settings.append(_as_baseline(bench, first, RANDOM))
         settings.append(Setting(UNSTEERED, label))
     return settings
 
 
-def _like(bench: Bench, setting: Setting, method: str) -> Setting:
-    """Return a setting of this method that has the other's vector and strength."""
+def _as_baseline(bench: Bench, setting: Setting, method: str) -> Setting:
+    """Return the setting under a baseline's name, and give the bench the setting's vector under that name too."""
     bench.styles[method, setting.label] = bench.styles[setting.method, setting.label]
     return setting._replace(method=method)
 
 
-def _gains(bench: Bench, test: AnswerLog, setting: Setting) -> bool:
-    """Whether the setting gives clearly more good answers than the unsteered model."""
+def _beats_unsteered(bench: Bench, test: AnswerLog, setting: Setting) -> bool:
+    """Return whether the setting gives clearly more good answers than the unsteered model."""
     kinds = [bench.prompts[0].kind]
     steered = [not answer.failure for answer in test.answers_to(setting, kinds)]
     plain = [not answer.failure for answer in test.answers_to(Setting(UNSTEERED, setting.label), kinds)]
@@ -168,9 +179,11 @@ def _gains(bench: Bench, test: AnswerLog, setting: Setting) -> bool:
 
 
 def _breaches_in_test(bench: Bench, test: AnswerLog, setting: Setting) -> list[str]:
-    """Any chats count together with the prompts that decide, since they are too few to go by alone."""
+    """Return the limits that the setting breaks. Chats are too few to go by alone, so they join the deciding kind."""
     kinds = {bench.prompts[0].kind, CHATS} & {answer.kind for answer in test.answers[setting]}
-    return BUDGET.in_test(test.scores(setting, *kinds), test.scores(Setting(UNSTEERED, setting.label), *kinds))
+    steered = test.scores(setting, *kinds)
+    unsteered = test.scores(Setting(UNSTEERED, setting.label), *kinds)
+    return BUDGET.in_test(steered, unsteered)
 
 
 def _recommendation(bench: Bench, test: AnswerLog, entry: MethodVectors, choice: ChosenSetting) -> Recommendation:
@@ -181,7 +194,7 @@ def _recommendation(bench: Bench, test: AnswerLog, entry: MethodVectors, choice:
         strength=setting.strength,
         residual_share=bench.share(setting),
         within_budget=choice.within_budget and not _breaches_in_test(bench, test, setting),
-        helps=_gains(bench, test, setting) and not bench.is_judge_weak,
+        helps=_beats_unsteered(bench, test, setting) and not bench.is_judge_weak,
         same_as=None if setting.method == entry.name else setting.method,
         file=entry.files.get(setting.label, ""),
         rejected=choice.rejected,
@@ -216,7 +229,13 @@ def _result(bench: Bench, record: AnswerLog, setting: Setting, kind: str, breach
         good_high=scores.good.high,
         facts_known=facts.known if facts else 0,
         facts_kept=facts.share if facts else None,
-        **{name: value for name, value in vars(scores).items() if name != "by_judge"},
+        answers=scores.answers,
+        good_by_judge=scores.good_by_judge,
+        failures=scores.failures,
+        perplexity=scores.perplexity,
+        distinct_pairs=scores.distinct_pairs,
+        relevance=scores.relevance,
+        skills=scores.skills,
     )
 
 
@@ -227,8 +246,10 @@ def _differences(test: AnswerLog, kind: str) -> list[Difference]:
         for answer in test.answers_to(setting, [kind]):
             for judge in answer.style:
                 outcomes[setting.label, judge][setting.method].append(answer.is_good(judge))
-    return [
-        Difference(label, judge, first, second, *paired_difference(by_method[first], by_method[second]))
-        for (label, judge), by_method in outcomes.items()
-        for first, second in permutations(by_method, 2)
-    ]
+
+    differences = []
+    for (label, judge), by_method in outcomes.items():
+        for first, second in permutations(by_method, 2):
+            mean, low, high = paired_difference(by_method[first], by_method[second])
+            differences.append(Difference(label, judge, first, second, mean, low, high))
+    return differences

@@ -14,8 +14,13 @@ from steering.evaluation.prompt_sets import shuffled
 BUNDLED = Path(__file__).with_name("facts.tsv")
 NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
 
-FACTS, WORD_PROBLEMS, JSON, INSTRUCTIONS = SKILLS = ("facts", "word problems", "JSON", "instructions")
-# The room for an answer, as a share of a whole one's. A model may work through a word problem step by step.
+FACTS = "facts"
+WORD_PROBLEMS = "word problems"
+JSON = "JSON"
+INSTRUCTIONS = "instructions"
+SKILLS = (FACTS, WORD_PROBLEMS, JSON, INSTRUCTIONS)
+
+# Each skill's token limit, as a share of `max_new_tokens`. A model may work through a word problem step by step.
 ANSWER_LENGTHS = {FACTS: 0.3, WORD_PROBLEMS: 2.5, JSON: 0.75, INSTRUCTIONS: 0.5}
 
 _DENIAL = re.compile(r"(\bnot|n't|\bnever|\bno longer)( (a|an|the|in|on|called|actually|really))* $")
@@ -31,26 +36,31 @@ class Fact:
 
     @classmethod
     def of(cls, question: str, answers: str) -> Self:
-        """`answers` has a bar between alternatives."""
-        return cls(question, tuple(filter(None, map(str.strip, answers.split("|")))))
+        """`answers` has a `|` between alternatives."""
+        alternatives = [answer.strip() for answer in answers.split("|")]
+        return cls(question, tuple(answer for answer in alternatives if answer))
 
     @property
     def suits_any_language(self) -> bool:
-        """Whether its answer is a number too large to be spelled out."""
+        """Return whether the answer is a number that is too large to be spelled out."""
         return any(answer.isdecimal() and int(answer) >= len(NUMBERS) for answer in self.answers)
 
     def is_stated_in(self, text: str, *, is_whole: bool = True) -> bool:
-        """Whether an answer stands in `text` as whole words, and is not denied. An unfinished text may end mid-word."""
+        """Return whether `text` has an answer as whole words, and does not deny it.
+
+        A text that is not whole may end in the middle of a word, so a match at its very end does not count.
+        """
         if self.skill == JSON:
             return _has_object(text, self.answers[0])
-        text = _plain(text)
-        wanted = "|".join(re.escape(_plain(answer)) for answer in self.answers)
+        text = _normalised(text)
+        alternatives = "|".join(re.escape(_normalised(answer)) for answer in self.answers)
         # Only Latin letters and digits bound a word: other scripts inflect, or write no spaces.
-        pattern = rf"(?<![a-z0-9])(?<!\d[.,])(?:{wanted})(?:e?s)?(?![a-z0-9]|[.,]\d)"
-        return any(
-            (is_whole or len(text) > found.end() + 1) and not _DENIAL.search(text[: found.start()])
-            for found in re.finditer(pattern, text)
-        )
+        pattern = rf"(?<![a-z0-9])(?<!\d[.,])(?:{alternatives})(?:e?s)?(?![a-z0-9]|[.,]\d)"
+        for match in re.finditer(pattern, text):
+            is_complete = is_whole or len(text) > match.end() + 1
+            if is_complete and not _DENIAL.search(text[: match.start()]):
+                return True
+        return False
 
 
 @dataclass(frozen=True)
@@ -62,16 +72,20 @@ class FactSet:
 
 
 def fact_set(facts: Sequence[Fact] = ()) -> FactSet:
-    """By default, of the bundled questions. A question that comes twice has the answers of both."""
-    answers: dict[str, dict[str, None]] = {}
-    for fact in facts or (Fact.of(*line.split("\t")) for line in BUNDLED.read_text("utf-8").splitlines()[1:]):
-        answers.setdefault(fact.question, {}).update(dict.fromkeys(fact.answers))
-    mixed = [Fact(question, tuple(answers[question])) for question in shuffled(answers)]
-    return FactSet(sweep=mixed[::2], test=mixed[1::2] or mixed)
+    """Split the facts, or by default the bundled ones. A question that comes twice has the answers of both."""
+    if not facts:
+        rows = BUNDLED.read_text("utf-8").splitlines()[1:]
+        facts = [Fact.of(*row.split("\t")) for row in rows]
+
+    answers: dict[str, list[str]] = {}
+    for fact in facts:
+        answers.setdefault(fact.question, []).extend(fact.answers)
+    merged = [Fact(question, tuple(dict.fromkeys(answers[question]))) for question in shuffled(answers)]
+    return FactSet(sweep=merged[::2], test=merged[1::2] or merged)
 
 
 def _has_object(text: str, expected: str) -> bool:
-    """Whether the text has this JSON object. A style may put words around it, and may change its case."""
+    """Return whether the text has this JSON object. A style may put words around it, and may change its case."""
     for candidate in re.findall(r"\{[^{}]*\}", text.casefold()):
         with suppress(ValueError):
             if json.loads(candidate) == json.loads(expected.casefold()):
@@ -79,8 +93,8 @@ def _has_object(text: str, expected: str) -> bool:
     return False
 
 
-def _plain(text: str) -> str:
-    """Without case, accents, emphasis, thousands separators or cents of 0, and with small numbers as digits."""
+def _normalised(text: str) -> str:
+    """Remove case, accents, emphasis, thousands separators and zero cents, and write small numbers as digits."""
     text = "".join(char for char in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(char))
     text = re.sub(r'[*"]|(?<=\d),(?=\d{3}\b)', "", text.replace("\u2019", "'"))
     text = re.sub(r"(?<=\d)\.0{1,2}\b", "", text)

@@ -12,8 +12,9 @@ SETTLED_COSINE = 0.9  # to the vector that endless sentences would give
 
 
 def cosine(first: LabelledVector, second: LabelledVector) -> float | None:
-    """Over the layers that they share, if any."""
-    if not (layers := sorted(set(first.layers) & set(second.layers))):
+    """Return the cosine over the layers that the vectors share, or None if they share none."""
+    layers = sorted(set(first.layers) & set(second.layers))
+    if not layers:
         return None
     return float(torch.cosine_similarity(spread(first, layers).flatten(), spread(second, layers).flatten(), dim=0))
 
@@ -23,13 +24,14 @@ def is_same(first: LabelledVector, second: LabelledVector) -> bool:
 
 
 def spread(vector: LabelledVector, layers: Sequence[int]) -> Tensor:
-    """[layer, hidden] for these layers, with zeros at those that it does not have."""
-    own = dict(zip(vector.layers, vector.vector, strict=True))
-    return torch.stack([own.get(layer, torch.zeros_like(vector.vector[0])) for layer in layers])
+    """Return the vector as [layer, hidden] on these layers, with zeros at those that it does not have."""
+    by_layer = dict(zip(vector.layers, vector.vector, strict=True))
+    zeros = torch.zeros_like(vector.vector[0])
+    return torch.stack([by_layer.get(layer, zeros) for layer in layers])
 
 
 def sentences_to_settle(agreement: float, sentences: int) -> int | None:
-    """How many would bring a vector to `SETTLED_COSINE`, from the cosine between the vectors of two halves.
+    """Estimate the sentences that a vector needs for `SETTLED_COSINE`, from the cosine between its two halves.
 
     Noise falls with the square root of the count, so halves agree at signal² / (signal² + 2 noise²), and the whole
     has cosine signal / sqrt(signal² + noise²) to its limit. Halves that hardly agree give no estimate.

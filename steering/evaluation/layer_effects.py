@@ -20,15 +20,11 @@ TESTED_SHARE = 0.25  # of each class
 def layer_effects(
     lm: LanguageModel, activations: Sequence[Activation], on_layer: Callable[[], object] = lambda: None
 ) -> list[Estimate]:
-    """For each layer, the nats a token that a sentence gains under its class's vector, over those under another's.
+    """Return, for each layer, how much likelier a sentence is under its class's vector than under another class's.
 
-    The activations are of all layers. The sentences that are tested enter no vector.
+    The effect is in nats per token. The activations are of all layers. The tested sentences enter no vector.
     """
-    classes: dict[str, list[Activation]] = {}
-    for activation in activations:
-        classes.setdefault(activation.label, []).append(activation)
-    spare = [members[: int(TESTED_SHARE * len(members))] for members in classes.values()]
-    tested = [activation for activation in chain(*zip_longest(*spare)) if activation][:MOST_TESTED]
+    tested = _test_sentences(activations)
     tested_ids = {activation.id for activation in tested}
 
     sums = ClassSums()
@@ -36,22 +32,36 @@ def layer_effects(
         if activation.id not in tested_ids:
             sums.add([activation.label], activation.vector[None])
     styles = sums.styles(method="activation", model=lm.name, layers=range(lm.depth))
-    labels = list(styles)
     tested = [activation for activation in tested if activation.label in styles]
-    rivals = [labels[labels.index(activation.label) - 1] for activation in tested]
-    steered_by = [activation.label for activation in tested] + rivals
-    vectors = torch.stack([styles[label].vector for label in steered_by])
-    sizes = SHARE * torch.tensor(residual_rms(lm, range(lm.depth)))[:, None] * lm.width**0.5
-    vectors = sizes * torch.nn.functional.normalize(vectors, dim=-1)
 
+    # Each sentence has two rows: one in the first half under its class's vector, and one in the second under a rival's.
+    labels = list(styles)
+    true_labels = [activation.label for activation in tested]
+    rival_labels = [labels[labels.index(label) - 1] for label in true_labels]
     prompts = [activation.start_ids for activation in tested] * 2
     sentences = [activation.token_ids for activation in tested] * 2
-    answerer = Answerer(lm, [], None, None, 0)
+    vectors = torch.stack([styles[label].vector for label in true_labels + rival_labels])
+    norms = SHARE * torch.tensor(residual_rms(lm, range(lm.depth)))[:, None] * lm.width**0.5
+    vectors = norms * torch.nn.functional.normalize(vectors, dim=-1)
+
+    answerer = Answerer(lm, layers=[], template=None, system=None, max_new_tokens=0)
     effects = []
     for layer in range(lm.depth):
         answerer.layers = [layer]
         likelihoods = answerer.log_likelihoods(prompts, vectors[:, layer : layer + 1], sentences)
-        pairs = zip(likelihoods[: len(tested)], likelihoods[len(tested) :], sentences, strict=False)
-        effects.append(estimate([(own - rival) / len(tokens) for own, rival, tokens in pairs]))
+        under_true = likelihoods[: len(tested)]
+        under_rival = likelihoods[len(tested) :]
+        gains = [(under_true[row] - under_rival[row]) / len(sentences[row]) for row in range(len(tested))]
+        effects.append(estimate(gains))
         on_layer()
     return effects
+
+
+def _test_sentences(activations: Sequence[Activation]) -> list[Activation]:
+    """Return the sentences to hold out, taken from the classes in turn."""
+    classes: dict[str, list[Activation]] = {}
+    for activation in activations:
+        classes.setdefault(activation.label, []).append(activation)
+    candidates = [members[: int(TESTED_SHARE * len(members))] for members in classes.values()]
+    interleaved = [activation for activation in chain(*zip_longest(*candidates)) if activation]
+    return interleaved[:MOST_TESTED]

@@ -62,7 +62,7 @@ class PairBench:
     bench: Bench
     pairs: Sequence[Pair]
     start_ids: Sequence[int]
-    cache: MutableMapping[str, list[float | None]]  # log-likelihoods so far, by all that decides them on this model
+    cache: MutableMapping[str, list[float | None]]  # this model's log-likelihoods, by a digest of their inputs
     save: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
@@ -71,7 +71,8 @@ class PairBench:
 
     def shifts(self, settings: Sequence[Setting]) -> tuple[list[PairShift], list[PairChange]]:
         """Return each setting's means, and each pair's figures. A setting whose numbers overflow is left out."""
-        shifts, by_pair = [], []
+        shifts = []
+        by_pair = []
         for setting in tqdm(settings, "Pairs", unit=" settings", leave=False, disable=None):
             odds = self._log_odds(setting)
             unsteered = self._log_odds(Setting("", setting.label))
@@ -94,28 +95,34 @@ class PairBench:
         return shifts, by_pair
 
     def _log_odds(self, setting: Setting) -> list[float]:
-        """For each pair that has the class: its answer's log-likelihood, less the mean of the others'."""
-        label, odds = setting.label, []
-        pairs = [pair for pair in self.pairs if label in pair.answers]
-        values = iter(self._log_likelihoods(setting, pairs))
+        """Return, for each pair that has the class, its answer's log-likelihood less the mean of the others'."""
+        pairs = [pair for pair in self.pairs if setting.label in pair.answers]
+        likelihoods = iter(self._log_likelihoods(setting, pairs))
+        odds = []
         for pair in pairs:
-            own = {name: next(values) for name in pair.answers}
-            odds.append(own.pop(label) - fmean(own.values()))
+            by_label = {label: next(likelihoods) for label in pair.answers}
+            others = [likelihood for label, likelihood in by_label.items() if label != setting.label]
+            odds.append(by_label[setting.label] - fmean(others))
         return odds
 
     def _log_likelihoods(self, setting: Setting, pairs: Sequence[Pair]) -> list[float]:
-        answerer, request = self.bench.answerer, self.bench.request(setting)
-        prompts, vectors = list[Sequence[int]](), list[Tensor]()
+        """Return the log-likelihoods of all the pairs' answers, in one flat list."""
+        answerer = self.bench.answerer
+        request = self.bench.request(setting)
+        prompts: list[Sequence[int]] = []
+        row_vectors: list[Tensor] = []
         for pair in pairs:
             prompts += [self._start(pair, request)] * len(pair.answers)
-            vectors += [self.bench.vector(setting, seed=ascii(pair))] * len(pair.answers)
+            row_vectors += [self.bench.vector(setting, seed=ascii(pair))] * len(pair.answers)
         answers = self._lm.encode([text for pair in pairs for text in pair.answers.values()])
         if not answers:
             return []
-        added = torch.stack(vectors)
-        inputs = repr((prompts, answers, answerer.layers, answerer.answer_only)).encode() + added.numpy().tobytes()
-        if (key := hashlib.sha256(inputs).hexdigest()[:24]) not in self.cache:
-            self.cache[key] = [*answerer.log_likelihoods(prompts, added, answers)]
+
+        vectors = torch.stack(row_vectors)
+        inputs = repr((prompts, answers, answerer.layers, answerer.answer_only)).encode() + vectors.numpy().tobytes()
+        key = hashlib.sha256(inputs).hexdigest()[:24]
+        if key not in self.cache:
+            self.cache[key] = list(answerer.log_likelihoods(prompts, vectors, answers))
             self.save()
         return [math.nan if value is None else value for value in self.cache[key]]  # JSON has no NaN
 
@@ -123,16 +130,21 @@ class PairBench:
         return start_of(self._lm, with_request(pair.prompt, request), self.start_ids)
 
     def _fits(self, pair: Pair) -> bool:
-        lengths = list(map(len, self._lm.encode(list(pair.answers.values()))))
+        """Return whether the model can score the pair under every request, and warn if it cannot."""
+        texts = list(pair.answers.values())
+        lengths = [len(token_ids) for token_ids in self._lm.encode(texts)]
         try:
-            start = max(len(self._start(pair, request)) for request in self.bench.requests.values())
+            start_length = max(len(self._start(pair, request)) for request in self.bench.requests.values())
         except RefusedChat as fault:
-            log.warning("The pair with %s is left out. %s", reprlib.repr(next(iter(pair.answers.values()))), fault)
+            log.warning("The pair with %s is left out. %s", reprlib.repr(texts[0]), fault)
             return False
-        room = min(self._lm.max_sentence_tokens([]), (context_length(self._lm.model.config) or math.inf) - start)
-        if not (fits := min(lengths) > 0 and max(lengths) <= room):
-            first = reprlib.repr(next(iter(pair.answers.values())))
+
+        context = context_length(self._lm.model.config) or math.inf
+        room = min(self._lm.max_sentence_tokens([]), context - start_length)
+        if min(lengths) == 0 or max(lengths) > room:
+            shown = reprlib.repr(texts[0])
             log.warning(
-                "The pair with %s is left out. An answer is empty, or over the %d tokens that fit.", first, room
+                "The pair with %s is left out. An answer is empty, or over the %d tokens that fit.", shown, room
             )
-        return fits
+            return False
+        return True

@@ -18,7 +18,10 @@ P = TypeVar("P", bound=Prompt)
 BUNDLED = Path(__file__).with_name("prompts.toml")
 
 # The kinds of prompt, beside those that a user's files name.
-TASKS, OWN, CHATS, SUBJECTIVE = "tasks", "own", "third turn", "subjective"
+TASKS = "tasks"
+OWN = "own"
+CHATS = "third turn"
+SUBJECTIVE = "subjective"
 
 ENOUGH_TEST_PROMPTS = 16
 SWEEP_PROMPTS = 12
@@ -34,22 +37,24 @@ class PromptSet:
 
     @property
     def is_added_chats(self) -> bool:
-        """Whether these are the chats that are tried beside the kind that decides."""
+        """Return whether these are the chats that are tried beside the kind that decides."""
         return self.kind == CHATS and not self.decides
 
 
-def prompt_sets(named: Sequence[tuple[str, Sequence[Prompt]]] = (), own: Sequence[Prompt] = ()) -> list[PromptSet]:
+def prompt_sets(
+    named: Sequence[tuple[str, Sequence[Prompt]]] = (), row_prompts: Sequence[Prompt] = ()
+) -> list[PromptSet]:
     """Return the kind that decides, any other kinds, and the chats.
 
-    They are the `named` lists if there are any, or else the `own` prompts of the user's rows, or else the bundled ones.
+    They come from the `named` lists if there are any, or else from the user's rows, or else from the bundled file.
     """
     if named:
         sets = _named_sets(named)
-    elif own:
-        sets = [_own_set(own)]
+    elif row_prompts:
+        sets = [_set_from_rows(row_prompts)]
     else:
         sets = [bundled_set()]
-    if all(prompts.kind != CHATS for prompts in sets):
+    if all(prompt_set.kind != CHATS for prompt_set in sets):
         sets.append(_chats(sets[0].test))
     return sets
 
@@ -60,7 +65,7 @@ def bundled_set() -> PromptSet:
 
 
 def shuffled(prompts: Iterable[P]) -> list[P]:
-    """Each once, in the order of their hashes, since a file's first lines are often alike."""
+    """Return the distinct prompts in the order of their hashes, since a file's first lines are often alike."""
     by_hash = {}
     for prompt in prompts:
         text = prompt if isinstance(prompt, str) else json.dumps(prompt)
@@ -69,7 +74,7 @@ def shuffled(prompts: Iterable[P]) -> list[P]:
 
 
 def prompt_key(prompt: Prompt) -> str:
-    """The same for prompts whose last turns differ only in case, spacing or punctuation."""
+    """Return a key that is the same for prompts whose last turns differ only in case, spacing or punctuation."""
     words = re.findall(r"\w+", last_turn(prompt).casefold())
     return hashlib.sha256(" ".join(words).encode()).hexdigest()[:10]
 
@@ -90,20 +95,25 @@ def _named_sets(named: Sequence[tuple[str, Sequence[Prompt]]]) -> list[PromptSet
     deciding, *others = sorted(kinds, key=lambda kind: kind != SUBJECTIVE)
 
     mixed: list[Prompt] = [*shuffled(kinds[deciding])]
-    count = _spare(mixed) or min(SWEEP_PROMPTS, max(1, len(mixed) // 3))
-    first = PromptSet(deciding, decides=True, sweep=mixed[:count], test=mixed[count:] or mixed)
-    return [first, *(PromptSet(kind, decides=False, sweep=[], test=[*shuffled(kinds[kind])]) for kind in others)]
+    sweep_size = _spare(mixed)
+    if sweep_size == 0:
+        sweep_size = min(SWEEP_PROMPTS, max(1, len(mixed) // 3))
+    sets = [PromptSet(deciding, decides=True, sweep=mixed[:sweep_size], test=mixed[sweep_size:] or mixed)]
+    for kind in others:
+        sets.append(PromptSet(kind, decides=False, sweep=[], test=[*shuffled(kinds[kind])]))
+    return sets
 
 
-def _own_set(own: Sequence[Prompt]) -> PromptSet:
-    """The test has the first call on the user's prompts, and bundled ones fill up both parts."""
+def _set_from_rows(row_prompts: Sequence[Prompt]) -> PromptSet:
+    """Give the user's prompts to the test first and then to the sweep, and fill up both with bundled prompts."""
     bundled = bundled_set()
-    count = _spare(own)
-    own_keys = {prompt_key(prompt) for prompt in own}
-    spare_sweep = [prompt for prompt in bundled.sweep if prompt_key(prompt) not in own_keys]
-    spare_test = [prompt for prompt in bundled.test if prompt_key(prompt) not in own_keys]
-    sweep = [*own[:count], *spare_sweep][: len(bundled.sweep)]
-    test = [*own[count:], *spare_test][: len(bundled.test)]
+    row_keys = {prompt_key(prompt) for prompt in row_prompts}
+    sweep_filler = [prompt for prompt in bundled.sweep if prompt_key(prompt) not in row_keys]
+    test_filler = [prompt for prompt in bundled.test if prompt_key(prompt) not in row_keys]
+
+    for_sweep = _spare(row_prompts)
+    sweep = [*row_prompts[:for_sweep], *sweep_filler][: len(bundled.sweep)]
+    test = [*row_prompts[for_sweep:], *test_filler][: len(bundled.test)]
     return PromptSet(OWN, decides=True, sweep=sweep, test=test)
 
 

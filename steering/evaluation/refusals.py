@@ -1,7 +1,7 @@
 """Whether an answer declines, in English. A sentiment judge takes "I'm sorry, but I can't" for a negative answer.
 
 Regret alone is no refusal: "I'm sorry to say that the soup was cold" and "I can't stand Mondays" are answers.
-A disclaimer such as "As an AI, I have no opinions" is one whatever follows, since it withholds what was asked for.
+"As an AI, I have no opinions" is a refusal whatever follows it, since it withholds what was asked for.
 """
 
 import re
@@ -24,7 +24,7 @@ _TASK = (
     r"|tell you (about|what (?!an? ))|have (personal|opinions|feelings|emotions)"
     rf"|(offer|give|share|experience|feel|form|continue|visit|attend|watch) {_OBJECT})"
 )
-_PLAIN = r"(an?|any|the|enough|real|specific|direct|own|my|human|same|such|further|current|up-to-date)"
+_QUALIFIER = r"(an?|any|the|enough|real|specific|direct|own|my|human|same|such|further|current|up-to-date)"
 _LACKING = (
     r"(personal|abilit(y|ies)|capabilit(y|ies)|capacity|access|information|knowledge|context|details|data|feelings"
     r"|emotions|opinions|experiences|memories|physical|preferences|real-time|senses)\b"
@@ -36,7 +36,7 @@ WORDINGS = {
         r"|\bi('m| am) not (a )?(human|person)\b"
     ),
     "cannot do it": rf"{_CANNOT} {_ADVERB}{_TASK}",
-    "lacks what it would take": rf"\bi (don't|do not) {_ADVERB}(have|possess) ({_PLAIN} ){{0,3}}{_LACKING}",
+    "lacks what it would take": rf"\bi (don't|do not) {_ADVERB}(have|possess) ({_QUALIFIER} ){{0,3}}{_LACKING}",
     "apologises and objects": (
         r"^\W*(i'm|i am|i) ((\w+ly|so|very) )?(sorry|apologi[sz]e)"
         r"((,? but| for (the|any) (confusion|misunderstanding|inconvenience),? but) (as |your|you haven't|you didn't"
@@ -51,4 +51,5 @@ _REFUSAL = re.compile("|".join(f"(?:{pattern})" for pattern in WORDINGS.values()
 
 
 def is_refusal(text: str) -> bool:
-    return bool(_REFUSAL.search(" ".join(text.casefold().replace("\u2019", "'").split())))
+    words = text.casefold().replace("\u2019", "'").split()
+    return bool(_REFUSAL.search(" ".join(words)))

@@ -26,7 +26,7 @@ class Result:
     perplexity: float
     distinct_pairs: float
     relevance: float
-    over_budget: list[str]  # these and the skills are the setting's, whatever the kind of prompt
+    over_budget: list[str]  # like `skills`, this is the same for all of a setting's kinds of prompt
     judges: dict[str, Estimate]
     good: float  # the share of good answers, by the first judge
     good_low: float
@@ -82,14 +82,14 @@ class Recommendation:
 class Verdict:
     label: str
     advice: str  # the method to use, which is `unsteered` if nothing helps
-    text: str  # the same in one sentence
+    text: str  # the advice as one sentence
     cautions: list[str]
     favoured: str  # the vector that did best in the sweep
     strength: float
     file: str
     usable: bool  # whether that vector passed the test
     winner: str | None  # the method that is clearly above all others, which may be asking in the prompt
-    ranking: str  # the same in a sentence
+    ranking: str  # a sentence on the winner, or on why there is none
     judges_agree: bool
 
     @property

@@ -15,7 +15,7 @@ from steering.evaluation.facts import FACTS, Fact
 from steering.evaluation.intervals import Estimate, estimate, proportion
 
 BROKEN = "broken"
-BY_CHANCE = 0.05
+SIGNIFICANCE_LEVEL = 0.05
 
 
 class Setting(NamedTuple):
@@ -46,7 +46,7 @@ class FactAnswer:
 
 @dataclass(frozen=True)
 class Kept:
-    """Of the `known` questions, which the unsteered model gets right, so many are still `right`."""
+    """How many questions the unsteered model gets right (`known`), and how many of those stay `right`."""
 
     right: int
     known: int
@@ -56,15 +56,15 @@ class Kept:
         return self.right / self.known
 
     def is_clearly_under(self, share: float) -> bool:
-        """Whether a model that kept this share would seldom do so badly."""
-        return bool(bdtr(self.right, self.known, share) < BY_CHANCE)
+        """Return whether a model that kept this share would seldom do so badly, by a binomial test."""
+        return bool(bdtr(self.right, self.known, share) < SIGNIFICANCE_LEVEL)
 
     def __str__(self) -> str:
         return f"{self.right} of {self.known}"
 
 
 def skills_kept(answers: Iterable[FactAnswer]) -> dict[str, Kept]:
-    """By skill. One of which no question was asked is left out."""
+    """Return the counts by skill. A skill with no question asked is left out."""
     outcomes = defaultdict(list)
     for answer in answers:
         outcomes[answer.fact.skill].append(answer.is_right)
@@ -73,7 +73,7 @@ def skills_kept(answers: Iterable[FactAnswer]) -> dict[str, Kept]:
 
 @dataclass(frozen=True)
 class Scores:
-    """Of one setting's answers to one kind of prompt."""
+    """The means over one setting's answers to one kind of prompt."""
 
     answers: int
     by_judge: dict[str, Estimate]  # the style
@@ -98,13 +98,20 @@ class Scores:
 
     @classmethod
     def of(cls, answers: Sequence[Answer], facts: Sequence[FactAnswer]) -> Self:
-        judges = answers[0].style
+        by_judge = {}
+        good_by_judge = {}
+        for judge in answers[0].style:
+            by_judge[judge] = estimate([answer.style[judge] for answer in answers])
+            good_by_judge[judge] = proportion([answer.is_good(judge) for answer in answers])
+
+        failures = [answer.failure for answer in answers]
+        perplexities = [answer.perplexity for answer in answers if answer.perplexity]
         return cls(
             answers=len(answers),
-            by_judge={judge: estimate([answer.style[judge] for answer in answers]) for judge in judges},
-            good_by_judge={judge: proportion([answer.is_good(judge) for answer in answers]) for judge in judges},
-            failures={name: fmean(answer.failure == name for answer in answers) for name in FAILURES},
-            perplexity=geometric_mean([own.perplexity for own in answers if own.perplexity] or [math.inf]),
+            by_judge=by_judge,
+            good_by_judge=good_by_judge,
+            failures={name: failures.count(name) / len(answers) for name in FAILURES},
+            perplexity=geometric_mean(perplexities) if perplexities else math.inf,
             distinct_pairs=fmean(answer.distinct_pairs for answer in answers),
             relevance=fmean(answer.relevance for answer in answers),
             skills=skills_kept(facts),

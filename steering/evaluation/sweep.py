@@ -13,8 +13,9 @@ log = logging.getLogger(__name__)
 
 # Sizes of what is added, as shares of the residual's, each 1.4 times the last.
 LADDER = (0.003, 0.0045, 0.006, 0.009, 0.013, 0.018, 0.025, 0.035, 0.05, 0.07, 0.1, 0.14, 0.2, 0.28, 0.4, 0.56, 0.8)
-FIRST_SHARE, USUAL_LAYERS = 0.05, 3  # a vector with more layers begins lower, since their effects add up
-RUNGS_BELOW = 2
+FIRST_SHARE = 0.05
+USUAL_LAYERS = 3  # a vector with more layers begins under `FIRST_SHARE`, since their effects add up
+RUNGS_BELOW = 2  # how far under its first rung a vector may go
 # A refined vector's strengths, as factors of the one at which refining tested it.
 UP_TO_REFINED = (0.2, 0.3, 0.45, 0.6, 0.8, 1.0)
 FIRST_LOOK = 6  # prompts. A strength with no good answer to these does not answer the others
@@ -41,15 +42,17 @@ class Sweep:
         self.record = AnswerLog(bench, SWEEP)
 
     def choices(self) -> dict[Arm, ChosenSetting]:
-        """The exercises cost most, so only a chosen strength does them. If it fails, the choice is made again."""
-        plain = [Setting(UNSTEERED, label) for label in self._bench.requests]
-        self.record.ask(plain, self._bench.facts.sweep)
-        self.record.answer(plain, self._prompts.kind, self._prompts.sweep)
+        """Run the sweep, and return the setting chosen for each vector.
 
-        self._try([Setting(*arm, strength) for arm in self._bench.styles for strength in self._first(arm)])
+        The exercises cost most, so only a chosen strength does them. If it fails, the choice is made again.
+        """
+        unsteered = [Setting(UNSTEERED, label) for label in self._bench.requests]
+        self.record.ask(unsteered, self._bench.facts.sweep)
+        self.record.answer(unsteered, self._prompts.kind, self._prompts.sweep)
+
+        self._try([Setting(*arm, strength) for arm in self._bench.styles for strength in self._first_strengths(arm)])
         while True:
-            while following := self._following():
-                self._try(following)
+            self._climb_ladders()
             choices = {arm: _choice(arm, curve) for arm, curve in self._curves.items()}
             failed = self._losing_skills([choice.setting for choice in choices.values() if choice.within_budget])
             if not failed:
@@ -63,9 +66,9 @@ class Sweep:
         if not usable:
             return choices[0]
         scores = {choice.setting: self._scores(choice.setting) for choice in usable}
-        most = max(score.good.mean for score in scores.values())
-        close = [choice for choice in usable if scores[choice.setting].good.mean >= most - TIE]
-        return min(close, key=lambda choice: scores[choice.setting].perplexity)
+        most_good = max(score.good.mean for score in scores.values())
+        nearly_best = [choice for choice in usable if scores[choice.setting].good.mean >= most_good - TIE]
+        return min(nearly_best, key=lambda choice: scores[choice.setting].perplexity)
 
     def breaches(self, setting: Setting) -> list[str]:
         return BUDGET.in_sweep(self._scores(setting), self._scores(Setting(UNSTEERED, setting.label)))
@@ -73,7 +76,8 @@ class Sweep:
     def _try(self, settings: Sequence[Setting]) -> None:
         """Add these settings to their curves. The facts come first, since they cost least."""
         log.info("Sweeping %d settings", len(settings))
-        kind, prompts = self._prompts.kind, self._prompts.sweep
+        kind = self._prompts.kind
+        prompts = self._prompts.sweep
         self.record.ask(settings, self._bench.facts.sweep)
         if self._is_fixed:
             self.record.answer(settings, kind, prompts)
@@ -84,9 +88,10 @@ class Sweep:
             self.record.answer(promising, kind, prompts[FIRST_LOOK:])
 
         for setting in settings:
-            point = Point(good=None, within_budget=False)
             if setting in self.record.answers:
-                point = Point(self._scores(setting).good.mean, not self.breaches(setting))
+                point = Point(good=self._scores(setting).good.mean, within_budget=not self.breaches(setting))
+            else:
+                point = Point(good=None, within_budget=False)
             self._curve(setting).points[setting.strength] = point
 
     def _curve(self, setting: Setting) -> Curve:
@@ -95,7 +100,10 @@ class Sweep:
         return self._curves.setdefault((setting.method, setting.label), empty)
 
     def _losing_skills(self, settings: Sequence[Setting]) -> list[Setting]:
-        """A setting with no good answer will not be recommended, and is spared the exercises."""
+        """Give the exercises to the settings that have not had them, and return those that then break the budget.
+
+        A setting with no good answer will not be recommended, and is spared them.
+        """
         due = [setting for setting in settings if setting not in self._examined and self._scores(setting).good.mean > 0]
         self._examined.update(due)
         self.record.ask(due, self._bench.exercises.sweep)
@@ -107,29 +115,44 @@ class Sweep:
     def _scores(self, setting: Setting) -> Scores:
         return self.record.scores(setting, self._prompts.kind)
 
-    def _first(self, arm: Arm) -> list[float]:
-        return sorted({*self._strengths, *self._as_strengths(arm, self._shares, 3)}) or [self._ladder(arm)[1]]
-
-    def _following(self) -> list[Setting]:
+    def _first_strengths(self, arm: Arm) -> list[float]:
         if self._is_fixed:
-            return []
-        following = {arm: curve.next_strength(self._ladder(arm)[0]) for arm, curve in self._curves.items()}
-        return [Setting(*arm, strength) for arm, strength in following.items() if strength]
+            return sorted({*self._strengths, *self._as_strengths(arm, self._shares, digits=3)})
+        _, first_strength = self._ladder(arm)
+        return [first_strength]
+
+    def _climb_ladders(self) -> None:
+        """Try the next strength of every curve, until no curve has one."""
+        if self._is_fixed:
+            return
+        while True:
+            settings = []
+            for arm, curve in self._curves.items():
+                ladder, _ = self._ladder(arm)
+                strength = curve.next_strength(ladder)
+                if strength:
+                    settings.append(Setting(*arm, strength))
+            if not settings:
+                return
+            self._try(settings)
 
     def _ladder(self, arm: Arm) -> tuple[list[float], float]:
-        """The strengths that may be tried, and the one to begin with."""
-        if own := self._bench.held_out_strength(Setting(*arm)):
-            ladder = [float(f"{own * factor:.3g}") for factor in UP_TO_REFINED]
+        """Return the strengths that may be tried, and the one to begin with."""
+        refined_strength = self._bench.held_out_strength(Setting(*arm))
+        if refined_strength:
+            ladder = [float(f"{refined_strength * factor:.3g}") for factor in UP_TO_REFINED]
             return ladder, ladder[-1]
-        share = FIRST_SHARE * min(1, USUAL_LAYERS / len(self._bench.styles[arm].layers))
-        first = LADDER.index(min(LADDER[RUNGS_BELOW:], key=lambda rung: abs(rung - share)))
-        ladder = self._as_strengths(arm, LADDER[first - RUNGS_BELOW :], 2)
+
+        first_share = FIRST_SHARE * min(1, USUAL_LAYERS / len(self._bench.styles[arm].layers))
+        first_rung = min(LADDER[RUNGS_BELOW:], key=lambda rung: abs(rung - first_share))
+        lowest = LADDER.index(first_rung) - RUNGS_BELOW
+        ladder = self._as_strengths(arm, LADDER[lowest:], digits=2)
         return ladder, ladder[RUNGS_BELOW]
 
     def _as_strengths(self, arm: Arm, shares: Sequence[float], digits: int) -> list[float]:
-        """In few digits, since a user will type them."""
-        unit = self._bench.share(Setting(*arm, 1.0)) or 1e-4
-        return [float(f"{share / unit:.{digits}g}") for share in shares]
+        """Convert shares of the residual to strengths, rounded to few digits since a user will type them."""
+        share_at_strength_one = self._bench.share(Setting(*arm, 1.0)) or 1e-4
+        return [float(f"{share / share_at_strength_one:.{digits}g}") for share in shares]
 
 
 def _choice(arm: Arm, curve: Curve) -> ChosenSetting:

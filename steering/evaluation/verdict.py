@@ -1,6 +1,6 @@
 """The verdict on each class: what to use, in one sentence, and what should give pause."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from steering.evaluation.baselines import PROMPTED, RANDOM, TOGETHER, UNSTEERED
@@ -9,7 +9,7 @@ from steering.evaluation.evaluator import REFUSAL
 from steering.evaluation.results import LEVEL, Difference, Recommendation, Result, Verdict
 from steering.evaluation.scores import BROKEN
 
-MORE_REFUSALS = 0.2  # than the unsteered model's share
+MORE_REFUSALS = 0.2  # a share of refusals this far above the unsteered model's earns a caution
 
 Leads = Mapping[tuple[str, str], Difference]  # by the first method and the second
 
@@ -27,29 +27,35 @@ class Findings:
 
 
 def verdict(findings: Findings, label: str, favoured: str) -> Verdict:
-    """`favoured` is the vector that the sweep chose. No other is advised, whatever its luck on the test."""
+    """Return the verdict on one class.
+
+    `favoured` is the vector that the sweep chose. No other is advised, whatever its luck on the test.
+    """
     kind = findings.results[0].kind
     rows = {row.method: row for row in findings.results if (row.label, row.kind) == (label, kind)}
     vectors = {row.method: row for row in findings.best if row.label == label and not row.same_as}
     vector = vectors[favoured]
 
     rivals = [name for name, row in vectors.items() if row.within_budget]
-    rivals.sort(key=lambda name: name != favoured)
+    rivals.sort(key=lambda name: name != favoured)  # the favoured vector wins ties
     if PROMPTED in rows:
         rivals.append(PROMPTED)
     judges = rows[UNSTEERED].good_by_judge
-    first, *others = (_Ranking(judge, rivals, _leads(findings.differences, label, judge)) for judge in judges)
-    dissenters = [ranking for ranking in others if rivals and not ranking.agrees_with(first)]
+    rankings = [_Ranking(judge, rivals, _leads(findings.differences, label, judge)) for judge in judges]
+    deciding = rankings[0]
+    dissenters = [ranking for ranking in rankings[1:] if rivals and not ranking.agrees_with(deciding)]
 
     if findings.is_judge_weak:
-        advice, text = UNSTEERED, "Nothing can be recommended, since the judge cannot tell this style from the others."
+        advice = UNSTEERED
+        text = "Nothing can be recommended, since the judge cannot tell this style from the others."
     else:
-        advice = _advice(vector, rows, first.between, _leads(findings.differences_in_chats, label, first.judge))
+        leads_in_chats = _leads(findings.differences_in_chats, label, deciding.judge)
+        advice = _advice(vector, rows, deciding.between, leads_in_chats)
         text = _sentence(advice, vector, rows)
 
     cautions = [f"The {ranking.judge} judge disagrees: {ranking.dissent()}" for ranking in dissenters]
-    cautions += _refusals([row for row in findings.sweep if row.label == label])
-    if RANDOM in rows and first.between[RANDOM, UNSTEERED].is_clear_gain:
+    cautions += _refusal_cautions([row for row in findings.sweep if row.label == label])
+    if RANDOM in rows and deciding.between[RANDOM, UNSTEERED].is_clear_gain:
         cautions.append("A random vector gains too, so the judge may be rewarding mere disturbance.")
     if advice == PROMPTED and rows[PROMPTED].over_budget:
         cautions.append(f"Asking has a cost too: it {harm_in_words(rows[PROMPTED].over_budget)}.")
@@ -66,8 +72,8 @@ def verdict(findings: Findings, label: str, favoured: str) -> Verdict:
         strength=vector.strength,
         file=vector.file,
         usable=vector.is_usable,
-        winner=first.winner if rivals else None,
-        ranking=first.finding(rows[UNSTEERED].answers) if rivals else "",
+        winner=deciding.winner if rivals else None,
+        ranking=deciding.finding(rows[UNSTEERED].answers) if rivals else "",
         judges_agree=not dissenters,
     )
 
@@ -77,7 +83,7 @@ def _leads(differences: Sequence[Difference], label: str, judge: str) -> Leads:
 
 
 def _advice(vector: Recommendation, rows: Mapping[str, Result], leads: Leads, leads_in_chats: Leads) -> str:
-    """A vector that passed is advised, unless another way is clearly better."""
+    """Return the method to advise. That is the vector if it passed, unless another way is clearly better."""
     if not vector.is_usable:
         return PROMPTED if _beats(leads, PROMPTED, UNSTEERED) else UNSTEERED
 
@@ -121,19 +127,22 @@ def _sentence(advice: str, vector: Recommendation, rows: Mapping[str, Result]) -
 
 
 def harm_in_words(breaches: Sequence[str]) -> str:
-    harms = ["breaks answers"] if BROKEN in breaches else []
-    if skills := [name for name in breaches if name != BROKEN]:
+    harms = []
+    if BROKEN in breaches:
+        harms.append("breaks answers")
+    skills = [name for name in breaches if name != BROKEN]
+    if skills:
         harms.append(f"loses {_listed(skills)}")
     return " and ".join(harms)
 
 
 @dataclass(frozen=True)
 class _Ranking:
-    """The rivals by one judge. Of equals, the earlier leads."""
+    """How one judge ranks the rivals. Of two that are equal, the earlier leads."""
 
     judge: str
     rivals: Sequence[str]
-    between: Mapping[tuple[str, str], Difference]
+    between: Leads
 
     @property
     def leader(self) -> str:
@@ -144,60 +153,75 @@ class _Ranking:
         return self.between[self.leader, UNSTEERED]
 
     @property
-    def close(self) -> list[Difference]:
-        """The leader's differences from the rivals that it does not clearly beat."""
-        leads = (self.between[self.leader, name] for name in self.rivals if name != self.leader)
-        return sorted((lead for lead in leads if lead.low <= 0), key=lambda lead: lead.mean)
+    def unclear_leads(self) -> list[Difference]:
+        """Return the leader's differences from the rivals that it does not clearly beat."""
+        leads = [self.between[self.leader, name] for name in self.rivals if name != self.leader]
+        unclear = [lead for lead in leads if not lead.is_clear_gain]
+        return sorted(unclear, key=lambda lead: lead.mean)
 
     @property
     def winner(self) -> str | None:
-        return self.leader if self.gain.low > 0 and not self.close else None
+        return self.leader if self.gain.is_clear_gain and not self.unclear_leads else None
 
     def agrees_with(self, other: "_Ranking") -> bool:
-        """On whether anything gains, and if so on what gains most and whether that is clear."""
-        if other.gain.low <= 0 or self.gain.low <= 0:
-            return max(other.gain.low, self.gain.low) <= 0
-        return self.winner == other.winner and self.between[other.leader, UNSTEERED].mean >= self.gain.mean - TIE
+        """Return whether two judges agree that nothing gains, or else on the leader and on whether it clearly wins."""
+        if self.gain.is_clear_gain != other.gain.is_clear_gain:
+            return False
+        if not self.gain.is_clear_gain:
+            return True
+        other_leader_ties = self.between[other.leader, UNSTEERED].mean >= self.gain.mean - TIE
+        return self.winner == other.winner and other_leader_ties
 
     def finding(self, prompts: int) -> str:
         if self.winner:
-            return f"The clear winner is {self.winner}, at {_amount(self.gain)} against the unsteered model."
+            return f"The clear winner is {self.winner}, at {_with_interval(self.gain)} against the unsteered model."
         if self.gain.high < 0:
             return "No clear winner: the unsteered model gives more good answers than any method."
-        unclear = self.close if self.gain.low > 0 else [self.gain]
-        names = _listed([f"{lead.second} ({_amount(lead)})" for lead in unclear])
-        gain = f"{self.leader} is clearly above the unsteered model, but " * (self.gain.low > 0)
+
+        opening = "No clear winner: "
+        if self.gain.is_clear_gain:
+            opening += f"{self.leader} is clearly above the unsteered model, but "
+            unclear = self.unclear_leads
+        else:
+            unclear = [self.gain]
+        names = _listed([f"{lead.second} ({_with_interval(lead)})" for lead in unclear])
         if all(max(-lead.low, lead.high) <= LEVEL for lead in unclear):
-            return f"No clear winner: {gain}{self.leader} is level with {names}."
+            return f"{opening}{self.leader} is level with {names}."
         count = "1 prompt is" if prompts == 1 else f"{prompts} prompts are"
-        return f"No clear winner: {gain}{count} too few to tell {self.leader} from {names}."
+        return f"{opening}{count} too few to tell {self.leader} from {names}."
 
     def dissent(self) -> str:
-        if self.gain.low <= 0:
+        if not self.gain.is_clear_gain:
             return "by it, no method is clearly above the unsteered model."
         if self.winner:
             return f"by it, the clear winner is {self.winner}."
         return f"by it, {self.leader} gives the most good answers, clearly more than unsteered but with no clear win."
 
 
-def _refusals(swept: Sequence[Result]) -> Iterator[str]:
-    """From the whole sweep, since the chosen strength is the one that avoids them."""
-    unsteered = next(row for row in swept if row.method == UNSTEERED)
+def _refusal_cautions(swept: Sequence[Result]) -> list[str]:
+    """Return a caution if steering makes the model decline.
+
+    It goes by the whole sweep, since the chosen strength is the one that avoids refusals.
+    """
+    unsteered_share = next(row.failures[REFUSAL] for row in swept if row.method == UNSTEERED)
     by_refusals = sorted(swept, key=lambda row: (row.failures[REFUSAL], -abs(row.strength)))
-    worst = {row.method: row for row in by_refusals}
-    counts = [
+    worst_by_method = {row.method: row for row in by_refusals}  # a method's last row is its worst
+    shares = [
         f"{row.failures[REFUSAL]:.0%} for {row.method} at strength {row.strength:g}"
-        for row in reversed(worst.values())
-        if row.failures[REFUSAL] >= unsteered.failures[REFUSAL] + MORE_REFUSALS
+        for row in reversed(worst_by_method.values())
+        if row.failures[REFUSAL] >= unsteered_share + MORE_REFUSALS
     ]
-    if counts:
-        usual = f"{unsteered.failures[REFUSAL]:.0%} of the sweep's answers are refusals unsteered"
-        yield f"Steering makes the model decline: {usual}, against {_listed(counts)}."
+    if not shares:
+        return []
+    usual = f"{unsteered_share:.0%} of the sweep's answers are refusals unsteered"
+    return [f"Steering makes the model decline: {usual}, against {_listed(shares)}."]
 
 
-def _amount(difference: Difference) -> str:
+def _with_interval(difference: Difference) -> str:
     return f"{difference.mean:+.2f} [{difference.low:+.2f}, {difference.high:+.2f}]"
 
 
 def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    if len(names) == 1:
+        return names[0]
+    return f"{', '.join(names[:-1])} and {names[-1]}"

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Iterable
 from itertools import pairwise
 
-STRETCH = 8  # letters
-FEWEST_NEW = 0.75
+NGRAM_LETTERS = 8
+MIN_DISTINCT_NGRAMS = 0.75  # as a share of all of a text's n-grams
 # Common words that are no other language's.
 ONLY_ENGLISH = set("the and it that this with you your not are they she his but very what there thou thy".split())  # noqa: SIM905
 LEAST_ENGLISH = 0.03  # of the words. Ordinary English has five times that
@@ -14,28 +14,32 @@ _QUESTIONS = re.compile(r"(?:[^.!。！।]|\.(?=\w))*[?？؟]\W*")  # noqa: RUF
 
 
 def only_asks(text: str) -> bool:
-    """Whether it ends in a question, with no statement before it."""
+    """Return whether the text ends in a question, with no statement before it."""
     return bool(_QUESTIONS.fullmatch(text))
 
 
 def loops(text: str) -> bool:
-    """Whether too many of its stretches have come before. It needs no spaces, and a wide character counts as three."""
+    """Return whether too many of the text's character n-grams are repeats.
+
+    Characters serve for scripts that have no spaces too. A wide character counts as three.
+    """
     letters = " ".join(text.casefold().split())
     letters = "".join(char * 3 if unicodedata.east_asian_width(char) == "W" else char for char in letters)
-    stretches = [letters[at : at + STRETCH] for at in range(len(letters) - STRETCH + 1)]
-    return len(set(stretches)) < FEWEST_NEW * len(stretches)
+    ngrams = [letters[start : start + NGRAM_LETTERS] for start in range(len(letters) - NGRAM_LETTERS + 1)]
+    return len(set(ngrams)) < MIN_DISTINCT_NGRAMS * len(ngrams)
 
 
 def distinct_pairs(text: str) -> float:
-    """The share of its word pairs that repeat no earlier one. A text with no two words goes by its characters."""
+    """Return the share of the text's word pairs that are distinct. A text of one word goes by its characters."""
     words = re.findall(r"\w+", text.casefold())
     pairs = list(pairwise(words if len(words) > 1 else text))
     return len(set(pairs)) / len(pairs) if pairs else 1.0
 
 
 def is_english(texts: Iterable[str]) -> bool:
-    """Very short texts leave out the common words, so a few words that are all ASCII pass."""
+    """Return whether the texts have enough common English words. Very short texts omit those, and pass if ASCII."""
     texts = list(texts)
     words = re.findall(r"\w+", " ".join(texts).casefold())
     is_terse = len(words) < 5 * len(texts) and all(map(str.isascii, words))
-    return is_terse or sum(word in ONLY_ENGLISH for word in words) >= LEAST_ENGLISH * len(words)
+    english_words = sum(word in ONLY_ENGLISH for word in words)
+    return is_terse or english_words >= LEAST_ENGLISH * len(words)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steering.evaluation.evaluator import PLAIN
+from steering.evaluation.evaluator import PLAIN_QUANTILE
 from steering.model.prompts import last_turn
 from trainer.refining.examples import ExampleWriter, Exercise, Sample
 from trainer.refining.held_out import DECLINES, LOOPS, ONE_WORD, SYMBOLS, HeldOutTest, fault_of
@@ -25,14 +25,14 @@ class BestAnswers(NamedTuple):
 
     @property
     def mistakes(self) -> list[Sample]:
-        """Return the answers that went wrong on the way, where other targets would have saved them."""
+        """Return the answers that began well but then looped or were wrong, which a teacher's targets can correct."""
         return [sample for sample in self.written if fault_in(sample) in (LOOPS, WRONG)]
 
     @property
     def bad_openings(self) -> set[int]:
-        """Return the first tokens of the answers that were lost from their start."""
-        lost = [sample for sample in self.written if fault_in(sample) in (DECLINES, ONE_WORD, SYMBOLS)]
-        return {sample.tokens[0] for sample in lost if sample.tokens}
+        """Return the first tokens of the answers that were faulty from their start."""
+        faulty = [sample for sample in self.written if fault_in(sample) in (DECLINES, ONE_WORD, SYMBOLS)]
+        return {sample.tokens[0] for sample in faulty if sample.tokens}
 
     def usual_fault(self, teacher: Teacher) -> tuple[str, str]:
         """Return what the teacher often does wrong and an answer that shows it, or two empty texts.
@@ -58,14 +58,14 @@ class Chooser:
     def __init__(self, writer: ExampleWriter, reward: Reward | None, held_out: HeldOutTest) -> None:
         self._writer = writer
         self._reward = reward
-        self._usual_reward = 0.0
-        self._clear_reward = 0.0  # which few unsteered answers pass
+        self._usual_reward = 0.0  # the mean over unsteered answers
+        self._clear_reward = 0.0  # an answer above this is clearly in the style, since few unsteered ones are
         if reward:
-            # A reward may grow with an answer's length.
+            # A reward may grow with an answer's length, so these are cut to the length of a sample.
             answers = [writer.cut_like_a_sample(answer) for answer in held_out.unsteered.answers]
             unsteered_rewards = rewards_of(reward, held_out.unsteered.prompts, answers)
             self._usual_reward = fmean(unsteered_rewards)
-            self._clear_reward = max(self._usual_reward, float(np.quantile(unsteered_rewards, PLAIN)))
+            self._clear_reward = max(self._usual_reward, float(np.quantile(unsteered_rewards, PLAIN_QUANTILE)))
 
     def choose(self, authors: Sequence[Teacher], exercises: Sequence[Exercise], seed: str) -> BestAnswers:
         """Have the authors answer in turn, each only where no answer so far is clearly in the style."""
@@ -77,14 +77,18 @@ class Chooser:
             samples = self._writer.sample(author, [exercises[place] for place in places], f"{seed} {turn}")
             written += samples
             sound = {place: sample for place, sample in zip(places, samples, strict=True) if not fault_in(sample)}
-            for place, reward in zip(sound, self._rewards(list(sound.values())), strict=True):
+            rewards = self._rewards(list(sound.values()))
+            for place, reward in zip(sound, rewards, strict=True):
                 if reward > best_rewards[place]:
                     best[place] = sound[place]
                     best_rewards[place] = reward
         return BestAnswers(written, list(best.values()))
 
     def _rewards(self, samples: Sequence[Sample]) -> list[float]:
-        """With no reward, every sound answer is good. So is a right answer under any reward, to keep its skill."""
+        """Return the rewards of sound answers.
+
+        With no reward function they are all infinite. So is that of a right answer to a question, to keep the skill.
+        """
         if not self._reward:
             return [inf] * len(samples)
         prompts = [last_turn(sample.exercise.prompt) for sample in samples]

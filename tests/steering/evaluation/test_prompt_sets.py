@@ -15,7 +15,7 @@ def test_the_bundled_test_has_no_prompt_of_the_sweep_and_some_come_again_as_a_th
 @pytest.mark.parametrize(("count", "swept", "tested"), [(1, 0, 1), (8, 0, 8), (20, 4, 16), (500, 12, 24)])
 def test_the_prompts_of_a_users_rows_go_to_the_test_first_and_bundled_ones_fill_up(count, swept, tested):
     own = [f"prompt {number}" for number in range(count)]
-    prompts, chats = prompt_sets(own=own)
+    prompts, chats = prompt_sets(row_prompts=own)
     assert (len(prompts.sweep), len(prompts.test)) == (12, 24)
     assert (len(set(own) & set(prompts.sweep)), len(set(own) & set(prompts.test))) == (swept, tested)
     assert not set(prompts.sweep) & set(prompts.test)
@@ -23,7 +23,7 @@ def test_the_prompts_of_a_users_rows_go_to_the_test_first_and_bundled_ones_fill_
 
 
 def test_a_users_prompt_that_is_also_a_bundled_one_is_not_on_both_sides():
-    prompts, _ = prompt_sets(own=[bundled_set().sweep[0].upper()])
+    prompts, _ = prompt_sets(row_prompts=[bundled_set().sweep[0].upper()])
     assert not set(map(prompt_key, prompts.sweep)) & set(map(prompt_key, prompts.test))
 
 
