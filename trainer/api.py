@@ -21,9 +21,9 @@ def train(
     seed: int = 0,
     batch_tokens: int | None = None,
 ) -> Iterator[SentenceVector]:
-    """A sentence vector for each sentence, whatever its loss.
+    """Train a sentence vector for each sentence, and yield it whatever its loss.
 
-    They come as they finish. Each one's `id` is the sentence's place in the input, as a string.
+    The vectors come as they finish. Each one's `id` is the sentence's place in the input, as a string.
 
     Args:
         lm: The frozen model.
@@ -38,4 +38,6 @@ def train(
     """
     require_generating(lm)
     plan = make_plan(lm, recipe, layers, max_loss, max_steps, seed)
-    return chain.from_iterable(Engine(lm, plan, tokenised(lm, numbered(sentences), plan.start_ids), batch_tokens))
+    tokenised_sentences = tokenised(lm, numbered(sentences), plan.start_ids)
+    engine = Engine(lm, plan, tokenised_sentences, batch_tokens)
+    return chain.from_iterable(engine)

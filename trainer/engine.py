@@ -53,7 +53,8 @@ class Batch(NamedTuple):
     state: TrainingState
 
 
-def _inputs(sentence: Sentence) -> int:
+def _input_length(sentence: Sentence) -> int:
+    """Return the positions that training reads. The last token is only a target."""
     return positions(sentence) - 1
 
 
@@ -79,29 +80,39 @@ class Engine:
         lockstep: Lockstep = ALONE,
         recorder: Recorder | None = None,
     ) -> None:
-        self._lm, self._plan, self._done, self._lockstep, self._recorder = lm, plan, done, lockstep, recorder
+        self._lm = lm
+        self._plan = plan
+        self._done = done
+        self._lockstep = lockstep
+        self._recorder = recorder
         self.path = for_training(lm, plan.layers, plan.recipe.sparsity, allow_int8=plan.recipe.int8_backward)
-        budget, passes = batch_tokens or default_batch_tokens(lm, plan.layers), self.path.passes
-        batcher = partial(Batcher, tokens=_inputs, budget=budget, is_packed=passes.is_packed, lockstep=lockstep)
+        passes = self.path.passes
+
+        budget = batch_tokens or default_batch_tokens(lm, plan.layers)
+        batcher = partial(Batcher, tokens=_input_length, budget=budget, is_packed=passes.is_packed, lockstep=lockstep)
         self._unread = batcher(sorted_windows(sentences, lm.device), mostly_repeats=self.path.sharing)
         self._waiting = batcher(())
         self._saved = dict(saved or {})
         self._batch: Batch | None = None
+
+        # A process with no rows of its own runs this sentence, to keep in lockstep with the others.
         self._dummy = Sentence("", "", "", [lm.first_token()], plan.start_ids)
-        self._prefix_states = {self._dummy.id: passes.prefill(teacher_forced([self._dummy])).prefix_states[0]}
+        dummy_prefill = passes.prefill(teacher_forced([self._dummy]))
+        self._prefix_states = {self._dummy.id: dummy_prefill.prefix_states[0]}
 
     def __iter__(self) -> Iterator[list[SentenceVector]]:
         while True:
             self._read_ahead()
-            going = self._batch.sentences if self._batch else []
-            new = self._waiting.take(beside=going)
-            if not self._lockstep.any(bool(going or new)):
+            ongoing = self._batch.sentences if self._batch else []
+            new = self._waiting.take(beside=ongoing)
+            if not self._lockstep.any(bool(ongoing or new)):
                 return
             try:
                 self._batch, ended = self._step(new)
             except Exception as error:
-                self._waiting.retry_smaller(going + new, error)
-                self._saved, self._batch = self.unfinished(), None
+                self._waiting.retry_smaller(ongoing + new, error)
+                self._saved = self.unfinished()
+                self._batch = None
                 continue
             for sentence in new:
                 self._saved.pop(sentence.id, None)
@@ -110,64 +121,94 @@ class Engine:
             yield ended
 
     def unfinished(self) -> dict[str, TrainingState]:
-        """By id, a state of one row on the CPU."""
-        if not self._batch:
-            return dict(self._saved)
-        state = self._batch.state.to("cpu")
-        return self._saved | {own.id: state.only(slice(row, row + 1)) for row, own in enumerate(self._batch.sentences)}
+        """Return the state of each sentence that has begun but not ended, by id, as one row on the CPU."""
+        states = dict(self._saved)
+        if self._batch:
+            batch_state = self._batch.state.to("cpu")
+            for row, sentence in enumerate(self._batch.sentences):
+                states[sentence.id] = batch_state.only(slice(row, row + 1))
+        return states
 
     @torch.inference_mode(False)
     def _read_ahead(self) -> None:
         """Give sentences their first pass, in whole batches, until enough wait to fill the training batch."""
-        while self._lockstep.any(bool(batch := [] if self._waiting.can_fill_a_batch() else self._next_unread())):
+        while True:
+            batch = [] if self._waiting.can_fill_a_batch() else self._next_unread()
+            if not self._lockstep.any(bool(batch)):
+                return
             try:
-                states = self._first_pass(batch or [self._dummy])
+                prefix_states = self._first_pass(batch or [self._dummy])
             except Exception as error:
                 self._unread.retry_smaller(batch, error)
                 continue
-            self._waiting.add(own for own in batch if own.id not in self._done)
-            self._prefix_states |= {own.id: states[row] for row, own in enumerate(batch) if own.id not in self._done}
+            for row, sentence in enumerate(batch):
+                if sentence.id not in self._done:
+                    self._waiting.add([sentence])
+                    self._prefix_states[sentence.id] = prefix_states[row]
 
     def _next_unread(self) -> list[Sentence]:
-        """The next batch that has work left. Its finished sentences stay in it, so that it keeps its shape."""
-        batches = iter(self._unread.take, [])
-        return next((batch for batch in batches if any(own.id not in self._done for own in batch)), [])
+        """Return the next batch that has work left. Its finished sentences stay in it, so that it keeps its shape."""
+        while True:
+            batch = self._unread.take()
+            if not batch or any(sentence.id not in self._done for sentence in batch):
+                return batch
 
     def _first_pass(self, sentences: Sequence[Sentence]) -> Sequence[Tensor]:
-        """The prefix states. To record as well, the pass is one position longer and goes up to the last layer."""
-        passes, recorder, began = self.path.passes, self._recorder, time.monotonic()
+        """Return the sentences' prefix states.
+
+        To record activations as well, the pass is one position longer and goes up to the last layer.
+        """
+        recorder = self._recorder
         if not recorder:
-            return passes.prefill(teacher_forced(sentences)).prefix_states
-        states, residuals = passes.prefill([[*own.start_ids, *own.token_ids] for own in sentences], record=True)
-        found = pooled(self._lm, self._plan.layers, sentences, residuals, recorder.pooling)
-        recorder.activations += [activation for activation in found if activation.id in recorder.wanted]
+            return self.path.passes.prefill(teacher_forced(sentences)).prefix_states
+
+        began = time.monotonic()
+        rows = [[*sentence.start_ids, *sentence.token_ids] for sentence in sentences]
+        prefix_states, residuals = self.path.passes.prefill(rows, record=True)
+        activations = pooled(self._lm, self._plan.layers, sentences, residuals, recorder.pooling)
+        recorder.activations += [activation for activation in activations if activation.id in recorder.wanted]
         recorder.seconds += time.monotonic() - began
-        return [state[:-1] for state in states]
+        return [state[:-1] for state in prefix_states]
 
     @torch.inference_mode(False)
     def _step(self, new: list[Sentence]) -> tuple[Batch | None, list[SentenceVector]]:
-        """Returns the rows that go on and those that ended. It changes nothing in place, so it is safe to fail."""
-        plan, (sentences, state) = self._plan, self._joined_by(new)
+        """Take one step, and return the batch that goes on and the vectors of the rows that ended.
+
+        It changes nothing in place, so a step that fails can be tried again.
+        """
+        sentences, state = self._batch_with(new)
         prefix_states = [self._prefix_states[sentence.id] for sentence in sentences]
-        scored = score(self.path.passes, plan, sentences, prefix_states, state.vector)
-        state, has_ended = update_best(plan, state, scored)
+        scored = score(self.path.passes, self._plan, sentences, prefix_states, state.vector)
+        state, has_ended = update_best(self._plan, state, scored)
 
-        real = [(row, end) for row, end in enumerate(has_ended.tolist()) if sentences[row] is not self._dummy]
-        going, ended = [row for row, end in real if not end], [row for row, end in real if end]
+        row_has_ended = has_ended.tolist()
+        real_rows = [row for row, sentence in enumerate(sentences) if sentence is not self._dummy]
+        ongoing = [row for row in real_rows if not row_has_ended[row]]
+        ended = [row for row in real_rows if row_has_ended[row]]
         results = self._results([sentences[row] for row in ended], state.only(ended))
-        if not self._lockstep.any(bool(going)):
+        if not self._lockstep.any(bool(ongoing)):
             return None, results
-        state = adam_step(plan, state.only(going), scored.loss[going], scored.gradient(going))
-        return (Batch([sentences[row] for row in going], state) if going else None), results
 
-    def _joined_by(self, new: list[Sentence]) -> Batch:
-        """The batch with the new rows in it. A process that has no rows at all keeps step with a dummy."""
-        old, new = self._batch, new or [self._dummy] * (not self._batch)
-        if old and not new:
-            return old
-        states = (self._saved.get(own.id) or initial_state(self._plan, own.text, self._lm.width) for own in new)
-        state = TrainingState.stacked(states).to(self._lm.device)
-        return Batch(old.sentences + new, TrainingState.stacked([old.state, state])) if old else Batch(new, state)
+        # While any process has rows, all of them take part in the backward pass.
+        state = adam_step(self._plan, state.only(ongoing), scored.loss[ongoing], scored.gradient(ongoing))
+        if not ongoing:
+            return None, results
+        return Batch([sentences[row] for row in ongoing], state), results
+
+    def _batch_with(self, new: list[Sentence]) -> Batch:
+        """Return the batch with the new rows added. A process that has no rows at all gets the dummy."""
+        if not new:
+            if self._batch:
+                return self._batch
+            new = [self._dummy]
+
+        row_states = [
+            self._saved.get(sentence.id) or initial_state(self._plan, sentence.text, self._lm.width) for sentence in new
+        ]
+        new_state = TrainingState.stacked(row_states).to(self._lm.device)
+        if not self._batch:
+            return Batch(new, new_state)
+        return Batch(self._batch.sentences + new, TrainingState.stacked([self._batch.state, new_state]))
 
     def _results(self, sentences: list[Sentence], state: TrainingState) -> list[SentenceVector]:
         columns = (state.best_vector.cpu(), state.best_loss.tolist(), state.best_exact.tolist(), state.steps.tolist())

@@ -18,7 +18,7 @@ class Score(NamedTuple):
 
 
 def teacher_forced(sentences: Sequence[Sentence]) -> Rows:
-    """What the model reads: the start context or the prompt, then all of the sentence but its last token.
+    """Return what the model reads: the start context or the prompt, then all of the sentence but its last token.
 
     If each token is the first choice after the true ones before it, greedy decoding gives the sentence. So one pass
     does the work of generating it token by token.
@@ -29,8 +29,10 @@ def teacher_forced(sentences: Sequence[Sentence]) -> Rows:
 def score(
     passes: Passes, plan: Plan, sentences: Sequence[Sentence], prefix_states: Sequence[Tensor], vectors: Tensor
 ) -> Score:
-    """Score each sentence under its own of `vectors`, [row, layer, hidden]."""
+    """Score each sentence under its row of `vectors`, [row, layer, hidden]."""
     targets = [sentence.token_ids for sentence in sentences]
     scores = passes.score(teacher_forced(sentences), prefix_states, vectors, targets, plan.recipe.sparsity)
     by_row = Packing([len(tokens) for tokens in targets], vectors.device)
-    return Score(by_row.sum_rows(scores.losses), by_row.pad(scores.is_first_choice).all(dim=1), scores.gradient)
+    loss = by_row.sum_rows(scores.losses)
+    exact = by_row.pad(scores.is_first_choice).all(dim=1)
+    return Score(loss, exact, scores.gradient)

@@ -13,7 +13,7 @@ from trainer.recipes import FAST, MAX_LOSS, RECIPES, Recipe
 
 @dataclass(frozen=True)
 class Plan:
-    """With the model and a sentence, all that decides the sentence's vector."""
+    """Everything that decides a sentence's vector, other than the model and the sentence."""
 
     recipe: Recipe
     layers: tuple[int, ...]
@@ -40,10 +40,17 @@ def make_plan(
 ) -> Plan:
     if recipe not in RECIPES:
         raise InputError(f"Unknown recipe {recipe!r}. Choose from: {', '.join(RECIPES)}.")
-    rule, chosen = RECIPES[recipe], choose_layers(layers, lm.depth)
-    start_ids = start_context(lm, chosen) if rule.measured else [lm.first_token()]
-    units = residual_rms(lm, chosen) if rule.measured else [1.0] * len(chosen)
-    step_sizes = tuple(rule.step * (3 / len(chosen)) ** rule.step_decay * unit for unit in units)
-    return Plan(
-        rule, chosen, tuple(start_ids), step_sizes, max_loss, rule.max_steps if max_steps is None else max_steps, seed
-    )
+    rule = RECIPES[recipe]
+    steered_layers = choose_layers(layers, lm.depth)
+    if max_steps is None:
+        max_steps = rule.max_steps
+
+    if rule.measured:
+        start_ids = start_context(lm, steered_layers)
+        layer_scales = residual_rms(lm, steered_layers)
+    else:
+        start_ids = [lm.first_token()]
+        layer_scales = [1.0] * len(steered_layers)
+    step = rule.step * (3 / len(steered_layers)) ** rule.step_decay
+    step_sizes = tuple(step * scale for scale in layer_scales)
+    return Plan(rule, steered_layers, tuple(start_ids), step_sizes, max_loss, max_steps, seed)

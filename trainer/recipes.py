@@ -59,6 +59,6 @@ EARLIER_VERSIONS = (replace(FAST, version=1, step_decay=0.0, sparsity=Sparsity(c
 
 
 def recipe_of(name: str, version: int) -> Recipe | None:
-    """Return None for a later release's recipe."""
+    """Return this version of the recipe, or None if it is from a later release."""
     known = {(recipe.name, recipe.version): recipe for recipe in (*EARLIER_VERSIONS, *RECIPES.values())}
     return known.get((name, version))

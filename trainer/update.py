@@ -11,7 +11,7 @@ from steering.noise import seeded_noise
 from trainer.objective import Score
 from trainer.plan import Plan
 
-REGROWTH = 1.25  # of a step that has backed off, each time the loss falls
+REGROWTH = 1.25  # a step that has backed off grows by this factor each time the loss falls
 EPSILON = 1e-8
 
 
@@ -40,8 +40,9 @@ class TrainingState(NamedTuple):
 
 
 def initial_state(plan: Plan, text: str, width: int) -> TrainingState:
-    """One row, before its first step."""
-    zeros, no_loss = torch.zeros(1, len(plan.layers), width), torch.tensor([math.inf])
+    """Return the state of one row before its first step."""
+    zeros = torch.zeros(1, len(plan.layers), width)
+    no_loss = torch.tensor([math.inf])
     vector = _random_start(plan.seed, text, zeros.shape) if plan.recipe.random_start else zeros
     return TrainingState(
         vector=vector,
@@ -57,28 +58,32 @@ def initial_state(plan: Plan, text: str, width: int) -> TrainingState:
 
 
 def update_best(plan: Plan, state: TrainingState, score: Score) -> tuple[TrainingState, Tensor]:
-    """Note the score of the current vectors. Returns the new state and which rows have ended, [row]."""
+    """Keep each row's best vector so far. Return the new state, and which rows have ended, [row]."""
     loss = score.loss
-    broken = ~loss.isfinite()
-    solved = score.exact & ~broken & ((loss < plan.max_loss) | plan.recipe.stops_when_exact)
+    overflowed = ~loss.isfinite()
+    solved = score.exact & ~overflowed & ((loss < plan.max_loss) | plan.recipe.stops_when_exact)
     better = solved | (loss < state.best_loss)
     state = state._replace(
-        best_vector=torch.where(_each(better), state.vector, state.best_vector),
-        best_loss=torch.where(better, loss, state.best_loss).masked_fill(broken, math.inf),
-        best_exact=torch.where(better, score.exact, state.best_exact) & ~broken,
+        best_vector=torch.where(_per_row(better), state.vector, state.best_vector),
+        best_loss=torch.where(better, loss, state.best_loss).masked_fill(overflowed, math.inf),
+        best_exact=torch.where(better, score.exact, state.best_exact) & ~overflowed,
     )
-    return state, solved | broken | (state.steps >= plan.max_steps)
+    has_ended = solved | overflowed | (state.steps >= plan.max_steps)
+    return state, has_ended
 
 
 def adam_step(plan: Plan, state: TrainingState, loss: Tensor, gradient: Tensor) -> TrainingState:
-    """One step for every row. A row whose loss rose takes a shorter one, and regains its stride as the loss falls."""
+    """Take one step in every row. A row's step shrinks when its loss rises, and grows back as the loss falls."""
     beta1, beta2 = plan.recipe.betas
     steps = state.steps + 1
-    step_share = (state.step_share * torch.where(loss > state.last_loss, plan.recipe.back_off, REGROWTH)).clamp(max=1)
+    step_factor = torch.where(loss > state.last_loss, plan.recipe.back_off, REGROWTH)
+    step_share = (state.step_share * step_factor).clamp(max=1)
     mean_gradient = state.mean_gradient.lerp(gradient, 1 - beta1)
     mean_square = state.mean_square.lerp(gradient.square(), 1 - beta2)
-    direction = (mean_gradient / _each(1 - beta1**steps)) / ((mean_square / _each(1 - beta2**steps)).sqrt() + EPSILON)
-    step_size = _each(step_share) * gradient.new_tensor(plan.step_sizes)[:, None]
+    unbiased_gradient = mean_gradient / _per_row(1 - beta1**steps)
+    unbiased_square = mean_square / _per_row(1 - beta2**steps)
+    direction = unbiased_gradient / (unbiased_square.sqrt() + EPSILON)
+    step_size = _per_row(step_share) * gradient.new_tensor(plan.step_sizes)[:, None]
     return state._replace(
         vector=state.vector - step_size * direction,
         mean_gradient=mean_gradient,
@@ -90,10 +95,10 @@ def adam_step(plan: Plan, state: TrainingState, loss: Tensor, gradient: Tensor) 
 
 
 def _random_start(seed: int, text: str, shape: torch.Size) -> Tensor:
-    """Xavier-normal for each layer. The text seeds it, so it is the same in any batch and on any worker."""
+    """Return Xavier-normal noise for each layer. The text seeds it, so it is the same in any batch or worker."""
     return seeded_noise(shape, f"{seed}\t{text}") * math.sqrt(2 / (1 + shape[-1]))
 
 
-def _each(values: Tensor) -> Tensor:
-    """[row] as [row, 1, 1]."""
+def _per_row(values: Tensor) -> Tensor:
+    """Reshape [row] to [row, 1, 1], so that it broadcasts over layers and hidden units."""
     return values[:, None, None]

@@ -185,12 +185,12 @@ def example_with(answer, other_token):
 
 
 def test_a_token_that_would_repeat_a_pair_loses_probability():
-    other_shares = example_with([5, 6, 7, 5, 8], other_token=6).shunning_repeats().targets.probabilities[:, 1]
+    other_shares = example_with([5, 6, 7, 5, 8], other_token=6).penalising_repeats().targets.probabilities[:, 1]
     assert other_shares.tolist() == pytest.approx([0.5, 0.5, 0.5, 0.5, 0.0474], abs=1e-4)
 
 
 def test_a_token_that_opened_a_refusal_loses_probability_as_the_first_token_only():
-    other_shares = example_with([5, 7], other_token=6).shunning_openings({5, 6}).targets.probabilities[:, 1]
+    other_shares = example_with([5, 7], other_token=6).penalising_openings({5, 6}).targets.probabilities[:, 1]
     assert other_shares.tolist() == pytest.approx([0.0474, 0.5], abs=1e-4)
 
 
@@ -454,7 +454,7 @@ def test_nothing_that_is_held_out_is_trained_on_and_the_first_round_has_chats():
 
 def test_every_second_prompt_is_one_of_the_corpus():
     asked = [text for text, _ in SENTENCES]
-    prompts = material(of_the_corpus=asked).prompts[:40]
+    prompts = material(corpus_prompts=asked).prompts[:40]
     assert [prompt in asked for prompt in prompts] == [True, False] * 20
 
 

@@ -34,8 +34,8 @@ def refine(
 ) -> StyleVector:
     """Fit a vector on every layer to whole answers in a style. Use the result at its `strength`, which is 1.
 
-    If held-out answers show that the vector does harm, the result has a `strength` of 0, and is any starting vector.
-    Then `usable` and `refining.improved` are false, and `refining.advice` says why.
+    If held-out answers show that the vector does harm, the result has a `strength` of 0, and is the starting vector if
+    there was one. Then `usable` and `refining.improved` are false, and `refining.advice` says why.
 
     Args:
         lm: The frozen model.
@@ -46,12 +46,12 @@ def refine(
         request: Words for the style, such as "Answer like a pirate.", or a whole system prompt.
         reward: In place of `sentences`, a function from a list of prompts and a list of their answers to a number for
             each. Higher is better, on any scale. Loops and lost facts count against a vector under any reward.
-        prompts: Those to train on, of which some are held out. By default, the bundled ones.
+        prompts: The prompts to train on, of which some are held out. By default, the bundled ones.
         template: "alpaca", "none", or a file that holds {prompt}. By default, the model's chat template.
         system: A system prompt under which the vector will be used.
         rounds: The teachers answer in the first, and the vector itself in each later one. By default 2.
         seed: Decides the samples.
-        embedding_model: With which the judge of `sentences` reads the style and the subject of an answer.
+        embedding_model: The model with which the judge of `sentences` reads an answer's style and subject.
     """
     require_generating(lm)
     exchanges = [_exchange(pair) for pair in replies]
@@ -67,8 +67,11 @@ def refine(
     judge = "custom" if reward else ""
     if sentences is not None:
         rewards = CorpusRewards(refiner.answerer, sentences, refiner.held_out.unsteered, embedding_model)
-        judge, reward = JUDGE, rewards.toward(str(start.label))
-    task = Task(start, exchanges, request, steers, reward, judge, REFINING_ROUNDS if rounds is None else rounds)
+        judge = JUDGE
+        reward = rewards.toward(str(start.label))
+    if rounds is None:
+        rounds = REFINING_ROUNDS
+    task = Task(start, exchanges, request, steers, reward, judge, rounds)
 
     state = refiner.first_state()
     with progress("Refining", total_steps(task.rounds), "steps") as bar:

@@ -20,12 +20,14 @@ from steering.passes.packed.decoder import PackedDecoder
 from trainer.refining.material import Exchange
 from trainer.refining.teachers import Teacher
 
-ANSWER_TOKENS, TOP_K = 64, 32
+ANSWER_TOKENS = 64
+TOP_K = 32  # the candidates for each token, in sampling and in a target
 REPLY_TOKENS = 256  # of a user's reply. The rest of a longer one is not fitted
 # A target goes past its teacher, by this share of the nats that the teacher's context or vector adds to each token.
-GUIDANCE, MOST_GUIDED_NATS = 0.5, 4.0
+GUIDANCE = 0.5
+MOST_GUIDED_NATS = 4.0
 # A student has its teacher's faults, and worse. So a token that would lead to one loses these nats in a target.
-SHUNNED_NATS = 3.0
+PENALTY_NATS = 3.0
 
 
 class Exercise(NamedTuple):
@@ -68,7 +70,7 @@ class Example(NamedTuple):
         probabilities[:, 0] += share
         return Example(self.prompt_ids, Distribution(self.targets.tokens, probabilities))
 
-    def shunning_repeats(self) -> "Example":
+    def penalising_repeats(self) -> "Example":
         """Return the example with less probability on each token that would repeat a pair of tokens of its answer."""
         answer = self.answer_ids
         followers = defaultdict[int | None, set[int]](set)
@@ -76,18 +78,19 @@ class Example(NamedTuple):
         for previous, written, candidates in zip([None, *answer], answer, self.targets.tokens.tolist(), strict=False):
             would_repeat.append([token in followers[previous] for token in candidates])
             followers[previous].add(written)
-        return self._shunning(torch.tensor(would_repeat))
+        return self._penalising(torch.tensor(would_repeat))
 
-    def shunning_openings(self, openings: Set[int]) -> "Example":
+    def penalising_openings(self, openings: Set[int]) -> "Example":
         """Return the example with less probability on these first tokens, other than its answer's own."""
         others = openings - {self.answer_ids[0]}
-        is_shunned = torch.zeros(self.targets.tokens.shape, dtype=torch.bool)
-        is_shunned[0] = torch.tensor([token in others for token in self.targets.tokens[0].tolist()])
-        return self._shunning(is_shunned)
+        is_penalised = torch.zeros(self.targets.tokens.shape, dtype=torch.bool)
+        is_penalised[0] = torch.tensor([token in others for token in self.targets.tokens[0].tolist()])
+        return self._penalising(is_penalised)
 
-    def _shunning(self, is_shunned: Tensor) -> "Example":
-        weights = self.targets.probabilities * (-SHUNNED_NATS * is_shunned).exp()
-        return Example(self.prompt_ids, Distribution(self.targets.tokens, weights / weights.sum(dim=1, keepdim=True)))
+    def _penalising(self, is_penalised: Tensor) -> "Example":
+        weights = self.targets.probabilities * (-PENALTY_NATS * is_penalised).exp()
+        probabilities = weights / weights.sum(dim=1, keepdim=True)
+        return Example(self.prompt_ids, Distribution(self.targets.tokens, probabilities))
 
 
 class ExampleWriter:
@@ -122,8 +125,8 @@ class ExampleWriter:
         def answer(rows: list[int]) -> list[list[int]]:
             prompts = [contexts[row] for row in rows]
             vectors = author.vector.expand(len(rows), -1, -1)
-            decoder, layers = self._answerer.decoder, self._answerer.layers
-            return decoder.answers(prompts, layers, vectors, ANSWER_TOKENS, choose=sampling(noise[rows]))
+            choose = sampling(noise[rows])
+            return self._answerer.decoder.answers(prompts, self._answerer.layers, vectors, ANSWER_TOKENS, choose=choose)
 
         batcher = decoding_batcher(self._lm, range(len(contexts)), lambda row: len(contexts[row]) + ANSWER_TOKENS)
         answers = [tokens for batch in batcher.map(answer) for tokens in batch]
@@ -154,27 +157,29 @@ class ExampleWriter:
             return [Example(prompt, target) for prompt, target in zip(batch_prompts, targets, strict=True)]
 
         # The packed path reads the context that a teacher's rows share only once.
-        read = bare_prompts if isinstance(self._answerer.decoder.path, PackedDecoder) else contexts
+        budgeted_prompts = bare_prompts if isinstance(self._answerer.decoder.path, PackedDecoder) else contexts
         budget = 2 * default_batch_tokens(self._lm)
-        batcher = Batcher([range(len(samples))], lambda row: len(read[row]) + len(answers[row]), budget)
+        batcher = Batcher([range(len(samples))], lambda row: len(budgeted_prompts[row]) + len(answers[row]), budget)
         return [example for batch in batcher.map(teach) for example in batch]
 
     def _targets(
         self, teacher: Teacher, contexts: list[list[int]], bare_prompts: list[list[int]], answers: list[list[int]]
     ) -> list[Distribution]:
-        decoder, layers = self._answerer.decoder, self._answerer.layers
+        """Return the teacher's top-k distribution at each token of the answers, guided away from the plain model's."""
+        decoder = self._answerer.decoder
+        layers = self._answerer.layers
         vectors = teacher.vector.expand(len(answers), -1, -1)
-        taught = decoder.cross_entropy(contexts, answers, layers, vectors)
-        candidates = taught.candidates(TOP_K)
-        in_style = taught.log_probabilities(candidates).cpu()
-        untaught = decoder.cross_entropy(bare_prompts, answers, layers, torch.zeros_like(vectors))
-        plain = untaught.log_probabilities(candidates).cpu()
+        teacher_output = decoder.cross_entropy(contexts, answers, layers, vectors)
+        candidates = teacher_output.candidates(TOP_K)
+        teacher_log_probs = teacher_output.log_probabilities(candidates).cpu()
+        plain_output = decoder.cross_entropy(bare_prompts, answers, layers, torch.zeros_like(vectors))
+        plain_log_probs = plain_output.log_probabilities(candidates).cpu()
         candidates = candidates.cpu()
 
-        gains = (in_style - plain).clamp(-MOST_GUIDED_NATS, MOST_GUIDED_NATS)
+        gains = (teacher_log_probs - plain_log_probs).clamp(-MOST_GUIDED_NATS, MOST_GUIDED_NATS)
         # Most teachers are terser than the plain model, and guidance would make the student terser still.
         is_end = torch.isin(candidates, torch.tensor(end_tokens(self._lm), dtype=torch.long))
-        guided = in_style + GUIDANCE * gains.masked_fill(is_end, 0)
+        guided = teacher_log_probs + GUIDANCE * gains.masked_fill(is_end, 0)
         probabilities = guided.nan_to_num().softmax(dim=1)
 
         lengths = [len(answer) for answer in answers]

@@ -17,7 +17,8 @@ from trainer.refining.examples import Example
 
 BETAS = (0.8, 0.95)
 # A step takes examples until it has both of these, so that its time depends little on their length.
-STEP_TOKENS, STEP_EXAMPLES = 280, 2
+STEP_TOKENS = 280
+STEP_EXAMPLES = 2
 
 
 class Fitter:

@@ -82,19 +82,21 @@ class HeldOutTest:
         questions = [Question(prompt, vector) for prompt in self._prompts]
         questions += [Question(fact.question, vector, fact=fact) for fact in self._facts]
         replies = self._answerer.replies(questions)
-        answers, statements = replies[: len(self._prompts)], replies[len(self._prompts) :]
+        answers = replies[: len(self._prompts)]
+        fact_answers = replies[len(self._prompts) :]
+        are_right = [fact.is_stated_in(answer.text) for fact, answer in zip(self._facts, fact_answers, strict=True)]
         return Trial(
             prompts=[last_turn(prompt) for prompt in self._prompts],
             answers=[answer.text.strip() for answer in answers],
             faults=[fault_of(answer.text.strip(), answer.token_ids) for answer in answers],
-            facts_known=sum(fact.is_stated_in(said.text) for fact, said in zip(self._facts, statements, strict=True)),
+            facts_known=sum(are_right),
             tokens=sum(len(reply.token_ids) for reply in replies),
         )
 
     def harm_in(self, trial: Trial) -> str | None:
         """Return how the trial is worse than the unsteered model's, or None if it is not.
 
-        A trial that is nearly perfect passes whatever the unsteered model does, which spares asking that.
+        A trial that is nearly perfect passes in any case, so the unsteered trial runs only where it is needed.
         """
         allowed = MORE_FAULTS * len(self._prompts)
         if trial.faulty > allowed and trial.faulty > self.unsteered.faulty + allowed:

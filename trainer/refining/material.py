@@ -42,37 +42,40 @@ class Material(NamedTuple):
 
 
 def material(
-    prompts: Iterable[Prompt] | None = None, of_the_corpus: Sequence[str] = (), compared: Iterable[Prompt] = ()
+    prompts: Iterable[Prompt] | None = None, corpus_prompts: Sequence[str] = (), compared: Iterable[Prompt] = ()
 ) -> Material:
     """Return the bundled material, in which a user's `prompts` take the place of the bundled ones.
 
-    Without those, every second prompt is one `of_the_corpus`, where the style is sure to show. `compared` has any
-    prompts and questions that the comparison takes in place of its own.
+    Without those, every second prompt is one of `corpus_prompts`, where the style is sure to show. `compared` has any
+    prompts and questions that the comparison takes in place of its bundled ones.
     """
     if isinstance(prompts, str):
         raise InputError("Give the prompts as a list of texts.")
     reserved = reserved_keys(compared)
     bundled = tomllib.loads(BUNDLED.read_text("utf-8"))
-    training, held_out = bundled["training"], bundled["held_out"]
+    training = bundled["training"]
+    held_out = bundled["held_out"]
 
     if prompts is None:
         kinds = [training[kind] for kind in ("tasks", "open_ended", "code", "formats", "chats")]
-        bundled_prompts = _free_prompts(_evenly_mixed(kinds), reserved)
-        corpus_prompts = _free_prompts(shuffled(of_the_corpus), reserved)[:MOST_FROM_THE_CORPUS]
-        training_prompts = [prompt for prompt in chain(*zip_longest(corpus_prompts, bundled_prompts)) if prompt]
-        held_out_prompts = _free_prompts(held_out["prompts"], reserved)
+        from_bundle = _unreserved_prompts(_evenly_mixed(kinds), reserved)
+        from_corpus = _unreserved_prompts(shuffled(corpus_prompts), reserved)[:MOST_FROM_THE_CORPUS]
+        training_prompts = [prompt for prompt in chain(*zip_longest(from_corpus, from_bundle)) if prompt]
+        held_out_prompts = _unreserved_prompts(held_out["prompts"], reserved)
     else:
         training_prompts, held_out_prompts = _split(shuffled(prompts), reserved)
     if not training_prompts or not held_out_prompts:
         raise InputError("Refining needs two prompts that are not the comparison's: one to train on, one to hold out.")
 
-    skills = _free_facts(_evenly_mixed([training["word_problems"], training["facts"]]), reserved)
-    return Material(training_prompts, skills, held_out_prompts, _free_facts(held_out["facts"], reserved))
+    skills = _unreserved_facts(_evenly_mixed([training["word_problems"], training["facts"]]), reserved)
+    return Material(training_prompts, skills, held_out_prompts, _unreserved_facts(held_out["facts"], reserved))
 
 
 def reserved_keys(compared: Iterable[Prompt] = ()) -> set[str]:
     """Return the keys of the prompts and questions on which a comparison grades the vector."""
-    questions = [fact.question for facts in (fact_set(), exercise_set()) for fact in facts.sweep + facts.test]
+    facts = fact_set()
+    exercises = exercise_set()
+    questions = [fact.question for fact in facts.sweep + facts.test + exercises.sweep + exercises.test]
     bundled = bundled_set()
     prompts = bundled.sweep + bundled.test
     return {prompt_key(text) for text in [*prompts, *questions, *compared]}
@@ -80,20 +83,27 @@ def reserved_keys(compared: Iterable[Prompt] = ()) -> set[str]:
 
 def _split(prompts: list[Prompt], reserved: Collection[str]) -> tuple[list[Prompt], list[Prompt]]:
     """Return a user's prompts as those to train on and those to hold out."""
-    free = _free_prompts(prompts, reserved)
-    if len(free) < len(prompts):
-        log.warning("%d of the prompts are the comparison's, and are left out of refining.", len(prompts) - len(free))
-    held_out = min(MOST_HELD_OUT, max(1, len(free) // 3))
-    return free[held_out:], free[:held_out]
+    unreserved = _unreserved_prompts(prompts, reserved)
+    if len(unreserved) < len(prompts):
+        log.warning(
+            "%d of the prompts are the comparison's, and are left out of refining.", len(prompts) - len(unreserved)
+        )
+    held_out = min(MOST_HELD_OUT, max(1, len(unreserved) // 3))
+    return unreserved[held_out:], unreserved[:held_out]
 
 
-def _free_prompts(entries: Sequence[Any], reserved: Collection[str]) -> list[Prompt]:
-    """A bundled chat is a list of the texts of its turns."""
-    prompts = [as_chat(entry) if isinstance(entry, list) and isinstance(entry[0], str) else entry for entry in entries]
-    return [prompt for prompt in prompts if prompt_key(prompt) not in reserved]
+def _unreserved_prompts(entries: Sequence[Any], reserved: Collection[str]) -> list[Prompt]:
+    """Return the entries that the comparison has not reserved, as prompts."""
+    prompts = []
+    for entry in entries:
+        is_bundled_chat = isinstance(entry, list) and isinstance(entry[0], str)  # a list of the texts of its turns
+        prompt = as_chat(entry) if is_bundled_chat else entry
+        if prompt_key(prompt) not in reserved:
+            prompts.append(prompt)
+    return prompts
 
 
-def _free_facts(entries: Sequence[dict[str, str]], reserved: Collection[str]) -> list[Fact]:
+def _unreserved_facts(entries: Sequence[dict[str, str]], reserved: Collection[str]) -> list[Fact]:
     facts = [Fact.of(entry["question"], entry["answer"]) for entry in entries]
     return [fact for fact in facts if prompt_key(fact.question) not in reserved]
 

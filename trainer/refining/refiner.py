@@ -87,7 +87,7 @@ class RefiningState:
 
 
 class Refiner:
-    """What does not depend on the style is made once, and serves every task."""
+    """Refines styles on one model. What does not depend on the style is made once, and serves every task."""
 
     def __init__(
         self, lm: LanguageModel, material: Material, template: str | None, system: str | None, seed: int
@@ -120,35 +120,40 @@ class Refiner:
         examples = [self._writer.from_reply(reply) for reply in fitted_replies]
         steps = plan.steps
 
+        # The teachers write the first round's answers. Later rounds are on-policy: the student writes them.
         if state.rounds == 0:
-            choice = chooser.choose(teachers, exercises, seed)
+            answers = chooser.choose(teachers, exercises, seed)
             mistakes = []
-            fault, shown = choice.usual_fault(teachers[0])
-            state = replace(state, lessons={REPLIES: len(replies)}, teacher_fault=fault, teacher_answer=shown)
+            fault, faulty_answer = answers.usual_fault(teachers[0])
+            state = replace(state, lessons={REPLIES: len(replies)}, teacher_fault=fault, teacher_answer=faulty_answer)
             if replies:
                 # A model often ignores the style of replies that it is shown, and would teach the student to drop it.
                 # So the replies are fitted alone at first, and that vector tells which answers are like them.
                 sketch = self._fitter.fit(state.vector, examples, plan.sketch_steps, plan.rate, seed, on_step)
                 steps -= plan.sketch_steps
-                alike = self._writer.likelier_under(self._on_all_layers(sketch), choice.chosen)
-                state = replace(state, vector=sketch, teacher_strays=2 * len(alike) < len(choice.chosen))
-                choice = choice._replace(chosen=alike)
+                alike = self._writer.likelier_under(self._on_all_layers(sketch), answers.chosen)
+                most_are_unlike = 2 * len(alike) < len(answers.chosen)
+                state = replace(state, vector=sketch, teacher_strays=most_are_unlike)
+                answers = answers._replace(chosen=alike)
         else:
-            choice = chooser.choose(self._students(task, state), exercises, seed)
-            mistakes = choice.mistakes
+            answers = chooser.choose(self._students(task, state), exercises, seed)
+            mistakes = answers.mistakes
 
-        lessons = Counter(state.lessons) + Counter(sample.author.name for sample in choice.chosen)
+        lessons = Counter(state.lessons) + Counter(sample.author.name for sample in answers.chosen)
         # Fitting the chosen answers' own tokens keeps a style mild, so it is done only where the teacher is poor.
         asking_mostly_failed = task.reward and lessons[REQUEST] <= lessons[CORPUS]
-        trust = OWN_TOKEN_SHARE if state.teacher_strays or asking_mostly_failed else 0
-        examples += self._examples(teachers, choice.chosen, trust, choice.bad_openings)
-        examples += self._examples(teachers, mistakes, 0, choice.bad_openings)
+        teacher_is_poor = state.teacher_strays or asking_mostly_failed
+        own_token_share = OWN_TOKEN_SHARE if teacher_is_poor else 0
+        examples += self._examples(teachers, answers.chosen, own_token_share, answers.bad_openings)
+        examples += self._examples(teachers, mistakes, 0, answers.bad_openings)
+
+        vector = self._fitter.fit(state.vector, examples, steps, plan.rate, seed, on_step)
         return replace(
             state,
-            vector=self._fitter.fit(state.vector, examples, steps, plan.rate, seed, on_step),
+            vector=vector,
             rounds=state.rounds + 1,
             lessons=dict(lessons),
-            tokens=state.tokens + sum(len(sample.tokens) for sample in choice.written),
+            tokens=state.tokens + sum(len(sample.tokens) for sample in answers.written),
         )
 
     def result(self, task: Task, state: RefiningState) -> StyleVector:
@@ -163,11 +168,16 @@ class Refiner:
             fault = self.held_out.harm_in(trial)
             if not fault:
                 break
-        rewards = _mean_rewards(task.reward, [self.held_out.unsteered, trial]) if task.reward else ()
+
+        rewards: tuple[float, ...] = ()
+        if task.reward:
+            unsteered_reward = _mean_reward(task.reward, self.held_out.unsteered)
+            steered_reward = _mean_reward(task.reward, trial)
+            rewards = (unsteered_reward, steered_reward)
+            if not fault and steered_reward <= unsteered_reward:
+                fault = "held-out answers have no more of the style than with no vector"
         if not state.lessons:
             fault = "there was no sound answer in the style to learn from"
-        elif not fault and rewards and rewards[1] <= rewards[0]:
-            fault = "held-out answers have no more of the style than with no vector"
 
         start = task.start
         fitted = replace(start, layers=tuple(self._layers), vector=strength * state.vector)
@@ -179,7 +189,7 @@ class Refiner:
             revision=start.revision,
             count=start.count,
             complete=start.complete,
-            residual_share=self._share(style),
+            residual_share=self._residual_share(style),
             baseline=plain_baseline(self._lm, style.layers, style.vector),
             recommended_strength=0.0 if fault else 1.0,
             strength_from="refining",
@@ -208,11 +218,9 @@ class Refiner:
         for reply in task.replies:
             if len(replies) == FIRST_ROUND.replies:
                 break
-            if (
-                prompt_key(reply.prompt) not in held_out
-                and self._writer.from_reply(reply).length <= self._writer.context
-            ):
-                replies.setdefault(prompt_key(reply.prompt), reply)
+            key = prompt_key(reply.prompt)
+            if key not in held_out and self._writer.from_reply(reply).length <= self._writer.context:
+                replies.setdefault(key, reply)
         return replies
 
     def _teachers(self, task: Task, replies: Sequence[Exchange]) -> list[Teacher]:
@@ -230,7 +238,10 @@ class Refiner:
         return teachers
 
     def _students(self, task: Task, state: RefiningState) -> list[Teacher]:
-        """A reward needs two tries to choose from. One is greedy, and so shows the loops that sampling hides."""
+        """Return the student once for each answer that it is to write.
+
+        A reward needs two answers to choose from. One is greedy, and so shows the loops that sampling hides.
+        """
         student = Teacher(STUDENT, self._on_all_layers(state.vector))
         return [replace(student, temperature=0), student] if task.reward else [student]
 
@@ -246,7 +257,7 @@ class Refiner:
         return demonstrations[:MOST_DEMONSTRATIONS]
 
     def _exercises(self, teachers: Sequence[Teacher], replied: Collection[str], state: RefiningState) -> list[Exercise]:
-        """Each round takes up the prompts and the skills where the round before it stopped.
+        """Return this round's prompts and skills, which go on from where the round before it stopped.
 
         A teacher that strays from the replies could only correct the style away, so then there are just the skills.
         """
@@ -254,8 +265,10 @@ class Refiner:
         def has_room(exercise: Exercise) -> bool:
             return all(self._writer.has_room(teacher, exercise) for teacher in teachers)
 
-        prompts = list(filter(has_room, map(Exercise, self._material.prompts)))
-        skills = list(filter(has_room, (Exercise(fact.question, fact) for fact in self._material.skills)))
+        all_prompts = [Exercise(prompt) for prompt in self._material.prompts]
+        all_skills = [Exercise(fact.question, fact) for fact in self._material.skills]
+        prompts = list(filter(has_room, all_prompts))
+        skills = list(filter(has_room, all_skills))
         if not prompts:
             raise InputError(
                 f"The request and the prompts leave no room for an answer in {self._lm.name}. Shorten them."
@@ -268,9 +281,12 @@ class Refiner:
         return skills if state.teacher_strays else prompts + skills
 
     def _examples(
-        self, teachers: Sequence[Teacher], samples: Sequence[Sample], trust: float, bad_openings: set[int]
+        self, teachers: Sequence[Teacher], samples: Sequence[Sample], own_token_share: float, bad_openings: set[int]
     ) -> list[Example]:
-        """A teacher sets the targets of its own answers, and the first teacher those of the student's."""
+        """Return the samples as examples.
+
+        A teacher sets the targets of its own answers, and the first teacher those of the student's.
+        """
         bad_openings = bad_openings | set(end_tokens(self._lm))  # an empty answer is never a good one
         examples = []
         for teacher in teachers:
@@ -278,9 +294,10 @@ class Refiner:
             if teacher is teachers[0]:
                 answers += [sample for sample in samples if sample.author.name == STUDENT]
             for sample, taught in zip(answers, self._writer.taught_by(teacher, answers), strict=True):
-                example = taught.trusting_its_answer(trust).shunning_openings(bad_openings)
-                # A word problem is worked by repeating its numbers.
-                examples.append(example if sample.exercise.fact else example.shunning_repeats())
+                example = taught.trusting_its_answer(own_token_share).penalising_openings(bad_openings)
+                if not sample.exercise.fact:  # a word problem is worked by repeating its numbers
+                    example = example.penalising_repeats()
+                examples.append(example)
         return examples
 
     def _full_push(self, start: StyleVector) -> Tensor:
@@ -288,13 +305,14 @@ class Refiner:
         vector = start.scaled(1).detach()
         if not vector.any():
             raise InputError(f"The vector {start.label!r} is all zeros, and gives refining nothing to start from.")
-        factor = min(1, 3 / len(start.layers)) ** FAST.step_decay / max(self._share(start), 1e-4)
+        target_share = min(1, 3 / len(start.layers)) ** FAST.step_decay
+        factor = target_share / max(self._residual_share(start), 1e-4)
         return self._no_vector.index_put((torch.tensor(start.layers),), factor * vector)
 
     def _on_all_layers(self, vector: Tensor) -> Tensor:
         return self._no_vector.index_put((torch.tensor(self._layers),), vector)
 
-    def _share(self, style: StyleVector) -> float:
+    def _residual_share(self, style: StyleVector) -> float:
         return residual_share(style, self._residual_rms[list(style.layers), 0].tolist())
 
 
@@ -307,8 +325,8 @@ def total_steps(rounds: int) -> int:
     return FIRST_ROUND.steps + (rounds - 1) * LATER_ROUND.steps if rounds else 0
 
 
-def _mean_rewards(reward: Reward, trials: Sequence[Trial]) -> tuple[float, ...]:
-    return tuple(round(fmean(rewards_of(reward, trial.prompts, trial.answers)), 4) for trial in trials)
+def _mean_reward(reward: Reward, trial: Trial) -> float:
+    return round(fmean(rewards_of(reward, trial.prompts, trial.answers)), 4)
 
 
 def _last_stretch(items: Sequence[T], lengths: Sequence[int]) -> list[T]:

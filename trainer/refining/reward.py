@@ -22,7 +22,8 @@ class CorpusRewards:
     def __init__(
         self, answerer: Answerer, sentences: Iterable[tuple[str, str]], unsteered: Trial, embedding_model: str
     ) -> None:
-        examples, classes = [(text, str(label)) for text, label in sentences], defaultdict(list)
+        examples = [(text, str(label)) for text, label in sentences]
+        classes = defaultdict(list)
         for text, label in examples:
             classes[label].append(text)
         if len(classes) < 2:
@@ -30,23 +31,30 @@ class CorpusRewards:
                 "The reward's judge tells one class from the others, so it needs sentences of two classes."
             )
         embed = load_embedder(embedding_model, answerer.lm.device)
-        self._plain = unsteered.answers
+        self._plain_answers = unsteered.answers
         self._judge = fitted_judges([JUDGE], embed, examples)[JUDGE]
         plain = dict(zip(unsteered.prompts, unsteered.answers, strict=True))
         self._evaluator = Evaluator(answerer, [], embed, dict(classes), plain)
 
     def toward(self, label: str) -> Reward:
-        """From 0 to 1. An answer gets 0 if it has a flaw, or no more of the style than plain answers have."""
+        """Return the reward for one class, which runs from 0 to 1.
+
+        An answer gets 0 if it has a flaw, or no more of the style than plain answers have.
+        """
         if label not in self._judge.labels:
             raise InputError(f"No sentence has the vector's label, {label!r}. Give some, or a reward of your own.")
-        usual = self._judge.odds(self._plain, label).mean()
+        plain_odds = self._judge.odds(self._plain_answers, label).mean()
 
         def reward(prompts: list[str], answers: list[str]) -> list[float]:
-            style = np.tanh((self._judge.odds(answers, label) - usual) / CLEAR_STYLE).clip(min=0)
-            rows = np.flatnonzero(style)  # the flaws cost more to find
+            gains = self._judge.odds(answers, label) - plain_odds
+            rewards = np.tanh(gains / CLEAR_STYLE).clip(min=0)
+            rows = np.flatnonzero(rewards)  # flaws are costly to find, so only these answers are checked
             flaws = self._evaluator.flaws([Case(label, prompts[row], answers[row]) for row in rows])
-            style[rows] *= [flaw is None for flaw in flaws]
-            return style.round(3).tolist()  # so that a resume's other batches break no tie
+            for row, flaw in zip(rows, flaws, strict=True):
+                if flaw:
+                    rewards[row] = 0
+            # A resumed run forms other batches, and their rounding errors must not break a tie differently.
+            return rewards.round(3).tolist()
 
         return reward
 
@@ -55,9 +63,9 @@ def rewards_of(reward: Reward, prompts: Sequence[str], answers: Sequence[str]) -
     """Return the answers' rewards, checked, since the function may be a user's."""
     if not answers:
         return []
-    given = reward(list(prompts), list(answers))
+    returned = reward(list(prompts), list(answers))
     try:
-        values = [float(value) for value in given]
+        values = [float(value) for value in returned]
     except (TypeError, ValueError):
         values = []
     if len(values) != len(answers) or not np.isfinite(values).all():

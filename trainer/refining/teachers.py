@@ -31,8 +31,10 @@ class Teacher:
     def context_for(self, prompt: Prompt) -> Prompt:
         """Return the prompt as this teacher reads it: after its demonstrations, and with its request."""
         if self.demonstrations:
-            texts = [text for shown in self.demonstrations for text in (last_turn(shown.prompt), shown.reply)]
+            texts = []
+            for demonstration in self.demonstrations:
+                texts += [last_turn(demonstration.prompt), demonstration.reply]
             turns = as_messages(prompt)
-            system_turns = int(turns[0]["role"] == SYSTEM)
+            system_turns = 1 if turns[0]["role"] == SYSTEM else 0
             prompt = [*turns[:system_turns], *as_chat(texts), *turns[system_turns:]]
         return with_request(prompt, self.request)
