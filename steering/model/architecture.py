@@ -23,41 +23,45 @@ def depth(config: Any) -> int:
 
 
 def width(config: Any) -> int:
-    """From the config, because a sharded weight has no shape."""
+    """Return the residual's width. It comes from the config, because a sharded weight has no shape."""
     return config.get_text_config().hidden_size
 
 
 def context_length(config: Any) -> int | None:
-    text = config.get_text_config()
-    length = getattr(text, "max_position_embeddings", None)
+    text_config = config.get_text_config()
+    length = getattr(text_config, "max_position_embeddings", None)
     if not length or length < 0:
         return None
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "yarn":  # which users switch on without changing the length
-        stretched = (rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or length)
-        return max(length, int(stretched))
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn":  # users switch it on without changing the length
+        factor = rope.get("factor") or 1
+        original_length = rope.get("original_max_position_embeddings") or length
+        return max(length, int(factor * original_length))
     return length
 
 
 def fixed_rope_positions(config: Any) -> float:
-    """How many positions RoPE serves before its frequencies change, as Phi-3's do for a long text."""
+    """Return how many positions RoPE serves before its frequencies change, as Phi-3's do for a long text."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
 
 
 def block_configs(config: Any) -> list[Any]:
-    """A config for each block, since their shapes may differ, as Gemma 4's do."""
-    text = config.get_text_config()
-    return list(text.per_layer_config) if text.is_heterogeneous else [text] * depth(config)
+    """Return a config for each block, since their shapes may differ, as Gemma 4's do."""
+    text_config = config.get_text_config()
+    if text_config.is_heterogeneous:
+        return list(text_config.per_layer_config)
+    return [text_config] * depth(config)
 
 
 def kv_features(config: Any) -> int:
-    """The features of one token's keys, over all blocks. Grouped queries make them fewer than the residual's."""
+    """Return the size of one token's keys over all blocks. Grouped queries make keys narrower than the residual."""
     total = 0
     for block in block_configs(config):
         heads = getattr(block, "num_attention_heads", None) or 1
         head_size = getattr(block, "head_dim", None) or width(config) // heads
-        total += (getattr(block, "num_key_value_heads", None) or heads) * head_size
+        kv_heads = getattr(block, "num_key_value_heads", None) or heads
+        total += kv_heads * head_size
     return total
 
 
@@ -72,7 +76,7 @@ def require_decoder_only(config: Any, name: str) -> None:
 
 
 def unwrapped(model: Any) -> Any:
-    """The transformers model in what a user hands over, which may be compiled, parallel, or hold it as `model`."""
+    """Return the transformers model inside a wrapper, which may be compiled, parallel, or hold it as `model`."""
     inner = model
     while inner is not None and not isinstance(inner, transformers.PreTrainedModel):
         inner = next((getattr(inner, name) for name in WRAPPED_AS if hasattr(inner, name)), None)
@@ -90,7 +94,7 @@ def require_head(model: Any) -> None:
 
 
 def auto_class(config: Any, name: str) -> Any:
-    """The transformers class that loads this model with its output head."""
+    """Return the transformers class that loads this model with its output head."""
     require_decoder_only(config, name)
     has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     if has_own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -103,7 +107,7 @@ def auto_class(config: Any, name: str) -> Any:
 
 
 def find_blocks(model: Any) -> nn.ModuleList:
-    """The text decoder's blocks. The search starts at the decoder, since a vision tower may be just as deep."""
+    """Return the text decoder's blocks."""
     return model.get_submodule(blocks_name(model))
 
 
@@ -114,8 +118,9 @@ def blocks_name(model: Any) -> str:
 
 
 def _name_of_blocks(model: Any) -> str:
-    count, names = depth(model.config), {module: name for name, module in model.named_modules()}
-    for root in (model.get_decoder(), model):
+    count = depth(model.config)
+    names = {module: name for name, module in model.named_modules()}
+    for root in (model.get_decoder(), model):  # the decoder comes first, since a vision tower may be just as deep
         for module in root.modules():
             if isinstance(module, nn.ModuleList) and len(module) == count:
                 return names[module]
@@ -123,23 +128,23 @@ def _name_of_blocks(model: Any) -> str:
 
 
 def input_device(model: Any) -> torch.device:
-    """Weights that are offloaded sit on `meta`, and take their input from the CPU."""
+    """Return the device for the model's input. Offloaded weights sit on `meta`, and take their input from the CPU."""
     device = model.get_input_embeddings().weight.device
     return torch.device("cpu") if device.type == "meta" else device
 
 
 def hidden_of(output: Any) -> Tensor:
-    """The residual stream in a block's output, which is a bare tensor in some models and a tuple in others."""
+    """Return the residual stream in a block's output, which is a bare tensor in some models and a tuple in others."""
     return output if isinstance(output, Tensor) else output[0]
 
 
 def with_hidden(output: Any, hidden: Tensor) -> Any:
-    """A block's output with another residual stream in it."""
+    """Return a block's output with another residual stream in it."""
     return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
 
 
 def streams_of(hidden: Tensor, config: Any) -> Tensor:
-    """A view of the residual as [row, position, stream, hidden].
+    """Return a view of the residual as [row, position, stream, hidden].
 
     Most models have one stream. Where there are several, each is steered alike and their mean is recorded.
     """
@@ -149,7 +154,7 @@ def streams_of(hidden: Tensor, config: Any) -> Tensor:
 
 
 def choose_layers(layers: Iterable[int] | None, depth: int) -> tuple[int, ...]:
-    """The layers asked for, checked and in order; by default the paper's 18, 19, 20 of 32, scaled to `depth`."""
+    """Check and sort the layers. The default is the paper's layers 18, 19 and 20 of 32, scaled to `depth`."""
     if layers is None:
         middle = round(depth * 19 / 32)
         return tuple(layer for layer in (middle - 1, middle, middle + 1) if 0 <= layer < depth)

@@ -12,12 +12,14 @@ DTYPES = {name: getattr(torch, name) for name in DTYPE_NAMES.values()}
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
-    """The device asked for, checked; by default CUDA, then Apple's MPS, then the CPU."""
+    """Check and return the device. The default is CUDA, then Apple's MPS, then the CPU."""
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     present = [kind for kind, count in counts.items() if count]
-    name = present[0] if name is None or name == "auto" else name
+    if name is None or name == "auto":
+        name = present[0]
     kind, _, index = str(name).partition(":")
-    if kind not in present or (index and not (index.isdecimal() and int(index) < counts[kind])):
+    has_valid_index = not index or (index.isdecimal() and int(index) < counts.get(kind, 0))
+    if kind not in present or not has_valid_index:
         choices = [f"{kind}:0 to {kind}:{counts[kind] - 1}" if counts[kind] > 1 else kind for kind in present]
         raise InputError(f"There is no device {str(name)!r} here. Choose from: {', '.join(choices)}.")
     if kind == "cuda" and not torch.cuda.is_available():  # the count comes from NVML, which any driver serves
@@ -29,7 +31,7 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
 
 
 def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    """The dtype asked for, checked; by default half precision on CUDA and float32 elsewhere."""
+    """Check and return the dtype. The default is half precision on CUDA, and float32 elsewhere."""
     if name is None or name == "auto":
         if device.type != "cuda":
             return torch.float32
@@ -40,5 +42,8 @@ def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.
 
 
 def without_cudnn_attention() -> Any:
-    """A context or decorator. cuDNN plans anew for each shape, which takes up to a second, and our shapes vary."""
+    """Return a context manager or decorator that turns cuDNN's attention off.
+
+    cuDNN plans anew for each shape, which takes up to a second, and our shapes vary.
+    """
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

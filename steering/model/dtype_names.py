@@ -4,6 +4,6 @@ DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def dtype_name(dtype: object) -> str:
-    """torch's own name, from a dtype or from any spelling of it."""
+    """Return torch's name for a dtype, or for any spelling of one."""
     name = str(dtype).lower().removeprefix("torch.")
     return DTYPE_NAMES.get(name, name)

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-ADD, ABLATE, CAP = MODES = ("add", "ablate", "cap")
+ADD = "add"
+ABLATE = "ablate"
+CAP = "cap"
+MODES = (ADD, ABLATE, CAP)
 
 
 def removal(directions: Tensor, strengths: Tensor, thresholds: Tensor | None = None) -> Tensor:
@@ -24,7 +27,8 @@ def removal(directions: Tensor, strengths: Tensor, thresholds: Tensor | None = N
     # The direction enters the change twice, so each time it carries the root of the strength.
     scale = strengths.sqrt()[..., None, None]
     scaled = scale * torch.cat([normalize(directions, dim=-1), thresholds[:, None]], dim=-1)
-    return torch.cat([scaled, is_cap[:, None].expand(*scaled.shape[:-1], 1)], dim=-1)
+    cap_column = is_cap[:, None].expand(*scaled.shape[:-1], 1)
+    return torch.cat([scaled, cap_column], dim=-1)
 
 
 def change(hidden: Tensor, edit: Tensor) -> Tensor:
@@ -39,7 +43,7 @@ def change(hidden: Tensor, edit: Tensor) -> Tensor:
 
 
 def stacked(edits: Sequence[Tensor]) -> Tensor:
-    """Return the edits of a batch. An unsteered row's zeros are widened to the removal of nothing, if need be."""
+    """Stack the edits of a batch. Among removals, an unsteered row's zeros are padded to a removal of nothing."""
     width = max(edit.shape[-1] for edit in edits)
     return torch.stack([pad(edit, (0, width - edit.shape[-1])) for edit in edits])
 

@@ -3,15 +3,17 @@
 import hashlib
 import json
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from huggingface_hub import try_to_load_from_cache
 
 SAMPLED_BYTES = 16 << 20
-BLOCKS = 4  # of each tensor
+BLOCKS = 4  # how many are sampled from each tensor
+PICKLE_SPANS = 256
 SMALLEST_BLOCK = 4096
-VOCABULARIES = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt")  # they serve where no tokenizer.json is
+VOCABULARIES = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt")  # used if there is no tokenizer.json
 # These change with where and how a model was saved, and none of them changes a sentence's vector.
 INCIDENTAL = {
     "_name_or_path",
@@ -32,28 +34,18 @@ class _Span(NamedTuple):
 
 
 def model_fingerprint(name: str, revision: str | None = None) -> str | None:
-    """Of the config, the tokenizer and blocks of every tensor. None if the model is neither a folder nor cached.
+    """Return a hash of the config, the tokenizer and some blocks of every tensor.
 
-    Training changes all of a tensor, so blocks show it. An edit of a few values in a large tensor may be missed.
+    It is None if the model is neither a folder nor in the cache. Training changes all of a tensor, so the blocks show
+    it. An edit of a few values in a large tensor may be missed.
     """
-    if not (folder := _folder(name, revision)):
+    folder = _folder(name, revision)
+    if folder is None:
         return None
-    whole = hashlib.sha256()
-    for path in (path for file in ("config.json", "tokenizer_config.json") if (path := folder / file).exists()):
-        values = {key: value for key, value in json.loads(path.read_bytes()).items() if key not in INCIDENTAL}
-        whole.update(json.dumps(values, sort_keys=True).encode())
-    for file in ("tokenizer.json",) if (folder / "tokenizer.json").exists() else VOCABULARIES:
-        whole.update((folder / file).read_bytes() if (folder / file).exists() else b"")
-    spans = sorted(_spans(folder))
-    block = max(SMALLEST_BLOCK, SAMPLED_BYTES // BLOCKS // max(len(spans), 1))
-    for span in spans:
-        size = span.end - span.start
-        whole.update(f"{span.name} {size}".encode())
-        with span.path.open("rb", buffering=0) as weights:  # a buffer is 4 MB on Lustre
-            for offset in sorted({max(0, size - block) * number // (BLOCKS - 1) for number in range(BLOCKS)}):
-                weights.seek(span.start + offset)
-                whole.update(weights.read(min(block, size)))
-    return whole.hexdigest()[:32]
+    digest = hashlib.sha256()
+    for content in chain(_configs(folder), _vocabularies(folder), _weight_samples(folder)):
+        digest.update(content)
+    return digest.hexdigest()[:32]
 
 
 def _folder(name: str, revision: str | None) -> Path | None:
@@ -63,18 +55,67 @@ def _folder(name: str, revision: str | None) -> Path | None:
     return Path(cached).parent if isinstance(cached, str) else None
 
 
+def _configs(folder: Path) -> Iterator[bytes]:
+    for path in (folder / "config.json", folder / "tokenizer_config.json"):
+        if path.exists():
+            config = json.loads(path.read_bytes())
+            essential = {key: value for key, value in config.items() if key not in INCIDENTAL}
+            yield json.dumps(essential, sort_keys=True).encode()
+
+
+def _vocabularies(folder: Path) -> Iterator[bytes]:
+    names = ("tokenizer.json",) if (folder / "tokenizer.json").exists() else VOCABULARIES
+    for name in names:
+        if (folder / name).exists():
+            yield (folder / name).read_bytes()
+
+
+def _weight_samples(folder: Path) -> Iterator[bytes]:
+    """Yield each tensor's name and size, and evenly spaced blocks of its bytes.
+
+    The tensors are sorted by name, so that sharding the same weights in another way changes nothing.
+    """
+    spans = sorted(_spans(folder))
+    block_size = max(SMALLEST_BLOCK, SAMPLED_BYTES // BLOCKS // max(len(spans), 1))
+    for span in spans:
+        size = span.end - span.start
+        yield f"{span.name} {size}".encode()
+        last_offset = max(0, size - block_size)
+        offsets = {last_offset * number // (BLOCKS - 1) for number in range(BLOCKS)}
+        with span.path.open("rb", buffering=0) as weights:  # a buffer is 4 MB on Lustre
+            for offset in sorted(offsets):
+                weights.seek(span.start + offset)
+                yield weights.read(min(block_size, size))
+
+
 def _spans(folder: Path) -> Iterator[_Span]:
-    """Tensors go by name, so that sharding the same weights in another way changes nothing."""
-    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
+    """Yield where each tensor lies in the model's files."""
+    index = folder / "model.safetensors.index.json"
     shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
-    files = [single] if single.exists() else [folder / shard for shard in shards]
+    single_file = folder / "model.safetensors"
+    files = [single_file] if single_file.exists() else [folder / shard for shard in shards]
     for path in files:
-        with path.open("rb", buffering=0) as file:
-            size = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
-            header = json.loads(file.read(size))
-        for name, facts in header.items():
-            if name != "__metadata__":
-                yield _Span(name, path, *(8 + size + offset for offset in facts["data_offsets"]))
-    for path in [] if files else folder.glob("pytorch_model*.bin"):  # a pickle has no index, so it is cut evenly
-        size = path.stat().st_size
-        yield from (_Span(f"{path.name} {n}", path, size * n // 256, size * (n + 1) // 256) for n in range(256))
+        yield from _safetensors_spans(path)
+    if not files:
+        for path in folder.glob("pytorch_model*.bin"):
+            yield from _pickle_spans(path)
+
+
+def _safetensors_spans(path: Path) -> Iterator[_Span]:
+    with path.open("rb", buffering=0) as file:
+        header_size = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
+        header = json.loads(file.read(header_size))
+    data_start = 8 + header_size
+    for name, entry in header.items():
+        if name != "__metadata__":
+            offsets = [data_start + offset for offset in entry["data_offsets"]]
+            yield _Span(name, path, *offsets)
+
+
+def _pickle_spans(path: Path) -> Iterator[_Span]:
+    """Cut the file evenly, since a pickle has no index of its tensors."""
+    size = path.stat().st_size
+    for number in range(PICKLE_SPANS):
+        start = size * number // PICKLE_SPANS
+        end = size * (number + 1) // PICKLE_SPANS
+        yield _Span(f"{path.name} {number}", path, start, end)

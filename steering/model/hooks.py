@@ -38,8 +38,9 @@ def adding(
 def overriding(forwards: Mapping[nn.Module, Callable[..., Any]]) -> AbstractContextManager[None]:
     """Run these functions in place of the modules' own. The modules stay, since model code reads their attributes."""
 
-    def dispatch(new: Callable[..., Any], own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return (new if scope.is_current() else own)(*args, **kwargs)
+    def dispatch(override: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        forward = override if scope.is_current() else original
+        return forward(*args, **kwargs)
 
     @contextmanager
     def replaced() -> Iterator[None]:
@@ -48,12 +49,13 @@ def overriding(forwards: Mapping[nn.Module, Callable[..., Any]]) -> AbstractCont
                 changes.enter_context(replacing(module, "forward", partial(dispatch, forward, module.forward)))
             yield
 
-    return (scope := Scope(replaced)).entered()
+    scope = Scope(replaced)
+    return scope.entered()
 
 
 @torch.no_grad()
 def block_outputs(model: Any, ids: Tensor, layers: Sequence[int]) -> list[Any]:
-    """The raw outputs of these blocks, given in ascending order. Nothing above the last one runs."""
+    """Return the raw outputs of these blocks, which must be in ascending order. Nothing above the last one runs."""
     outputs: list[Any] = []
 
     def keep(_: Any, __: Any, output: Any) -> None:
@@ -69,7 +71,8 @@ def block_outputs(model: Any, ids: Tensor, layers: Sequence[int]) -> list[Any]:
                 handles.enter_context(find_blocks(model)[layer].register_forward_hook(keep))
             yield
 
-    with (scope := Scope(hooked)).entered(), suppress(_SeenEnough):
+    scope = Scope(hooked)
+    with scope.entered(), suppress(_SeenEnough):
         model(input_ids=ids, use_cache=False)
     if len(outputs) < len(layers):
         raise InputError(f"This model skips one of the blocks {list(layers)} when it reads text. Choose other layers.")
@@ -77,11 +80,14 @@ def block_outputs(model: Any, ids: Tensor, layers: Sequence[int]) -> list[Any]:
 
 
 def residuals(model: Any, ids: Tensor, layers: Sequence[int]) -> Tensor:
-    """The residual stream at these layers, as fp32 [row, position, layer, hidden]."""
+    """Return the residual stream at these layers, as fp32 [row, position, layer, hidden]."""
     return stack_residuals(model, block_outputs(model, ids, layers))
 
 
 def stack_residuals(model: Any, outputs: Sequence[Any]) -> Tensor:
-    """`residuals`, from the blocks' raw outputs."""
-    streams = (streams_of(hidden_of(output), model.config) for output in outputs)
-    return torch.stack([stream.to(input_device(model), torch.float32).mean(dim=2) for stream in streams], dim=2)
+    """Return the residual stream in the blocks' raw outputs, as fp32 [row, position, layer, hidden]."""
+    by_layer = []
+    for output in outputs:
+        streams = streams_of(hidden_of(output), model.config)
+        by_layer.append(streams.to(input_device(model), torch.float32).mean(dim=2))
+    return torch.stack(by_layer, dim=2)

@@ -30,7 +30,8 @@ class LanguageModel:
         if not callable(tokenizer) or not hasattr(tokenizer, "decode"):
             raise InputError(f"A {type(tokenizer).__name__} is no tokenizer. Give one from AutoTokenizer.")
         self.name: str = inner.name_or_path or type(inner).__name__
-        self.model = (model if hasattr(model, "generate") and hasattr(model, "config") else inner).eval()
+        can_use_wrapper = hasattr(model, "generate") and hasattr(model, "config")
+        self.model = (model if can_use_wrapper else inner).eval()
         self.tokenizer = tokenizer
         self.depth = len(architecture.find_blocks(inner))
         self.width = architecture.width(inner.config)
@@ -49,7 +50,7 @@ class LanguageModel:
         return architecture.input_device(self.model)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's tokens, as plain text: nothing is added or cut, and `<|im_end|>` is no control token."""
+        """Tokenise each text as plain text: nothing is added or cut, and `<|im_end|>` is no control token."""
         if not texts:
             return []
         marks = self.chat.ordinary_marks
@@ -65,14 +66,17 @@ class LanguageModel:
         return tokenizer
 
     def first_token(self) -> int:
-        """BOS, or for a model with none the token that ends the document before, or else a full stop.
+        """Return BOS, or for a model with none, the token that ends the previous document, or else a full stop.
 
         Qwen's chat models have no BOS, and their EOS ends a turn. Their config's BOS is the end of a document.
         """
         configured = getattr(self.model.config.get_text_config(), "bos_token_id", None)
         is_special = configured in self.tokenizer.added_tokens_decoder  # a config's default may suit another tokenizer
-        known = (self.tokenizer.bos_token_id, configured if is_special else None, self.tokenizer.eos_token_id)
-        return next((token for token in known if token is not None), self.encode(["."])[0][-1])
+        candidates = (self.tokenizer.bos_token_id, configured if is_special else None, self.tokenizer.eos_token_id)
+        for token in candidates:
+            if token is not None:
+                return token
+        return self.encode(["."])[0][-1]
 
     def max_sentence_tokens(self, start_ids: Sequence[int]) -> int:
         context = architecture.context_length(self.model.config)

@@ -25,7 +25,7 @@ from steering.model.memory import free_bytes, is_out_of_memory
 from steering.model.start import plain_residuals
 
 DEQUANTISED = ("fp8", "mxfp4")  # their kernels come from the hub, and pass no gradient
-WAYS_OUT = "Use --dtype bf16 for half of float32's size, --device-map auto to spread it, or --zero3 to shard it."
+MEMORY_ADVICE = "Use --dtype bf16 for half of float32's size, --device-map auto to spread it, or --zero3 to shard it."
 
 
 @torch.inference_mode(False)  # weights made in that mode could pass no gradient
@@ -53,7 +53,8 @@ def load(
     chosen_dtype = choose_dtype(dtype, chosen_device)
     config = load_config(name, revision=revision, trust_remote_code=trust_remote_code)
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
-    if (quantisation := getattr(config, "quantization_config", None) or {}).get("quant_method") in DEQUANTISED:
+    quantisation = getattr(config, "quantization_config", None) or {}
+    if quantisation.get("quant_method") in DEQUANTISED:
         quantisation["dequantize"] = True
     with explained(name, revision):
         tokenizer = load_tokenizer(name, **source)
@@ -62,7 +63,8 @@ def load(
         model_class = architecture.auto_class(config, name)
         placement: Any = device_map
         if device_map is None and not is_deepspeed_zero3_enabled():
-            _require_room(name, _weight_count(model_class, config, trust_remote_code), chosen_dtype, chosen_device)
+            weight_count = _weight_count(model_class, config, trust_remote_code)
+            _require_room(name, weight_count, chosen_dtype, chosen_device)
             placement = {"": chosen_device}  # straight onto the device, with no whole copy on the host
         # The hub's kernels need the network, and those for inference may have no backward pass.
         model, report = model_class.from_pretrained(
@@ -74,7 +76,8 @@ def load(
             output_loading_info=True,
             **source,
         )
-        if missing := sorted(report["missing_keys"]):  # transformers would leave them random
+        missing = sorted(report["missing_keys"])
+        if missing:  # transformers would leave them random
             raise InputError(f"{name} lacks some weights, such as {missing[0]}. Name a whole text-generating model.")
         if placement is None:  # ZeRO-3 places the weights, but not the buffers
             model.to(chosen_device)
@@ -85,7 +88,7 @@ def load(
 
 
 def _require_finite(lm: LanguageModel) -> None:
-    """Some models' residuals pass the range of fp16 on any text."""
+    """Refuse a model whose residuals pass the range of fp16 on any text, as some models' do."""
     if not plain_residuals(lm, [lm.depth - 1]).isfinite().all():
         raise InputError(f"The numbers of {lm.name} overflow in fp16, even on plain text. Use --dtype bf16 or fp32.")
 
@@ -96,13 +99,14 @@ def load_tokenizer(name: str, *, revision: str | None = None, trust_remote_code:
     tokenizer = AutoTokenizer.from_pretrained(name, **options)
     if not tokenizer.chat_template:  # a multimodal model may have it only in its processor's file
         optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        if path := cached_file(name, "chat_template.json", revision=revision, **optional):
+        path = cached_file(name, "chat_template.json", revision=revision, **optional)
+        if path:
             tokenizer.chat_template = json.loads(Path(path).read_bytes()).get("chat_template")
     return tokenizer
 
 
 def load_config(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
-    """The config alone, so that settings can be checked before any weight is fetched."""
+    """Load only the config, so that settings can be checked before any weight is fetched."""
     if name.lower().endswith((".gguf", "-gguf")):
         raise InputError(f"{name} is in llama.cpp's GGUF format. Name the hub model that it was made from.")
     try:
@@ -113,7 +117,7 @@ def load_config(name: str, *, revision: str | None = None, trust_remote_code: bo
     except InputError:
         _refuse_adapter(name, revision)
         raise
-    architecture.auto_class(config, name)
+    architecture.auto_class(config, name)  # raises for a model that does not generate text
     return config
 
 
@@ -128,24 +132,28 @@ def _refuse_adapter(name: str, revision: str | None) -> None:
 
 
 def cached_commit(name: str, revision: str | None) -> str | None:
-    """The hub commit that `load_config` just read, which pins the weights for good. A folder has none."""
-    path = None if Path(name).exists() else try_to_load_from_cache(name, "config.json", revision=revision)
+    """Return the hub commit that `load_config` just read, which pins the weights for good. A folder has none."""
+    if Path(name).exists():
+        return None
+    path = try_to_load_from_cache(name, "config.json", revision=revision)
     return Path(path).parent.name if isinstance(path, str) else None
 
 
 def _weight_count(model_class: Any, config: Any, trust_remote_code: bool) -> int:
-    if (quantisation := getattr(config, "quantization_config", None)) and not quantisation.get("dequantize"):
+    quantisation = getattr(config, "quantization_config", None)
+    if quantisation and not quantisation.get("dequantize"):
         return 0  # its size does not follow from its shape
     with torch.device("meta"):
         return model_class.from_config(config, trust_remote_code=trust_remote_code).num_parameters()
 
 
 def _require_room(name: str, weights: int, dtype: torch.dtype, device: torch.device) -> None:
-    needed, free = weights * dtype.itemsize, free_bytes(device)
+    needed = weights * dtype.itemsize
+    free = free_bytes(device)
     if needed > free:
         raise InputError(
             f"{name} has {weights / 1e9:.1f} billion weights, which take {needed / 1e9:.1f} GB in {dtype_name(dtype)}, "
-            f"and {device} has {free / 1e9:.1f} GB free. {WAYS_OUT}"
+            f"and {device} has {free / 1e9:.1f} GB free. {MEMORY_ADVICE}"
         )
 
 
@@ -161,13 +169,15 @@ def explained(name: str, revision: str | None) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise InputError(f"{name} does not fit in memory. {WAYS_OUT}") from error
+        raise InputError(f"{name} does not fit in memory. {MEMORY_ADVICE}") from error
 
 
 def _explain(error: BaseException, name: str, revision: str | None) -> str:
-    causes = [error]
-    while cause := causes[-1].__cause__ or causes[-1].__context__:
+    causes = []
+    cause: BaseException | None = error
+    while cause is not None:
         causes.append(cause)
+        cause = cause.__cause__ or cause.__context__
     for cause in reversed(causes):  # the hub's own answer says the most
         if isinstance(cause, hub.HfHubHTTPError) and cause.response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
             return f"The hub's rate limit keeps {name} back. Wait some minutes, or log in with `hf auth login`."

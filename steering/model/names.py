@@ -15,12 +15,12 @@ from steering.files import atomic_write
 
 
 def shared_name(name: str) -> str:
-    """A folder's name begins with ./, so that it is never taken for a model on the hub."""
+    """Return the model's name for a shared file. A folder becomes ./NAME, so that it is not taken for a hub model."""
     return f"./{Path(name).name}" if Path(name).is_absolute() else name
 
 
 def note_folder(folder: str) -> str:
-    """Returns the note's key."""
+    """Write the folder's path to a note in the cache, and return the note's key."""
     key = _key(folder)
     with suppress(OSError), atomic_write(_note(key), first_wins=True) as file:  # the cache may be read-only
         file.write(json.dumps({"model": folder}).encode())
@@ -28,10 +28,17 @@ def note_folder(folder: str) -> str:
 
 
 def find_folder(name: str, key: str, file: Path) -> str:
-    """The folder that `name` stands for in `file`. For a colleague, who lacks the note, the file's run names it."""
-    for note in (file.resolve().parent.parent.parent / "run.json", _note(key)) if key else ():
+    """Return the folder that the model `name` in `file` stands for, or `name` itself if none is known.
+
+    A colleague lacks the note, so the run.json of the run that holds the file serves as one too.
+    """
+    if not key:
+        return name
+    run_folder = file.resolve().parent.parent.parent  # the file is RUN/styles/METHOD/LABEL.safetensors
+    for note in (run_folder / "run.json", _note(key)):
         with suppress(OSError, ValueError, KeyError, TypeError):
-            if _key(folder := json.loads(note.read_bytes())["model"]) == key:
+            folder = json.loads(note.read_bytes())["model"]
+            if _key(folder) == key:
                 return folder
     return name
 

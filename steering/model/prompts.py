@@ -19,6 +19,7 @@ ALPACA_SYSTEM = (
     "Below is an instruction that describes a task. Write a response that appropriately completes the request."
 )
 ALPACA = "### Instruction:\n{prompt}\n\n### Response:\n"
+BUILT_IN_TEMPLATES = {"none": "{prompt}", "alpaca": ALPACA}
 
 LONGEST_INLINE_REQUEST = 200  # characters
 
@@ -32,26 +33,52 @@ def prompt_ids(
     system: str | None = None,
     thinking: bool = False,
 ) -> list[int]:
-    """`template` is "alpaca", "none" or a file. By default it is the model's chat template, if there is one."""
+    """Return the tokens after which the model answers the prompt.
+
+    `template` is "alpaca", "none" or a file. By default it is the model's chat template, if there is one.
+    """
     turns = [{"role": USER, "content": prompt}] if isinstance(prompt, str) else _checked(prompt)
     if turns[0]["role"] == SYSTEM:
-        system = "\n\n".join(filter(None, [system, turns.pop(0)["content"]]))
+        system_turn = turns.pop(0)
+        system = "\n\n".join(text for text in (system, system_turn["content"]) if text)
     if template is None and lm.chat.source:
-        return lm.chat.prompt_ids([{"role": SYSTEM, "content": system}, *turns] if system else turns, thinking)
-    system = system or (ALPACA_SYSTEM if template == "alpaca" else "")
+        if system:
+            turns.insert(0, {"role": SYSTEM, "content": system})
+        return lm.chat.prompt_ids(turns, thinking)
+    return _prompt_template_ids(lm, turns, template, system)
+
+
+def _prompt_template_ids(lm: LanguageModel, turns: Messages, template: str | None, system: str | None) -> list[int]:
+    """Return the tokens of a chat in a prompt template, which is used in place of a chat template."""
+    if not system:
+        system = ALPACA_SYSTEM if template == "alpaca" else ""
     text = read_template(template or "none")
-    before, _, after = (part.replace("{system}", "").strip() for part in text.partition("{prompt}"))
-    if before:
-        lm.chat.turn_marks.add(f"\n{before.splitlines()[-1]}")
-    lm.chat.warn_of_forged_turns(turns, [*before.splitlines()[-1:], after])
+    _note_turn_marks(lm, text, turns)
     source = _as_chat_template(text, turns, has_system=bool(system))
     if template == "none":  # the user writes the whole text, control tokens and all
-        ids = lm.tokenizer(rendered(lm.tokenizer, turns, source, system=system), add_special_tokens=False).input_ids
+        whole_text = rendered(lm.tokenizer, turns, source, system=system)
+        ids = lm.tokenizer(whole_text, add_special_tokens=False).input_ids
     else:
         ids = rendered(lm.tokenizer, turns, source, system=system, tokenize=True)
+
     bos = [lm.tokenizer.bos_token_id]
-    lacks_bos = lm.tokenizer("a").input_ids[:1] == bos != ids[:1]
-    return bos * lacks_bos + ids or [lm.first_token()]
+    model_expects_bos = lm.tokenizer("a").input_ids[:1] == bos
+    if model_expects_bos and ids[:1] != bos:
+        ids = bos + ids
+    return ids or [lm.first_token()]
+
+
+def _note_turn_marks(lm: LanguageModel, template: str, turns: Messages) -> None:
+    """Record the line with which the template begins a user's turn, and warn of turns that imitate its marks."""
+    before, _, after = template.partition("{prompt}")
+    lines_before = before.replace("{system}", "").strip().splitlines()
+    answer_mark = after.replace("{system}", "").strip()
+    marks = [answer_mark]
+    if lines_before:
+        user_mark = lines_before[-1]
+        lm.chat.turn_marks.add(f"\n{user_mark}")
+        marks = [user_mark, answer_mark]
+    lm.chat.warn_of_forged_turns(turns, marks)
 
 
 def as_chat(turns: Sequence[str]) -> Messages:
@@ -74,7 +101,8 @@ def with_request(prompt: Prompt, request: str) -> Prompt:
         return with_system(prompt, request)
     if isinstance(prompt, str):
         return f"{prompt} {request}".strip()
-    return [*prompt[:-1], {**prompt[-1], "content": with_request(prompt[-1]["content"], request)}]
+    last = prompt[-1]
+    return [*prompt[:-1], {**last, "content": with_request(last["content"], request)}]
 
 
 def with_system(prompt: Prompt, text: str) -> Messages:
@@ -86,9 +114,10 @@ def with_system(prompt: Prompt, text: str) -> Messages:
 
 
 def read_template(template: str) -> str:
-    if template in (built_in := {"none": "{prompt}", "alpaca": ALPACA}):
-        return built_in[template]
-    if not (file := Path(template).expanduser()).exists():
+    if template in BUILT_IN_TEMPLATES:
+        return BUILT_IN_TEMPLATES[template]
+    file = Path(template).expanduser()
+    if not file.exists():
         raise InputError(f"The prompt template {template} is not alpaca, none or a readable file.")
     text = read_text(file)
     if "{prompt}" not in text:
@@ -106,11 +135,24 @@ def _checked(messages: Messages) -> list[dict[str, Any]]:
 
 
 def _as_chat_template(template: str, turns: Messages, *, has_system: bool) -> str:
-    """The template once for each turn of the user's, with the answers between. No text of a turn is in it."""
-    first = "{system}\n\n" + template if has_system and "{system}" not in template else template
+    """Return Jinja source that repeats the prompt template for each user's turn, with the answers between.
+
+    The source refers to the turns by index, and holds none of their text.
+    """
+    first_template = template
+    if has_system and "{system}" not in template:
+        first_template = "{system}\n\n" + template
     parts = []
-    for place, turn in enumerate(turns):
-        slots = {"{prompt}": f"{{{{ messages[{place}].content }}}}", "{system}": "" if place else "{{ system }}"}
-        own = "{prompt}\n\n" if turn["role"] == ASSISTANT else template if place else first
-        parts += [slots.get(piece, literal(piece)) for piece in _SLOT.split(own)]
+    for index, turn in enumerate(turns):
+        if turn["role"] == ASSISTANT:
+            turn_template = "{prompt}\n\n"
+        elif index == 0:
+            turn_template = first_template
+        else:
+            turn_template = template
+        slots = {
+            "{prompt}": f"{{{{ messages[{index}].content }}}}",
+            "{system}": "{{ system }}" if index == 0 else "",
+        }
+        parts += [slots.get(piece, literal(piece)) for piece in _SLOT.split(turn_template)]
     return "".join(parts)

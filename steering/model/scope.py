@@ -21,7 +21,9 @@ class Shared:
     """A context that is entered when its first user enters, and left when its last user leaves."""
 
     def __init__(self, change: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._change, self._undo, self.holders = change, ExitStack(), 0
+        self._change = change
+        self._undo = ExitStack()
+        self.holders = 0
 
     def __enter__(self) -> None:
         with _LOCK:
@@ -37,10 +39,14 @@ class Shared:
 
 
 class Scope:
-    """`change` registers hooks, which act only if `is_current`. Entering `held` keeps them on after the block ends."""
+    """The code in which some hooks act.
+
+    `change` registers the hooks, which must act only if `is_current`. Entering `held` keeps them registered after the
+    block ends.
+    """
 
     def __init__(self, change: Callable[[], AbstractContextManager[Any]]) -> None:
-        self.held = Shared(partial(_with_the_process, change))
+        self.held = Shared(partial(_with_process_wide_changes, change))
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -61,7 +67,7 @@ def current_scopes() -> tuple[Scope, ...]:
 
 @contextmanager
 def outside_all_scopes() -> Iterator[None]:
-    """No open block's hooks act in here, and none warns of that."""
+    """Run a block in which the hooks of the open scopes do not act, and do not warn about that."""
     with Scope(nullcontext).entered():
         token = _ENTERED.set(_ENTERED.get()[-1:])
         try:
@@ -72,23 +78,29 @@ def outside_all_scopes() -> Iterator[None]:
 
 @contextmanager
 def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of an object or a class, and then put back what was its own."""
-    own = {key: old for key, old in vars(owner).items() if key == name}
+    """Set an attribute of an object or a class, and restore it afterwards. An inherited one is inherited again."""
+    was_set = name in vars(owner)
+    original = vars(owner).get(name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        if vars(owner).get(name) is value:
-            setattr(owner, name, own[name]) if own else delattr(owner, name)
+        is_still_ours = vars(owner).get(name) is value
+        if is_still_ours and was_set:
+            setattr(owner, name, original)
+        elif is_still_ours:
+            delattr(owner, name)
 
 
 @contextmanager
-def _while_any_is_open() -> Iterator[None]:
-    """Turns compiled code off, since it ignores new hooks, and hands the open scopes on to new threads."""
-    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+def _process_wide_changes() -> Iterator[None]:
+    """Turn compiled code off, since it ignores new hooks, and hand the open scopes on to new threads."""
+    start = threading.Thread.start
+    submit = ThreadPoolExecutor.submit
 
     def start_inside(thread: threading.Thread) -> None:
-        if scopes := current_scopes():
+        scopes = current_scopes()
+        if scopes:
             vars(thread)["run"] = partial(_within, scopes, thread.run)
         start(thread)
 
@@ -104,8 +116,8 @@ def _while_any_is_open() -> Iterator[None]:
 
 
 @contextmanager
-def _with_the_process(change: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-    with _PROCESS, change():
+def _with_process_wide_changes(change: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    with _PROCESS_WIDE, change():
         yield
 
 
@@ -117,4 +129,4 @@ def _within(scopes: tuple[Scope, ...], task: Callable[[], Any]) -> Any:
         _ENTERED.reset(token)
 
 
-_PROCESS = Shared(_while_any_is_open)
+_PROCESS_WIDE = Shared(_process_wide_changes)  # entered while any scope is held

@@ -23,14 +23,16 @@ OUTLIER_RATIO = 6.0
 
 
 def residual_rms(lm: LanguageModel, layers: Sequence[int]) -> list[float]:
-    """For each layer, the residual's root mean square at an ordinary position.
+    """Return the residual's root mean square (RMS) at an ordinary position, for each layer.
 
-    Where a few huge channels make up nearly all of that, it is the size that the median channel implies.
+    Where a few huge channels make up nearly all of it, the RMS that the median channel implies is returned instead.
     """
     states = plain_residuals(lm, layers)
-    rms = _usual(states.square().mean(-1).sqrt())
-    by_median = _usual(states.abs().median(dim=-1).values) / MEDIAN_OF_NORMAL
-    return torch.where((by_median > 0) & (rms > OUTLIER_RATIO * by_median), by_median, rms).tolist()
+    rms = _median_over_positions(states.square().mean(-1).sqrt())
+    median_channel = _median_over_positions(states.abs().median(dim=-1).values)
+    implied_rms = median_channel / MEDIAN_OF_NORMAL
+    has_outliers = (implied_rms > 0) & (rms > OUTLIER_RATIO * implied_rms)
+    return torch.where(has_outliers, implied_rms, rms).tolist()
 
 
 def plain_residuals(lm: LanguageModel, layers: Sequence[int]) -> Tensor:
@@ -39,15 +41,21 @@ def plain_residuals(lm: LanguageModel, layers: Sequence[int]) -> Tensor:
 
 
 def start_context(lm: LanguageModel, layers: Sequence[int]) -> list[int]:
-    """The first token and just enough filler that the last position is no sink, or else the least of one."""
-    ids = [lm.first_token(), *(tokens[-1] for tokens in lm.encode(FILLER) if tokens)]
-    ratios = (_rms(lm, ids, layers) / _usual(_rms(lm, _plain_ids(lm), layers))).amax(dim=1)
-    last = int(ratios.nan_to_num(torch.inf).clamp(min=SINK_RATIO).argmin())  # ties go to the shortest
+    """Return the first token and just enough filler that the last position is no sink.
+
+    If every position is a sink, the context ends at the weakest.
+    """
+    filler_ids = [tokens[-1] for tokens in lm.encode(FILLER) if tokens]
+    ids = [lm.first_token(), *filler_ids]
+    rms = _rms(lm, ids, layers)
+    usual_rms = _median_over_positions(_rms(lm, _plain_ids(lm), layers))
+    ratios = (rms / usual_rms).amax(dim=1).nan_to_num(torch.inf)
+    last = int(ratios.clamp(min=SINK_RATIO).argmin())  # all positions that are no sink tie, and the first wins
     return ids[: last + 1]
 
 
 def _rms(lm: LanguageModel, ids: list[int], layers: Sequence[int]) -> Tensor:
-    """Return [position, layer]."""
+    """Return the residual's root mean square, [position, layer]."""
     return _residuals(lm, ids, layers).square().mean(-1).sqrt()
 
 
@@ -60,6 +68,6 @@ def _plain_ids(lm: LanguageModel) -> list[int]:
     return first + lm.encode([PLAIN_TEXT])[0][: lm.max_sentence_tokens(first)]
 
 
-def _usual(sizes: Tensor) -> Tensor:
+def _median_over_positions(sizes: Tensor) -> Tensor:
     """Return the median over the positions, which passes over sinks."""
     return sizes[1:].nanmedian(dim=0).values
