@@ -34,9 +34,9 @@ def record(
     pooling: str = "last",
     batch_tokens: int | None = None,
 ) -> Iterator[Activation]:
-    """An activation for each sentence.
+    """Return an iterator over the activation of each sentence.
 
-    They come grouped by length. Each one's `id` is the sentence's place in the input, as a string.
+    The activations come grouped by length. The `id` of each is its sentence's index in the input, as a string.
 
     Args:
         lm: The frozen model.
@@ -48,10 +48,11 @@ def record(
     """
     if pooling not in POOLINGS:
         raise InputError(f"Unknown pooling {pooling!r}. Choose from: {', '.join(POOLINGS)}.")
-    chosen = choose_layers(layers, lm.depth)
-    start_ids = start_context(lm, chosen)
+    chosen_layers = choose_layers(layers, lm.depth)
+    start_ids = start_context(lm, chosen_layers)
     stream = tokenised(lm, numbered(sentences), start_ids)
-    return (item for batch in record_batches(lm, stream, chosen, start_ids, pooling, batch_tokens) for item in batch)
+    batches = record_batches(lm, stream, chosen_layers, start_ids, pooling, batch_tokens)
+    return (activation for batch in batches for activation in batch)
 
 
 def record_batches(
@@ -65,7 +66,7 @@ def record_batches(
     path: SelectedPath | None = None,
     done: Container[str] = (),
 ) -> Iterator[list[Activation]]:
-    """One list for each forward pass, for the sentences whose ids are not `done`.
+    """Yield a list of activations for each forward pass, skipping the sentences whose ids are in `done`.
 
     A process that only keeps step with others yields empty lists.
     """
@@ -73,10 +74,16 @@ def record_batches(
     passes = path.passes
 
     def activations(batch: list[Sentence]) -> list[Activation]:
-        rows = [[*sentence.start_ids, *sentence.token_ids] for sentence in batch] or [list(start_ids)]
-        return pooled(lm, layers, batch, passes.prefill(rows, record=True).residuals, pooling)
+        rows = [[*sentence.start_ids, *sentence.token_ids] for sentence in batch]
+        if not rows:  # a process that only keeps step must still run a forward pass
+            rows = [list(start_ids)]
+        residuals = passes.prefill(rows, record=True).residuals
+        return pooled(lm, layers, batch, residuals, pooling)
 
-    windows = ([own for own in window if own.id not in done] for window in sorted_windows(sentences, lm.device))
+    def not_done(window: Iterable[Sentence]) -> list[Sentence]:
+        return [sentence for sentence in window if sentence.id not in done]
+
+    windows = (not_done(window) for window in sorted_windows(sentences, lm.device))
     budget = batch_tokens or default_batch_tokens(lm)
     batcher = Batcher(
         windows, positions, budget, is_packed=passes.is_packed, lockstep=lockstep, mostly_repeats=path.sharing
@@ -87,11 +94,14 @@ def record_batches(
 def pooled(
     lm: LanguageModel, layers: Sequence[int], sentences: Sequence[Sentence], residuals: Sequence[Tensor], pooling: str
 ) -> list[Activation]:
-    """From each sentence's residuals, [position, layer, hidden], which end with its own tokens."""
+    """Pool each sentence's residuals, [position, layer, hidden], whose last positions are the sentence's tokens."""
     if not sentences:
         return []
-    own = [row[-len(sentence.token_ids) :] for sentence, row in zip(sentences, residuals, strict=True)]
-    vectors = torch.stack([tokens[-1] if pooling == "last" else tokens.mean(dim=0) for tokens in own]).cpu()
+    pooled_rows = []
+    for sentence, row in zip(sentences, residuals, strict=True):
+        sentence_residuals = row[-len(sentence.token_ids) :]
+        pooled_rows.append(sentence_residuals[-1] if pooling == "last" else sentence_residuals.mean(dim=0))
+    vectors = torch.stack(pooled_rows).cpu()
     return [
         Activation(method="activation", model=lm.name, layers=tuple(layers), **sentence.as_stored(), vector=vector)
         for sentence, vector in zip(sentences, vectors, strict=True)

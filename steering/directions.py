@@ -7,18 +7,22 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-# From one layer's activations of a class and of the others, each [row, hidden], to a direction.
+# Takes one layer's activations of a class and of the other classes, each [row, hidden], and returns a direction.
 FindDirection = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def first_component(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
-    """Of the differences between the rows, in pairs. As in repeng they are centred, so their mean plays no part."""
+    """Return the first principal component of the differences between paired rows.
+
+    As in repeng, the differences are centred, so their mean plays no part.
+    """
     pairs = min(len(inside), len(outside))
-    return PCA(1, random_state=0).fit(inside[:pairs] - outside[:pairs]).components_[0]
+    differences = inside[:pairs] - outside[:pairs]
+    return PCA(1, random_state=0).fit(differences).components_[0]
 
 
 def probe_weights(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
-    """Of a logistic regression on standardised features, in the residual's own units."""
+    """Return the weights of a logistic regression on standardised features, converted to the residual's units."""
     scaler = StandardScaler()
     features = scaler.fit_transform(np.concatenate([inside, outside]))
     is_inside = np.arange(len(features)) < len(inside)
@@ -27,7 +31,7 @@ def probe_weights(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
 
 
 def vector_by(find: FindDirection, inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
-    """Return [layer, hidden], from activations [row, layer, hidden].
+    """Return a vector, [layer, hidden], from the activations of a class and of the others, [row, layer, hidden].
 
     Each layer's direction points to the class, and is as long as the distance between the two means along it.
     """
@@ -35,5 +39,6 @@ def vector_by(find: FindDirection, inside: np.ndarray, outside: np.ndarray) -> n
     for layer in range(inside.shape[1]):
         direction = find(inside[:, layer], outside[:, layer])
         unit = direction / max(np.linalg.norm(direction), 1e-30)
-        rows.append(unit * (unit @ (inside[:, layer].mean(axis=0) - outside[:, layer].mean(axis=0))))
+        mean_difference = inside[:, layer].mean(axis=0) - outside[:, layer].mean(axis=0)
+        rows.append(unit * (unit @ mean_difference))
     return np.array(rows, np.float32)

@@ -16,21 +16,22 @@ DRAFT_PATTERN = ".*.draft"
 
 @contextmanager
 def atomic_write(path: Path, *, first_wins: bool = False) -> Iterator[BinaryIO]:
-    """`atomic_path`, opened for writing."""
+    """Yield the draft of `atomic_path` as a file that is open for writing."""
     with atomic_path(path, first_wins=first_wins) as draft, draft.open("wb") as file:
         yield file
 
 
 @contextmanager
 def atomic_path(path: Path, *, first_wins: bool = False) -> Iterator[Path]:
-    """A hidden draft to write, which is flushed to disk and renamed. With `first_wins`, a file already there stays."""
+    """Yield the path of a hidden draft. When the block ends, the draft is flushed to disk and renamed to `path`.
+
+    With `first_wins`, a file that is already at `path` stays.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(DRAFT_PATTERN.replace("*", uuid.uuid4().hex))
     try:
         yield draft
-        for written in filter(Path.is_file, (draft, *draft.rglob("*"))):
-            with written.open("r+b") as file:
-                os.fsync(file.fileno())
+        _sync_files(draft)
         if first_wins:
             _link(draft, path)
         else:
@@ -41,12 +42,15 @@ def atomic_path(path: Path, *, first_wins: bool = False) -> Iterator[Path]:
             error.filename = str(path)  # the draft means nothing to a user, and a full disk's error names no file
         raise
     finally:
-        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """`atomic_path` for a folder, which replaces only an empty one."""
+    """Yield a draft folder, as `atomic_path` does. It may replace only an empty folder."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} exists and is not an empty folder. Name a new one.")
     with atomic_path(Path(os.path.realpath(path))) as draft:
@@ -55,7 +59,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def move_aside(path: Path) -> Path:
-    """Frees a name and keeps its file. Returns the file's new path."""
+    """Rename a file so that its name is free again, and return its new path."""
     return path.rename(path.with_name(f"{path.stem}.{uuid.uuid4().hex[:8]}{path.suffix}.kept"))
 
 
@@ -78,6 +82,14 @@ def _link(draft: Path, path: Path) -> None:
     except OSError:
         if not path.exists():  # a file system with no hard links
             draft.replace(path)
+
+
+def _sync_files(draft: Path) -> None:
+    """Flush the draft to disk, or every file in it if it is a folder."""
+    for path in (draft, *draft.rglob("*")):
+        if path.is_file():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
 
 
 def _sync_folder(folder: Path) -> None:

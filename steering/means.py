@@ -26,20 +26,24 @@ class ClassSums:
         finite = vectors.flatten(1).isfinite().all(dim=1)
         self.non_finite += int((~finite).sum())
         for label in set(labels):
-            own = vectors[finite & torch.tensor([other == label for other in labels])]
-            if len(own):
-                self.add_sum(label, own.sum(dim=0), len(own))
+            has_label = torch.tensor([row_label == label for row_label in labels])
+            class_vectors = vectors[finite & has_label]
+            if len(class_vectors):
+                self.add_sum(label, class_vectors.sum(dim=0), len(class_vectors))
 
     def add_sum(self, label: str, total: Tensor, count: int) -> None:
         self.totals[label] = total.double() + self.totals.get(label, 0.0)
         self.counts[label] += count
 
     def mean_of_others(self, label: str) -> Tensor | None:
-        others = [total for other, total in self.totals.items() if other != label]
-        return torch.stack(others).sum(dim=0) / (self.counts.total() - self.counts[label]) if others else None
+        other_totals = [total for other, total in self.totals.items() if other != label]
+        if not other_totals:
+            return None
+        count_others = self.counts.total() - self.counts[label]
+        return torch.stack(other_totals).sum(dim=0) / count_others
 
     def styles(self, *, method: str, model: str, layers: Sequence[int]) -> dict[str, StyleVector]:
-        """Each class's mean minus the mean of all other rows. With fewer than two classes there is none."""
+        """Return each class's mean minus the mean of all other rows, or nothing if there are fewer than two classes."""
         if self.non_finite:
             log.warning("%d %s vectors are not finite and enter no mean.", self.non_finite, method)
         if len(self.counts) < 2:
@@ -47,35 +51,42 @@ class ClassSums:
         total = torch.stack(list(self.totals.values())).sum(dim=0)
         styles = {}
         for label, count in sorted(self.counts.items(), key=lambda item: (str(type(item[0])), item[0])):
-            own, others = self.totals[label], self.counts.total() - count
+            count_others = self.counts.total() - count
+            class_mean = self.totals[label] / count
+            others_mean = (total - self.totals[label]) / count_others
             styles[label] = StyleVector(
                 label=label,
                 method=method,
                 model=model,
                 layers=tuple(layers),
-                vector=(own / count - (total - own) / others).float(),
+                vector=(class_mean - others_mean).float(),
                 count=count,
-                count_others=others,
+                count_others=count_others,
             )
         return styles
 
 
 def style_vectors(vectors: Iterable[LabelledVector]) -> dict[str, StyleVector]:
-    """A style vector for each label: the mean of its class minus the mean of all other vectors.
+    """Return a style vector for each label: the mean of its class minus the mean of all other vectors.
 
     Args:
         vectors: What `trainer.train` or `steering.record` yields, filtered as you like. Only sums are held.
     """
-    sums, origin = ClassSums(), None
-    for item in vectors:
-        own = (item.method, item.model, item.layers)
-        origin = origin or own
-        if own != origin:
-            raise InputError(f"Cannot average vectors of {origin} with those of {own}. Average each kind apart.")
-        sums.add([item.label], item.vector[None])
+    sums = ClassSums()
+    origin = None
+    for labelled in vectors:
+        next_origin = (labelled.method, labelled.model, labelled.layers)
+        if origin is None:
+            origin = next_origin
+        if next_origin != origin:
+            raise InputError(
+                f"Cannot average vectors of {origin} with those of {next_origin}. Average each kind apart."
+            )
+        sums.add([labelled.label], labelled.vector[None])
     if origin is None or len(sums.counts) < 2:
         raise InputError(
             f"A style vector sets one class against the others, but the vectors' classes are {sorted(sums.counts)}. "
             "Give at least two, or loosen the filter."
         )
-    return sums.styles(method=origin[0], model=origin[1], layers=origin[2])
+    method, model, layers = origin
+    return sums.styles(method=method, model=model, layers=layers)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 
 def seeded_noise(shape: Sequence[int], seed: str) -> Tensor:
-    """Standard normal."""
+    """Return samples of the standard normal distribution."""
     return torch.randn(shape, generator=seeded_generator(seed))
 
 
 def seeded_generator(seed: str) -> torch.Generator:
-    return torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:7]))
+    digest = hashlib.sha256(seed.encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:7]))

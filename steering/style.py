@@ -1,4 +1,4 @@
-"""A style vector, its facts, and mixes of several."""
+"""A style vector, its metadata, and mixes of several."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ from steering.model.edits import ADD
 from steering.model.fingerprint import model_fingerprint
 from steering.model.names import find_folder, note_folder, shared_name
 from steering.vector import Application, LabelledVector
-from steering.vector_files import FORMAT, IDENTITY, VectorFile, local_file, read_file, write_file
+from steering.vector_files import FORMAT, VectorFile, local_file, read_file, write_file
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +37,42 @@ class HeldOutScores:
     facts_kept: float | None
 
 
-# The facts that an export may hold. Those of refining that are not here have a user's words, or hashes by which a guess
-# at those could be confirmed, and no vector's file gets them.
+# The metadata keys that an export may hold. The fields of `Refining` that are not listed hold a user's words, or hashes
+# that could confirm a guess at those words, so they are written to no vector's file.
 SHARED_FACTS = {
-    *("revision", "model_fingerprint", "model_type", "residual_share", "count", "count_others", "max_loss", "pooling"),
-    *("complete", "run", "stored_rows", "strength", "strength_from", "answer_only", "usable", "scores", "mode"),
-    *("baseline", "started_from", "improved", "rounds", "lessons", "reward_judge", "held_out_rewards", "fault"),
-    *("held_out_strength", "teacher_fault", "start_digest", "teacher", "seconds", "tokens"),
+    # Of `StyleVector`:
+    "revision",
+    "model_fingerprint",
+    "model_type",
+    "mode",
+    "baseline",
+    "residual_share",
+    "count",
+    "count_others",
+    "max_loss",
+    "pooling",
+    "complete",
+    "run",
+    "stored_rows",
+    "strength",
+    "strength_from",
+    "answer_only",
+    "usable",
+    "scores",
+    # Of `Refining`:
+    "started_from",
+    "improved",
+    "rounds",
+    "lessons",
+    "reward_judge",
+    "held_out_rewards",
+    "held_out_strength",
+    "fault",
+    "teacher_fault",
+    "start_digest",
+    "teacher",
+    "seconds",
+    "tokens",
 }
 SHOWN_CHARACTERS = 200  # of a teacher's faulty answer
 
@@ -56,18 +85,18 @@ class Refining:
     improved: bool  # if not, the vector is the one that refining started from
     rounds: int = 0
     request: str = ""  # the words with which one teacher was asked for the style
-    lessons: dict[str, int] | None = None  # by teacher, the answers that the vector was fitted to
+    lessons: dict[str, int] | None = None  # for each teacher, the number of answers that the vector was fitted to
     reward_judge: str = ""
     held_out_rewards: tuple[float, ...] = ()  # before and after, if a reward chose the answers
-    held_out_strength: float = 0.0  # which stays when a comparison recommends another
+    held_out_strength: float = 0.0  # it stays the same when a comparison recommends another strength
     fault: str = ""  # why the refined vector was not kept
     teacher_fault: str = ""  # what the first teacher did wrong, if it did so often
-    teacher_answer: str = ""  # one that shows it
-    seen_prompts: str = field(default="", repr=False)  # their keys, with spaces between
-    start_digest: str = ""  # this and the rest are set where a run was refined
+    teacher_answer: str = ""  # an answer that shows the teacher's fault
+    seen_prompts: str = field(default="", repr=False)  # the prompts' keys, separated by spaces
+    start_digest: str = ""  # this field and those below are set only if a run was refined
     task: str = ""
     teacher: str = ""  # as --teacher names it
-    prompts_digest: str = ""  # of those that --prompts gave
+    prompts_digest: str = ""  # of the prompts from --prompts
     seconds: float = 0.0
     tokens: int = 0
 
@@ -110,11 +139,10 @@ class StyleVector(LabelledVector):
 
     revision: str | None = None  # the model's commit
     model_fingerprint: str | None = field(default=None, repr=False)
-    model_type: str | None = field(default=None, repr=False)  # where the file names no model, but hints at its kind
-    mode: str = ADD  # how it is meant to be used
-    baseline: tuple[float, ...] = field(
-        default=(), repr=False
-    )  # for each layer, the residual along it without the style
+    model_type: str | None = field(default=None, repr=False)  # for a file that names no model, but hints at its kind
+    mode: str = ADD  # how the vector is meant to be applied
+    # For each layer, the length along the vector of a residual without the style.
+    baseline: tuple[float, ...] = field(default=(), repr=False)
     residual_share: float = 0.0  # the vector's length over the residual's
     count: int = 0  # the sentences in the class's mean
     count_others: int = 0
@@ -136,22 +164,30 @@ class StyleVector(LabelledVector):
     extra: Mapping[str, str] = field(default_factory=dict)  # any other metadata of its file
 
     def __post_init__(self) -> None:
-        """One made by hand may have an array or lists, and for a single layer a number and a flat vector."""
+        """Normalise and check the layers and the vector.
+
+        A vector made by hand may hold an array or lists. For a single layer it may hold a number and a flat vector.
+        """
         try:
-            layers = tuple(map(operator.index, np.atleast_1d(np.asarray(self.layers))))
-            is_rows = isinstance(self.vector, list | tuple)
-            vector = torch.stack(list(map(torch.as_tensor, self.vector))) if is_rows else torch.as_tensor(self.vector)
+            layer_array = np.atleast_1d(np.asarray(self.layers))
+            layers = tuple(operator.index(layer) for layer in layer_array)
+            if isinstance(self.vector, list | tuple):
+                vector = torch.stack([torch.as_tensor(row) for row in self.vector])
+            else:
+                vector = torch.as_tensor(self.vector)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"A style vector needs whole numbers as layers and a tensor as vector: {error}") from None
         vector = torch.atleast_2d(vector).float()
-        if vector.ndim != 2 or not 0 < len(vector) == len(layers) == len(set(layers)):
+        has_row_per_layer = vector.ndim == 2 and len(vector) == len(layers)
+        has_distinct_layers = len(set(layers)) == len(layers)
+        if not (layers and has_row_per_layer and has_distinct_layers):
             raise InputError(
                 f"A style vector needs distinct layers and a row for each, [layer, hidden]. This one has the layers "
                 f"{list(layers)} and the shape {list(vector.shape)}."
             )
         if not math.isfinite(self.strength):
             raise InputError(f"The recommended strength {self.strength} is not a finite number.")
-        vars(self).update(layers=layers, vector=vector)
+        vars(self).update(layers=layers, vector=vector)  # the dataclass is frozen
 
     @property
     def strength(self) -> float:
@@ -161,27 +197,34 @@ class StyleVector(LabelledVector):
     @property
     def is_compared(self) -> bool:
         """Whether a comparison has measured this very vector."""
-        return (self.recommended_strength is not None or not self.usable) and not self.strength_from
+        has_verdict = self.recommended_strength is not None or not self.usable
+        return has_verdict and not self.strength_from
 
     @property
     def metadata(self) -> dict[str, str]:
-        """The facts as strings, without those that have their default."""
-        return {**self.extra, **_as_strings(self), **(_as_strings(self.refining) if self.refining else {})}
+        """The fields as strings, without those that have their default value."""
+        metadata = {**self.extra, **_as_strings(self)}
+        if self.refining:
+            metadata.update(_as_strings(self.refining))
+        return metadata
 
     @property
     def private_metadata(self) -> dict[str, str]:
-        """The facts that stay in a run's folder."""
+        """The metadata that must stay in a run's folder."""
         facts = _as_strings(self.refining) if self.refining else {}
         return {key: value for key, value in facts.items() if key not in SHARED_FACTS}
 
     def use(self, strength: float | Sequence[float] | None, answer_only: bool | None, mode: str | None) -> Application:
-        """The recommendations are for the vector's own mode."""
+        """Return how to apply the vector. Its recommended strength and `answer_only` hold only in its own mode."""
         if mode not in (None, self.mode):
             return super().use(strength, answer_only, mode)
         if strength is None and not self.usable:
             raise InputError(f"The vector {self.label!r} was found to have no usable strength. Give one.")
-        answer_only = self.answer_only if answer_only is None else answer_only
-        return Application(self.strength if strength is None else strength, answer_only, self.mode)
+        if strength is None:
+            strength = self.strength
+        if answer_only is None:
+            answer_only = self.answer_only
+        return Application(strength, answer_only, self.mode)
 
     def zero_points(self) -> torch.Tensor:
         return torch.tensor(self.baseline) if len(self.baseline) == len(self.layers) else super().zero_points()
@@ -195,23 +238,27 @@ class StyleVector(LabelledVector):
             )
 
     def on_layers(self, layers: Sequence[int]) -> "StyleVector":
-        """Return the vector with only these of its layers. What was measured of the whole stays behind."""
-        if missing := sorted(set(layers) - set(self.layers)):
+        """Return the vector with only these of its layers, and without what was measured of the whole vector."""
+        missing = sorted(set(layers) - set(self.layers))
+        if missing:
             raise InputError(f"The vector {self.label!r} has no layer {missing[0]}. It has {list(self.layers)}.")
-        places = [self.layers.index(layer) for layer in layers]
-        baseline = tuple(self.baseline[place] for place in places) if self.baseline else ()
-        part = self._derived(self.label, tuple(layers), self.vector[places])
+        rows = [self.layers.index(layer) for layer in layers]
+        baseline = tuple(self.baseline[row] for row in rows) if self.baseline else ()
+        part = self._derived(self.label, tuple(layers), self.vector[rows])
         return replace(part, method=self.method, baseline=baseline, usable=True)
 
     def with_metadata(self, metadata: Mapping[str, str]) -> Self:
-        """The same vector with the facts in `metadata`, and no others."""
-        left = dict(metadata)
-        refining = Refining(**_popped(Refining, left)) if {"started_from", "improved"} <= left.keys() else None
-        identity = {own.name: getattr(self, own.name) for own in fields(LabelledVector)}
-        return type(self)(**identity, **_popped(StyleVector, left), refining=refining, extra=left)
+        """Return the same vector with this metadata in place of all that it has."""
+        unread = dict(metadata)
+        refining = None
+        if "started_from" in unread and "improved" in unread:
+            refining = Refining(**_pop_fields(Refining, unread))
+        style_fields = _pop_fields(StyleVector, unread)
+        base_fields = {spec.name: getattr(self, spec.name) for spec in fields(LabelledVector)}
+        return type(self)(**base_fields, **style_fields, refining=refining, extra=unread)
 
     def __mul__(self, factor: float) -> "StyleVector":
-        """The factor is a strength, and so takes the place of the recommended one."""
+        """Scale the vector. The factor is a strength, and so takes the place of the recommended one."""
         self.require_added()
         scaled = self._derived(f"{factor:g} * {_grouped(self.label)}", self.layers, factor * self.vector)
         return replace(scaled, usable=True)
@@ -223,10 +270,10 @@ class StyleVector(LabelledVector):
 
     def __neg__(self) -> "StyleVector":
         self.require_added()
-        return self._derived(f"-{_grouped(self.label)}", self.layers, -self._usual_factor * self.vector)
+        return self._derived(f"-{_grouped(self.label)}", self.layers, -self._default_strength * self.vector)
 
     @property
-    def _usual_factor(self) -> float:
+    def _default_strength(self) -> float:
         return self.strength if self.usable else 1.0
 
     def require_added(self) -> None:
@@ -243,45 +290,53 @@ class StyleVector(LabelledVector):
         return self._plus(other, -1) if isinstance(other, StyleVector) else NotImplemented
 
     def _plus(self, other: "StyleVector", sign: int) -> "StyleVector":
-        """Each counts at its recommended strength. A layer that only one of the two has is zero in the other."""
+        """Add or subtract two vectors, each at its recommended strength. A layer that one lacks is zero in it."""
         self.require_added()
         other.require_added()
-        width, other_width = self.vector.shape[1], other.vector.shape[1]
-        fingerprints = self.model_fingerprint, other.model_fingerprint
-        models = set(fingerprints if all(fingerprints) else (self.model, other.model))
-        if width != other_width or len(models - {""}) > 1:  # another tool's file names no model
-            raise InputError(
-                f"Cannot combine a vector for {self.model} (width {width}) with one for {other.model} (width "
-                f"{other_width}). Make both with one model."
-            )
+        self._require_same_model(other)
+
         layers = tuple(sorted({*self.layers, *other.layers}))
-        vector = torch.zeros(len(layers), width)
+        vector = torch.zeros(len(layers), self.vector.shape[1])
         for part, factor in ((self, 1), (other, sign)):
-            vector[[layers.index(layer) for layer in part.layers]] += factor * part._usual_factor * part.vector.cpu()
+            rows = [layers.index(layer) for layer in part.layers]
+            vector[rows] += factor * part._default_strength * part.vector.cpu()
+
         label = f"{self.label} + {other.label}" if sign > 0 else f"{self.label} - {_grouped(other.label)}"
-        named = self if self.model else other
+        part_with_model = self if self.model else other
         model_types = {self.model_type, other.model_type} - {None}
         return replace(
-            named._derived(label, layers, vector),
+            part_with_model._derived(label, layers, vector),
             model_type=model_types.pop() if len(model_types) == 1 else None,
             usable=self.usable and other.usable,
             answer_only=self.answer_only or other.answer_only,
         )
 
+    def _require_same_model(self, other: "StyleVector") -> None:
+        if self.model_fingerprint and other.model_fingerprint:
+            models = {self.model_fingerprint, other.model_fingerprint}
+        else:
+            models = {self.model, other.model} - {""}  # another tool's file names no model
+        width = self.vector.shape[1]
+        other_width = other.vector.shape[1]
+        if width != other_width or len(models) > 1:
+            raise InputError(
+                f"Cannot combine a vector for {self.model} (width {width}) with one for {other.model} (width "
+                f"{other_width}). Make both with one model."
+            )
+
     def _derived(self, label: str, layers: tuple[int, ...], vector: torch.Tensor) -> "StyleVector":
-        """Counts and a recommended strength would be false of the new vector, so they stay behind."""
+        """Return a new vector for the same model, without counts or a recommended strength, which would be false."""
         names = ("model", "revision", "model_fingerprint", "model_type", "mode", "usable", "answer_only")
         kept = {name: getattr(self, name) for name in names}
         return StyleVector(label=label, method="combined", layers=layers, vector=vector, **kept)
 
     def stored(self) -> VectorFile:
-        """As its own file holds it. That may be shared, so it has no private fact and no local model's path."""
-        return self._with_header(
-            {key: value for key, value in self.metadata.items() if key not in self.private_metadata}
-        )
+        """Return the content of the vector's file. Files get shared, so it has no private metadata or local path."""
+        private = self.private_metadata
+        return self._with_header({key: value for key, value in self.metadata.items() if key not in private})
 
     def exported(self, *, with_request: bool = False) -> VectorFile:
-        """As an export holds it, which has no fact that is not known to be harmless."""
+        """Return the content of an export, which has only the metadata that is known to be harmless."""
         shared = SHARED_FACTS | {"request"} if with_request else SHARED_FACTS
         return self._with_header({key: value for key, value in self.metadata.items() if key in shared})
 
@@ -289,7 +344,8 @@ class StyleVector(LabelledVector):
         header = {"format": str(FORMAT), "model": shared_name(self.model), "method": self.method}
         if header["model"] != self.model:
             header["model_key"] = note_folder(self.model)
-            if fingerprint := self.model_fingerprint or model_fingerprint(self.model):
+            fingerprint = self.model_fingerprint or model_fingerprint(self.model)
+            if fingerprint:
                 header["model_fingerprint"] = fingerprint
         rows = self.vector.detach().to("cpu", torch.float32)
         return VectorFile(self.layers, rows, facts | header | {"label": str(self.label)})
@@ -305,14 +361,19 @@ class StyleVector(LabelledVector):
         It may be a GGUF control vector, or another tool's safetensors with `layer.N` keys. Those name no model, and get
         the file's name as their label.
         """
-        layers, vector, header = read_file(file := local_file(path))
+        file = local_file(path)
+        layers, vector, header = read_file(file)
         header.pop("format", None)
-        names: dict[str, Any] = {key: header.pop(key, "" if key == "model" else file.stem) for key in IDENTITY}
-        if (found := find_folder(names["model"], header.get("model_key", ""), file)) != names["model"]:
-            names["model"] = found
+        model = header.pop("model", "")
+        method = header.pop("method", file.stem)
+        label = header.pop("label", file.stem)
+        folder = find_folder(model, header.get("model_key", ""), file)
+        if folder != model:
+            model = folder
             header.pop("model_key", None)
         try:
-            return cls(**names, layers=layers, vector=vector).with_metadata(header)
+            style = cls(model=model, method=method, label=label, layers=layers, vector=vector)
+            return style.with_metadata(header)
         except ValueError as error:
             raise InputError(f"{path} is damaged. {error}") from error
 
@@ -331,42 +392,51 @@ class Mix:
 
     @property
     def whole(self) -> StyleVector:
-        """Their sum, to be used at strength 1."""
-        return replace(reduce(operator.add, (strength * style for style, strength in self.parts)), usable=True)
+        """The sum of the scaled vectors, to be used at strength 1."""
+        scaled = (strength * style for style, strength in self.parts)
+        return replace(reduce(operator.add, scaled), usable=True)
 
 
 def residual_share(style: StyleVector, residual_rms: Sequence[float]) -> float:
-    """The vector's length over the residual's, averaged over the layers, from the residual's RMS at each."""
-    return round(float((style.vector.square().mean(dim=-1).sqrt() / torch.tensor(residual_rms)).mean()), 4)
+    """Return the vector's length over the residual's, averaged over the layers, given the residual's RMS at each."""
+    vector_rms = style.vector.square().mean(dim=-1).sqrt()
+    shares = vector_rms / torch.tensor(residual_rms)
+    return round(float(shares.mean()), 4)
 
 
 def _grouped(label: object) -> str:
+    """Return the label, in brackets if it is a sum or a difference."""
     return f"({label})" if " + " in str(label) or " - " in str(label) else str(label)
 
 
-def _facts(kind: type) -> dict[str, Field[Any]]:
-    """The fields that are stored as metadata, by their keys there."""
-    others = {"refining", "extra", *(own.name for own in fields(LabelledVector))}
-    return {own.name.removeprefix("recommended_"): own for own in fields(kind) if own.name not in others}
+def _metadata_fields(kind: type) -> dict[str, Field[Any]]:
+    """Return the dataclass fields that are stored as metadata, by their keys there."""
+    excluded = {"refining", "extra", *(spec.name for spec in fields(LabelledVector))}
+    return {spec.name.removeprefix("recommended_"): spec for spec in fields(kind) if spec.name not in excluded}
 
 
 def _as_strings(owner: StyleVector | Refining) -> dict[str, str]:
-    """safetensors holds only strings, so anything else is written as JSON."""
-    values = {
-        key: value for key, own in _facts(type(owner)).items() if (value := getattr(owner, own.name)) != own.default
-    }
-    return {key: value if isinstance(value, str) else json.dumps(value, default=vars) for key, value in values.items()}
+    """Return the fields that differ from their default. safetensors holds only strings, so other types become JSON."""
+    strings = {}
+    for key, spec in _metadata_fields(type(owner)).items():
+        value = getattr(owner, spec.name)
+        if value != spec.default:
+            strings[key] = value if isinstance(value, str) else json.dumps(value, default=vars)
+    return strings
 
 
-def _popped(kind: type, metadata: dict[str, str]) -> dict[str, Any]:
-    """The reverse of `_as_strings`."""
+def _pop_fields(kind: type, metadata: dict[str, str]) -> dict[str, Any]:
+    """Remove the fields of a dataclass from `metadata` and return their values. This reverses `_as_strings`."""
     values = {}
-    for key, own in _facts(kind).items():
-        if (text := metadata.pop(key, None)) is not None:
-            try:
-                values[own.name] = (
-                    text if own.type in (str, str | None) else msgspec.convert(json.loads(text), own.type)
-                )
-            except ValueError:
-                raise InputError(f"Its {key} is {text!r}, which is no value that it can have.") from None
+    for key, spec in _metadata_fields(kind).items():
+        text = metadata.pop(key, None)
+        if text is None:
+            continue
+        if spec.type in (str, str | None):
+            values[spec.name] = text
+            continue
+        try:
+            values[spec.name] = msgspec.convert(json.loads(text), spec.type)
+        except ValueError:
+            raise InputError(f"Its {key} is {text!r}, which is no value that it can have.") from None
     return values

@@ -11,21 +11,24 @@ CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1253", "mac-roman", "cp932", "cp9
 
 
 def decode(name: str, data: bytes, code_page: str | None = None) -> tuple[str, str]:
-    """The text, with \\n for every line end, and its encoding. `code_page` is for bytes that are not Unicode."""
-    best = chardet.detect(
-        data + b"\n" * (data[-1:] > b"\x7f"),  # or a last accented letter could pass for the start of a UTF-8 sequence
+    """Return the text, with \\n for every line end, and its encoding. `code_page` is for bytes that are not Unicode."""
+    # Without a newline after it, a last accented letter could pass for the start of a UTF-8 sequence.
+    padded = data + b"\n" if data[-1:] > b"\x7f" else data
+    detected = chardet.detect(
+        padded,
         max_bytes=len(data) + 2,
         compat_names=False,
         include_encodings=UNICODE if code_page else UNICODE + CODE_PAGES,
         no_match_encoding=None,
-    )
-    encoding = best["encoding"] or code_page or "utf-8"
+    )["encoding"]
+    encoding = detected or code_page or "utf-8"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        if not best["encoding"] and b"\0" in data:
+        if not detected and b"\0" in data:
             raise InputError(f"{name} is a binary file. Give text or a table, and unpack any archive first.") from None
-        line = _unify_lines(data[: error.start].decode(encoding, "replace")).count("\n") + 1
+        valid_text = data[: error.start].decode(encoding, "replace")
+        line = _unify_lines(valid_text).count("\n") + 1
         raise InputError(
             f"{name}, line {line} is not valid {encoding.upper()}: the file is truncated, damaged or in another "
             "encoding. Mend that line, or save the file as UTF-8."

@@ -65,12 +65,13 @@ class LabelledVector:
             log.warning("This vector was made for %s, and may not steer %s.", self.model, model.name_or_path)
         use = self.use(strength, answer_only, mode)
         edits = self.edits(use.strength, use.mode, threshold, model.dtype)
-        signature = hashlib.sha256(f"{self.layers} {use.answer_only}".encode() + edits.detach().numpy().tobytes())
+        placement = f"{self.layers} {use.answer_only}".encode()
+        signature = hashlib.sha256(placement + edits.detach().numpy().tobytes())
         edits = edits.to(architecture.input_device(model))
         return adding(model, self.layers, edits, answer_only=use.answer_only, signature=signature.hexdigest())
 
     def use(self, strength: float | Sequence[float] | None, answer_only: bool | None, mode: str | None) -> Application:
-        """Fill in what the caller has left out."""
+        """Return how to apply the vector, with defaults for what the caller has left out."""
         return Application(1.0 if strength is None else strength, bool(answer_only), mode or ADD)
 
     def zero_points(self) -> Tensor:
@@ -80,7 +81,7 @@ class LabelledVector:
     def edits(
         self, strength: float | Sequence[float], mode: str, threshold: float = 0.0, dtype: torch.dtype = torch.float32
     ) -> Tensor:
-        """Return what `steering.model.edits` is to do at each layer."""
+        """Return the edit of each layer, in the form that `steering.model.edits` applies."""
         if mode not in MODES:
             raise InputError(f"There is no mode {mode!r}. Choose from: {', '.join(MODES)}.")
         if threshold and mode != CAP:
@@ -88,15 +89,17 @@ class LabelledVector:
         scaled = self.scaled(strength, dtype)
         if mode == ADD:
             return scaled
-        strengths, directions = torch.as_tensor(strength, dtype=torch.float32), self.scaled(1)
+        strengths = torch.as_tensor(strength, dtype=torch.float32)
+        directions = self.scaled(1)
         if (strengths < 0).any() or not math.isfinite(threshold):
             raise InputError(f"To {mode} a style, give a strength of 0 or more, and a finite threshold.")
         if mode == CAP:
-            return removal(directions, strengths, self.zero_points() + threshold * directions.norm(dim=-1))
+            thresholds = self.zero_points() + threshold * directions.norm(dim=-1)
+            return removal(directions, strengths, thresholds)
         return removal(directions, strengths)
 
     def scaled(self, strength: float | Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
-        """In fp32 on the CPU, and sure to be finite in `dtype`."""
+        """Return the vector times the strength, in fp32 on the CPU. It is checked to be finite in `dtype`."""
         try:
             strengths = torch.as_tensor(strength, dtype=torch.float32, device="cpu")
         except (TypeError, ValueError, RuntimeError):
@@ -111,8 +114,10 @@ class LabelledVector:
         return vectors
 
     def require_fit(self, config: Any, name: str) -> None:
-        width, depth = architecture.width(config), architecture.depth(config)
-        if self.vector.shape[-1] != width or max(self.layers) >= depth or min(self.layers) < -depth:
+        width = architecture.width(config)
+        depth = architecture.depth(config)
+        has_layers = all(-depth <= layer < depth for layer in self.layers)
+        if self.vector.shape[-1] != width or not has_layers:
             raise InputError(
                 f"This vector is for {self.model or 'a model'} (width {self.vector.shape[-1]}, up to layer "
                 f"{max(self.layers)}) and does not fit {name or 'this model'} (width {width}, layers 0 to "

@@ -4,7 +4,7 @@ A server's requests can be about anything, so the prompts vary in subject, langu
 """
 
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -23,9 +23,11 @@ from steering.passes.answers import gumbel_noise, sampling
 from steering.passes.batching import decoding_batcher
 from steering.passes.decoder import Decoder
 
-SHORT_TOKENS, LONG_TOKENS = 48, 256
+SHORT_TOKENS = 48
+LONG_TOKENS = 256
 HELD_OUT_ONE_IN = 4
-TEMPERATURE, TOP_K = 0.8, 50
+TEMPERATURE = 0.8
+TOP_K = 50
 
 
 class Chat(NamedTuple):
@@ -35,24 +37,36 @@ class Chat(NamedTuple):
 
 
 def steered_chats(lm: LanguageModel, layers: Sequence[int], vectors: Tensor) -> tuple[list[Chat], list[Chat]]:
-    """Those to fit on and those to measure on, which share no prompt."""
+    """Return the chats to fit the adapter on and the held-out chats to measure it on. They share no prompt."""
     texts = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
     answered = partial(_answered, lm, Decoder(lm), layers, vectors)
-    with tqdm(None, "Sampling", 3, unit="round", disable=None) as bar:
-        first = answered([[_turn(USER, text)] for text in texts["first"]])
+    with tqdm(desc="Sampling", total=3, unit="round", disable=None) as bar:
+        first_chats = answered([[_turn(USER, text)] for text in texts["first"]])
         bar.update()
-        # A later chat has the place of the one that it continues, so both are on the same side of the split.
-        answers = [answer_text(lm, own.ids[: own.prompt_tokens], own.ids[own.prompt_tokens :]) for own in first]
-        continued = [
-            [_turn(SYSTEM, system), _turn(USER, question), _turn(ASSISTANT, answer), _turn(USER, text)]
-            for system, question, answer, text in zip(cycle(texts["system"]), texts["first"], answers, texts["later"])
-        ]
-        later = answered(continued)
+        later_chats = answered(_follow_ups(lm, texts, first_chats))
         bar.update()
-        long = answered([[_turn(USER, text)] for text in texts["long"]], is_long=True)
+        long_chats = answered([[_turn(USER, text)] for text in texts["long"]], is_long=True)
         bar.update()
-    placed = [(place % HELD_OUT_ONE_IN, chat) for chats in (first, later, long) for place, chat in enumerate(chats)]
-    return [chat for place, chat in placed if place], [chat for place, chat in placed if not place]
+
+    # A later chat has the index of the chat that it continues, so both are on the same side of the split.
+    fitting = []
+    held_out = []
+    for chats in (first_chats, later_chats, long_chats):
+        for index, chat in enumerate(chats):
+            if index % HELD_OUT_ONE_IN == 0:
+                held_out.append(chat)
+            else:
+                fitting.append(chat)
+    return fitting, held_out
+
+
+def _follow_ups(lm: LanguageModel, texts: Mapping[str, list[str]], first_chats: Sequence[Chat]) -> list[Messages]:
+    """Return the first chats with a system prompt before them and a second question after them."""
+    answers = [answer_text(lm, chat.ids[: chat.prompt_tokens], chat.ids[chat.prompt_tokens :]) for chat in first_chats]
+    return [
+        [_turn(SYSTEM, system), _turn(USER, question), _turn(ASSISTANT, answer), _turn(USER, follow_up)]
+        for system, question, answer, follow_up in zip(cycle(texts["system"]), texts["first"], answers, texts["later"])
+    ]
 
 
 def _turn(role: str, content: str) -> dict[str, str]:
@@ -68,21 +82,26 @@ def _answered(
     *,
     is_long: bool = False,
 ) -> list[Chat]:
-    """A long answer may not end early, and a short context cuts both prompt and answer."""
-    half = (context_length(lm.model.config) or 4 * LONG_TOKENS) // 2
-    count = min(LONG_TOKENS if is_long else SHORT_TOKENS, half)
-    barred = torch.tensor(end_tokens(lm) * is_long, dtype=torch.long, device=lm.device)
+    """Sample a steered answer to each chat.
 
-    def answer(prompts: list[list[int]]) -> list[Chat]:
-        sample = sampling(TEMPERATURE * torch.stack([gumbel_noise((count, TOP_K), str(ids)) for ids in prompts]))
+    A long answer may not end early. The prompt and the answer are each cut to half of the model's context.
+    """
+    half_context = (context_length(lm.model.config) or 4 * LONG_TOKENS) // 2
+    new_tokens = min(LONG_TOKENS if is_long else SHORT_TOKENS, half_context)
+    barred_ids = torch.tensor(end_tokens(lm) if is_long else [], dtype=torch.long, device=lm.device)
+
+    def answer_batch(prompts: list[list[int]]) -> list[Chat]:
+        noise = torch.stack([gumbel_noise((new_tokens, TOP_K), str(prompt)) for prompt in prompts])
+        sample = sampling(TEMPERATURE * noise)
         answers = decoder.answers(
             prompts,
             layers,
             vectors.expand(len(prompts), -1, -1),
-            count,
-            choose=lambda rows, lengths, logits: sample(rows, lengths, logits.index_fill(1, barred, -torch.inf)),
+            new_tokens,
+            choose=lambda rows, lengths, logits: sample(rows, lengths, logits.index_fill(1, barred_ids, -torch.inf)),
         )
-        return [Chat(ids + own, len(ids), is_long) for ids, own in zip(prompts, answers, strict=True)]
+        return [Chat(prompt + answer, len(prompt), is_long) for prompt, answer in zip(prompts, answers, strict=True)]
 
-    batcher = decoding_batcher(lm, [prompt_ids(lm, chat)[-half:] for chat in chats], lambda ids: len(ids) + count)
-    return [chat for batch in batcher.map(answer) for chat in batch]
+    all_prompts = [prompt_ids(lm, chat)[-half_context:] for chat in chats]
+    batcher = decoding_batcher(lm, all_prompts, lambda prompt: len(prompt) + new_tokens)
+    return [chat for batch in batcher.map(answer_batch) for chat in batch]

@@ -11,11 +11,17 @@ import numpy as np
 from steering.errors import InputError
 from steering.files import atomic_path
 from steering.style import StyleVector
-from steering.vector_files import MODEL_HINT_KEY, OWN_KEY
+from steering.vector_files import HEADER_KEY, MODEL_HINT_KEY
 
 # By transformers' model type, the architecture that llama.cpp's converter gives it.
 ARCHITECTURES = {
-    **{name: name for name in ("llama", "qwen2", "qwen3", "phi3", "granite", "smollm3", "gpt2")},
+    "llama": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "phi3": "phi3",
+    "granite": "granite",
+    "smollm3": "smollm3",
+    "gpt2": "gpt2",
     "mistral": "llama",
     "qwen3_5": "qwen35",
     "qwen3_5_text": "qwen35",
@@ -23,11 +29,12 @@ ARCHITECTURES = {
 
 
 def write_control_vector(style: StyleVector, path: Path, *, is_named: bool, with_request: bool = False) -> None:
-    """At strength 1. llama.cpp adds `direction.N` to the output of 0-based block N, which is our layer N.
+    """Write the vector at strength 1. llama.cpp adds `direction.N` to the output of 0-based block N, our layer N.
 
-    It replaces only a control vector, and only at a path that the user has named.
+    An existing file is replaced only if it is a control vector, and only if the user has named its path.
     """
-    if (lowest := min(style.layers)) < 1:
+    lowest = min(style.layers)
+    if lowest < 1:
         raise InputError(
             f"This vector steers layer {lowest}, which llama.cpp silently ignores. Make one with --layers from 1 up."
         )
@@ -39,14 +46,15 @@ def write_control_vector(style: StyleVector, path: Path, *, is_named: bool, with
         writer = gguf.GGUFWriter(draft, "controlvector")
         writer.add_string(MODEL_HINT_KEY, style.model_type or "unknown")
         writer.add_int32("controlvector.layer_count", len(style.layers))
-        writer.add_string(OWN_KEY, json.dumps(header, sort_keys=True))
-        _finish(writer, draft, {f"direction.{layer}": row for layer, row in zip(style.layers, directions, strict=True)})
+        writer.add_string(HEADER_KEY, json.dumps(header, sort_keys=True))
+        tensors = {f"direction.{layer}": row for layer, row in zip(style.layers, directions, strict=True)}
+        _write_with_tensors(writer, draft, tensors)
         if not is_named and path.exists() and path.read_bytes() != draft.read_bytes():
             raise InputError(f"{path} exists and holds another export. Name the file to write with --gguf.")
 
 
 def write_lora(path: Path, model_type: str, factors: Mapping[int, Sequence[np.ndarray]]) -> None:
-    """`factors` has A and B by layer, for the last projection of the block's MLP."""
+    """Write a LoRA adapter. `factors` has the matrices A and B of each layer, for the last projection of its MLP."""
     writer = gguf.GGUFWriter(path, ARCHITECTURES[model_type])
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
@@ -55,10 +63,10 @@ def write_lora(path: Path, model_type: str, factors: Mapping[int, Sequence[np.nd
     for layer, (a, b) in factors.items():
         tensors[f"blk.{layer}.ffn_down.weight.lora_a"] = a
         tensors[f"blk.{layer}.ffn_down.weight.lora_b"] = b
-    _finish(writer, path, tensors)
+    _write_with_tensors(writer, path, tensors)
 
 
-def _finish(writer: gguf.GGUFWriter, path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+def _write_with_tensors(writer: gguf.GGUFWriter, path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     for name, tensor in tensors.items():
         writer.add_tensor(name, tensor)
     writer.write_header_to_file()
@@ -68,11 +76,12 @@ def _finish(writer: gguf.GGUFWriter, path: Path, tensors: Mapping[str, np.ndarra
     with path.open("ab") as file:  # the writer would use NumPy's `tofile`, which can miss a full disk
         writer.write_padding(file, file.tell())
         for tensor in tensors.values():
-            writer.write_padding(file, file.write(tensor.tobytes()))
+            written_bytes = file.write(tensor.tobytes())
+            writer.write_padding(file, written_bytes)
 
 
 def _is_replaceable(path: Path) -> bool:
-    """A model's own GGUF is an easy thing to name by mistake."""
+    """Return whether the file is empty or a control vector. A model's own GGUF is easy to name by mistake."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

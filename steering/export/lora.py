@@ -1,7 +1,7 @@
 """A style vector as a LoRA adapter, for peft and as GGUF, which a server can choose for each request.
 
 A rank-1 adapter on a block's last projection adds B (A·x). B is the vector, and A is fitted by ridge regression so that
-A·x is 1 at every position of steered chats. The adapter is then held against the vector on other chats.
+A·x is 1 at every position of steered chats. The adapter is then compared with the vector on held-out chats.
 """
 
 import json
@@ -28,9 +28,9 @@ from steering.model.names import shared_name
 from steering.style import Mix
 
 GGUF_NAME = "adapter.gguf"
-MOST_LEFT = 0.05
-RIDGE = 0.1  # of the diagonal of XᵀX
-INSTEAD = "Export it with --gguf for llama.cpp, or steer in Python with `StyleVector.apply`."
+MAX_KL_SHARE = 0.05  # how much of the plain model's KL divergence from the steered model an adapter may leave
+RIDGE = 0.1  # the penalty, as a share of the diagonal of XᵀX
+ALTERNATIVES = "Export it with --gguf for llama.cpp, or steer in Python with `StyleVector.apply`."
 
 
 class Factors(NamedTuple):
@@ -39,12 +39,12 @@ class Factors(NamedTuple):
 
 
 class Closeness(NamedTuple):
-    """On chats that the adapter was not fitted on."""
+    """How close the adapter comes to the vector, on chats that it was not fitted on."""
 
     tokens: int
-    divergence: float  # the plain model's KL divergence from the steered model, for a token
-    left: float  # the share of that which the adapter leaves
-    left_in_long: float
+    divergence: float  # the plain model's KL divergence from the steered model, per token
+    left: float  # the share of that divergence which the adapter leaves
+    left_in_long: float  # the same share, in long answers only
     agreement: float  # the share of positions with the same likeliest token
 
     def __str__(self) -> str:
@@ -58,57 +58,64 @@ class Closeness(NamedTuple):
 
 @torch.no_grad()
 def write_adapter(mix: Mix, lm: LanguageModel, config: Any, folder: Path) -> Closeness:
-    """Fills the draft of an `atomic_folder`. `config` is the one in the model's folder."""
+    """Fit, check and write the adapter, into the draft of an `atomic_folder`. `config` is from the model's folder."""
     style = mix.whole
-    layers, vectors = style.layers, style.scaled(1, lm.model.dtype).to(lm.device)
+    layers = style.layers
+    vectors = style.scaled(1, lm.model.dtype).to(lm.device)
     if not vectors.any():
         raise InputError("At this strength the vector is zero, and the adapter would steer nothing.")
-    if not (name := projections.adaptable_projection(lm)):
+    name = projections.adaptable_projection(lm)
+    if not name:
         raise InputError(
             f"A {lm.model.config.model_type} model has no one projection in each block that writes straight into the "
-            f"residual, so no adapter can add the vector. {INSTEAD}"
+            f"residual, so no adapter can add the vector. {ALTERNATIVES}"
         )
     targets = [block.get_submodule(name) for block in find_blocks(lm.model)]
     steering = partial(adding, lm.model, layers, vectors)
-    fitting, testing = steered_chats(lm, layers, vectors)
+    fitting, held_out = steered_chats(lm, layers, vectors)
     with steering():
-        inputs = _inputs(lm, {layer: targets[layer] for layer in layers}, fitting)
+        inputs = _record_inputs(lm, {layer: targets[layer] for layer in layers}, fitting)
 
     # TGI drops an adapter that lacks any layer, so those that are not steered get zeros.
-    factors = [Factors(torch.zeros(1, projections.shape(own)[1]), torch.zeros(lm.width, 1)) for own in targets]
+    factors = []
+    for target in targets:
+        _, in_features = projections.shape(target)
+        factors.append(Factors(a=torch.zeros(1, in_features), b=torch.zeros(lm.width, 1)))
     for layer, vector in zip(layers, vectors.cpu(), strict=True):
-        factors[layer] = Factors(
-            _reader_of_one(inputs.pop(layer)), vector[:, None] / projections.residual_multiplier(lm)
-        )
+        a = _fit_factor_a(inputs.pop(layer))
+        b = vector[:, None] / projections.residual_multiplier(lm)
+        factors[layer] = Factors(a, b)
 
-    closeness = _closeness(lm, testing, steering, partial(_adapted, targets, factors))
-    if not max(closeness.left, closeness.left_in_long) <= MOST_LEFT:
-        raise InputError(f"{closeness} At most {MOST_LEFT:.0%} may be left, so nothing was written. {INSTEAD}")
+    closeness = _closeness(lm, held_out, steering, partial(_adapted, targets, factors))
+    if not max(closeness.left, closeness.left_in_long) <= MAX_KL_SHARE:
+        raise InputError(f"{closeness} At most {MAX_KL_SHARE:.0%} may be left, so nothing was written. {ALTERNATIVES}")
     _write_files(folder, lm, style.revision, _served_blocks_name(lm, config), name, factors)
     if config.model_type in gguf_files.ARCHITECTURES:
-        steered = {layer % lm.depth: [factor.numpy() for factor in factors[layer]] for layer in layers}
-        gguf_files.write_lora(folder / GGUF_NAME, config.model_type, steered)
+        arrays = {layer % lm.depth: [factors[layer].a.numpy(), factors[layer].b.numpy()] for layer in layers}
+        gguf_files.write_lora(folder / GGUF_NAME, config.model_type, arrays)
     write_card(folder, mix, "adapter", f"It is a LoRA of rank 1 that adds the vector to the residual. {closeness}")
     return closeness
 
 
-def _inputs(lm: LanguageModel, targets: Mapping[int, nn.Module], chats: Sequence[Chat]) -> dict[int, list[Tensor]]:
-    """For each layer, what its projection reads in each chat, [position, input]. They are kept small, on the host."""
-    seen: dict[int, list[Tensor]] = {layer: [] for layer in targets}
+def _record_inputs(
+    lm: LanguageModel, targets: Mapping[int, nn.Module], chats: Sequence[Chat]
+) -> dict[int, list[Tensor]]:
+    """Return the input of each layer's projection in each chat, [position, input], in bf16 on the CPU to save room."""
+    recorded: dict[int, list[Tensor]] = {layer: [] for layer in targets}
 
     def keep(layer: int, _: Any, args: tuple[Tensor, ...]) -> None:
-        seen[layer].append(args[0].flatten(0, -2).to("cpu", torch.bfloat16))
+        recorded[layer].append(args[0].flatten(0, -2).to("cpu", torch.bfloat16))
 
     with ExitStack() as hooks:
         for layer, target in targets.items():
             hooks.enter_context(target.register_forward_pre_hook(partial(keep, layer)))
         for chat in tqdm(chats, "Fitting", unit="chat", disable=None):
             block_outputs(lm.model, torch.tensor([chat.ids], device=lm.device), [max(targets)])
-    return seen
+    return recorded
 
 
-def _reader_of_one(inputs: Sequence[Tensor]) -> Tensor:
-    """The row whose product with each of these inputs is nearest to 1."""
+def _fit_factor_a(inputs: Sequence[Tensor]) -> Tensor:
+    """Return the row A whose product with each of these inputs is nearest to 1."""
     from sklearn.linear_model import Ridge
 
     rows = torch.cat(list(inputs)).float()
@@ -122,14 +129,14 @@ def _reader_of_one(inputs: Sequence[Tensor]) -> Tensor:
 
 @contextmanager
 def _adapted(targets: Sequence[nn.Module], factors: Sequence[Factors]) -> Iterator[None]:
-    """The adapter as a server runs it, in the model's dtype."""
+    """Run the adapter inside the block as a server would, in the model's dtype."""
 
-    def add(own: Factors, _: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        return output + args[0] @ own.a.to(output).T @ own.b.to(output).T
+    def add(lora: Factors, _: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        return output + args[0] @ lora.a.to(output).T @ lora.b.to(output).T
 
     with ExitStack() as hooks:
-        for target, own in zip(targets, factors, strict=True):
-            hooks.enter_context(target.register_forward_hook(partial(add, own)))
+        for target, lora in zip(targets, factors, strict=True):
+            hooks.enter_context(target.register_forward_hook(partial(add, lora)))
         yield
 
 
@@ -144,12 +151,28 @@ def _closeness(lm: LanguageModel, chats: Sequence[Chat], steering: Any, adapting
             steered = log_probabilities(chat)
         with adapting():
             adapted = log_probabilities(chat)
-        left, whole = (float((steered.exp() * (steered - own)).sum()) for own in (adapted, log_probabilities(chat)))
-        rows.append([len(steered), left, whole, int((steered.argmax(dim=-1) == adapted.argmax(dim=-1)).sum())])
-    tokens, left, whole, agreed = torch.tensor(rows).sum(dim=0)
-    _, left_in_long, whole_in_long, _ = torch.tensor(rows)[[chat.is_long for chat in chats]].sum(dim=0)
-    shares = (whole / tokens, left / whole, left_in_long / whole_in_long, agreed / tokens)
-    return Closeness(int(tokens), *(abs(float(own)) for own in shares))
+        plain = log_probabilities(chat)
+        agreeing = steered.argmax(dim=-1) == adapted.argmax(dim=-1)
+        rows.append(
+            [len(steered), _kl_divergence(steered, adapted), _kl_divergence(steered, plain), int(agreeing.sum())]
+        )
+
+    table = torch.tensor(rows)
+    is_long = [chat.is_long for chat in chats]
+    tokens, adapted_kl, plain_kl, agreeing_tokens = table.sum(dim=0)
+    _, long_adapted_kl, long_plain_kl, _ = table[is_long].sum(dim=0)
+    return Closeness(
+        tokens=int(tokens),
+        divergence=abs(float(plain_kl / tokens)),  # rounding can make a tiny divergence negative
+        left=abs(float(adapted_kl / plain_kl)),
+        left_in_long=abs(float(long_adapted_kl / long_plain_kl)),
+        agreement=float(agreeing_tokens / tokens),
+    )
+
+
+def _kl_divergence(reference: Tensor, other: Tensor) -> float:
+    """Return KL(reference ‖ other), summed over the positions. Both are log-probabilities."""
+    return float((reference.exp() * (reference - other)).sum())
 
 
 def _served_blocks_name(lm: LanguageModel, config: Any) -> str:
@@ -171,8 +194,11 @@ def _write_files(
         projection = f"base_model.model.{blocks}.{layer}.{name}"
         tensors[f"{projection}.lora_A.weight"] = a.contiguous()
         tensors[f"{projection}.lora_B.weight"] = b.contiguous()
-    # Servers know a projection by the end of its name, but in GPT-2 that of attention has the same.
-    end, others = name.rpartition(".")[2], projections.linears(find_blocks(lm.model)[0]).keys() - {name}
+    # Servers know a projection by the end of its name, but in GPT-2 the attention's projection ends in the same way.
+    first_block = find_blocks(lm.model)[0]
+    short_name = name.rpartition(".")[2]
+    other_names = projections.linears(first_block).keys() - {name}
+    is_ambiguous = any(other.endswith(f".{short_name}") for other in other_names)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -182,8 +208,8 @@ def _write_files(
         "lora_alpha": 1,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": [name if any(own.endswith(f".{end}") for own in others) else end],
-        "fan_in_fan_out": not isinstance(find_blocks(lm.model)[0].get_submodule(name), nn.Linear),
+        "target_modules": [name if is_ambiguous else short_name],
+        "fan_in_fan_out": not isinstance(first_block.get_submodule(name), nn.Linear),
         "inference_mode": True,
     }
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")

@@ -13,25 +13,26 @@ from steering.model.language_model import LanguageModel
 from steering.model.start import PLAIN_TEXT
 from steering.noise import seeded_noise
 
-ROUNDINGS = 8  # of the dtype, by which two right results may differ
+ROUNDINGS = 8  # two correct results may differ by this many times the dtype's epsilon
 
 
 def linears(module: nn.Module) -> dict[str, Any]:
-    return {name: own for name, own in module.named_modules() if isinstance(own, nn.Linear | Conv1D)}
+    return {name: child for name, child in module.named_modules() if isinstance(child, nn.Linear | Conv1D)}
 
 
 def shape(linear: Any) -> tuple[int, int]:
-    """The numbers of its outputs and its inputs."""
+    """Return the numbers of a projection's outputs and inputs."""
     return (linear.nf, linear.nx) if isinstance(linear, Conv1D) else (linear.out_features, linear.in_features)
 
 
 def residual_multiplier(lm: LanguageModel) -> float:
-    """Granite scales what a projection adds to the residual."""
+    """Return the factor by which a projection's output enters the residual. Granite has one that is not 1."""
     return getattr(lm.model.config.get_text_config(), "residual_multiplier", 1)
 
 
 def plain_ids(lm: LanguageModel) -> torch.Tensor:
-    return torch.tensor([[lm.first_token(), *lm.encode([PLAIN_TEXT])[0][:32]]], device=lm.device)
+    text_ids = lm.encode([PLAIN_TEXT])[0][:32]
+    return torch.tensor([[lm.first_token(), *text_ids]], device=lm.device)
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -39,21 +40,30 @@ def tolerance(dtype: torch.dtype) -> float:
 
 
 def last_projections(lm: LanguageModel, layer: int) -> Iterator[str]:
-    """Their names in the block, from its end. Each is tried with a probe as large as the residual."""
+    """Yield the names of the projections that write straight into the block's output, from the last to the first.
+
+    A probe as large as the residual is added to each projection's output, and must reach the block's output unchanged.
+    """
     ids = plain_ids(lm)
     before = residuals(lm.model, ids, [layer])[0, 1:, 0]
-    probe = seeded_noise((lm.width,), "projection").to(before) * before.square().mean(dim=-1).sqrt().median()
-    for name, linear in reversed(linears(find_blocks(lm.model)[layer]).items()):
-        if shape(linear)[0] == lm.width:
-            with linear.register_forward_hook(lambda _, __, output: output + probe.to(output)):
-                moved = residuals(lm.model, ids, [layer])[0, 1:, 0] - before
-            expected = residual_multiplier(lm) * probe
-            if (moved - expected).norm(dim=-1).median() <= tolerance(lm.model.dtype) * expected.norm():
-                yield name
+    usual_rms = before.square().mean(dim=-1).sqrt().median()
+    probe = seeded_noise((lm.width,), "projection").to(before) * usual_rms
+    expected_shift = residual_multiplier(lm) * probe
+    block = find_blocks(lm.model)[layer]
+    for name, linear in reversed(linears(block).items()):
+        out_features, _ = shape(linear)
+        if out_features != lm.width:
+            continue
+        with linear.register_forward_hook(lambda _, __, output: output + probe.to(output)):
+            shift = residuals(lm.model, ids, [layer])[0, 1:, 0] - before
+        error = (shift - expected_shift).norm(dim=-1).median()
+        if error <= tolerance(lm.model.dtype) * expected_shift.norm():
+            yield name
 
 
 def adaptable_projection(lm: LanguageModel) -> str | None:
-    """The last projection of a dense MLP, if every block has the same one. Servers adapt experts in other ways."""
+    """Return the name of the last projection of a dense MLP, if every block has the same one."""
     name = next(last_projections(lm, lm.depth - 1), "")
-    is_in_all = all(name in linears(block) for block in find_blocks(lm.model))
-    return name if is_in_all and name.count(".") < 2 else None
+    is_in_every_block = all(name in linears(block) for block in find_blocks(lm.model))
+    is_expert = name.count(".") >= 2  # servers adapt experts in other ways
+    return name if is_in_every_block and not is_expert else None
