@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,8 @@ STORED_SETTINGS = (
     "pooling",
     "activation_limit",
 )
-# A grid's own words show these best. Any other may have been changed since, so the run's value is shown.
+UNSET_UNTIL_BEGUN = ("max_loss", "max_steps", "pooling")  # a run has these only once their stage has begun
+# These are shown as the grid spells them. Any other may have been changed since, so the run's value is shown.
 AS_TYPED = ("model", "revision", "dtype", "data", "prompts", "facts", "classes", "judge", "ask", "contrast")
 LISTS = ("layers", "strengths")
 COUNTS = ("total", "done", "kept", "sentences")
@@ -102,13 +104,18 @@ def _scores(comparison: Comparison) -> dict[tuple[str, str], dict[str, Any]]:
 
 
 def _judging(run: Run, comparison: Comparison) -> str:
-    """A fitted judge is as much its corpus as its name. Only the first kind of prompt is scored."""
-    manifest, protocol, judge = run.manifest, comparison.protocol, comparison.judges[0]
-    writer = (manifest.model_fingerprint or manifest.model) if manifest.has_written_rows else None
-    corpus = (manifest.corpus, manifest.descriptions, writer) if judge.fitted_on else None
+    """Return a digest of all that makes scores comparable.
+
+    It covers a fitted judge's corpus as well as its name, and only the first kind of prompt, which alone is scored.
+    """
+    stored = run.manifest
+    protocol = comparison.protocol
+    judge = comparison.judges[0]
+    writer = (stored.model_fingerprint or stored.model) if stored.has_written_rows else None
+    corpus = (stored.corpus, stored.descriptions, writer) if judge.fitted_on else None
     names = (*COMPARISON_SETTINGS, "judge_labels", "budget", "facts")
-    asking = [getattr(protocol, name) for name in names if name != "answer_only"]
-    return short_digest([judge.name, corpus, protocol.labels, comparison.labels, protocol.prompts[0].test, asking])
+    settings = [getattr(protocol, name) for name in names if name != "answer_only"]
+    return short_digest([judge.name, corpus, protocol.labels, comparison.labels, protocol.prompts[0].test, settings])
 
 
 def _comparison_settings(comparison: Comparison) -> dict[str, Any]:
@@ -123,7 +130,7 @@ def _comparison_settings(comparison: Comparison) -> dict[str, Any]:
     }
     return {
         **{name: getattr(protocol, name) for name in COMPARISON_SETTINGS},
-        **{name: " ".join(map("=".join, by_label.items())) or None for name, by_label in texts.items()},
+        **{name: _joined_by_label(by_label) or None for name, by_label in texts.items()},
         "prompts": short_digest(protocol.prompts)[:8],
         "facts": short_digest(protocol.facts)[:8],
         "strengths": ",".join(strengths) or None,
@@ -133,7 +140,9 @@ def _comparison_settings(comparison: Comparison) -> dict[str, Any]:
 
 
 @dataclass
-class Found:
+class FoundRun:
+    """What is known of one run in the folder, which may be unfinished, unreadable or not yet begun."""
+
     path: Path
     grid: dict[str, str]  # by the grid's own keys
     settings: dict[str, Any] = field(default_factory=dict)  # those that the run has stored so far
@@ -152,119 +161,171 @@ class Runs:
     """The runs in a folder, by their paths from it."""
 
     def __init__(self, folder: Path) -> None:
-        paths = sorted(_runs_in(folder).items())
-        self.folder, self.found = (
-            folder,
-            {path.relative_to(folder).as_posix(): _read(path, folder, grid) for path, grid in paths},
-        )
-        if not (runs := list(self.found.values())):
+        self.folder = folder
+        self.by_name: dict[str, FoundRun] = {}
+        for path, grid in sorted(_runs_in(folder).items()):
+            self.by_name[path.relative_to(folder).as_posix()] = _read_or_mark_unreadable(path, folder, grid)
+        if not self.by_name:
             raise InputError(f"There is no run in {folder}. Name a grid's --out, or any folder with runs in it.")
-        headers = {key.replace("-", "_"): key for run in runs for key in run.grid}
-        spellings: dict[str, str] = {}
+        runs = list(self.by_name.values())
+        _unify_data_spellings(runs)
         for run in runs:
-            if "corpus" in run.settings:  # the same rows are one setting, however their path was typed
-                run.settings["data"] = spellings.setdefault(run.settings["corpus"], run.settings["data"])
-            typed = {key.replace("-", "_"): text if key in LISTS else _number(text) for key, text in run.grid.items()}
-            run.settings = typed | run.settings | {name: text for name, text in typed.items() if name in AS_TYPED}
-        names = dict.fromkeys([*headers, *(name for run in runs for name in run.settings)])
-        varied = [name for name in names if len({run.settings[name] for run in runs if name in run.settings}) > 1]
-        if {"data", "classes"} & set(varied):  # the digest is for runs that nothing else tells apart
-            varied = [name for name in varied if name != "corpus"]
-        self._headers = {name: headers.get(name, name) for name in varied}
+            run.settings = _with_grid_values(run.settings, run.grid)
+        self._headers = _varied_headers(runs)
 
-    def varied(self, run: Found) -> dict[str, Any]:
-        """Its values of the settings that differ among the runs, named as in the grid."""
+    def varied(self, run: FoundRun) -> dict[str, Any]:
+        """Return the run's values of the settings that differ among the runs, named as in the grid."""
         return {header: run.settings.get(name) for name, header in self._headers.items()}
 
     def table(self) -> pd.DataFrame:
-        rows = [{"run": name, **self.varied(run), **row} for name, run in self.found.items() for row in run.rows]
-        columns = ["run", *self._headers.values(), *COLUMNS]
-        return pd.DataFrame({column: pd.array([row.get(column) for row in rows]) for column in columns})
+        rows = []
+        for name, run in self.by_name.items():
+            rows += [{"run": name, **self.varied(run), **row} for row in run.rows]
+        return as_frame(rows, ["run", *self._headers.values(), *COLUMNS])
+
+
+def _unify_data_spellings(runs: Sequence[FoundRun]) -> None:
+    """Give runs with the same rows one value of `data`, however its path was typed."""
+    spellings: dict[str, str] = {}
+    for run in runs:
+        if "corpus" in run.settings:
+            run.settings["data"] = spellings.setdefault(run.settings["corpus"], run.settings["data"])
+
+
+def _with_grid_values(stored: dict[str, Any], grid: dict[str, str]) -> dict[str, Any]:
+    typed = {key.replace("-", "_"): text if key in LISTS else _number_or_text(text) for key, text in grid.items()}
+    preferred = {name: value for name, value in typed.items() if name in AS_TYPED}
+    return typed | stored | preferred
+
+
+def _varied_headers(runs: Sequence[FoundRun]) -> dict[str, str]:
+    """Return the column header of each setting that differs among the runs. A grid's keys come first."""
+    grid_keys: dict[str, str] = {}
+    setting_names: list[str] = []
+    for run in runs:
+        grid_keys |= {key.replace("-", "_"): key for key in run.grid}
+        setting_names += run.settings.keys()
+
+    headers = {}
+    for name in dict.fromkeys([*grid_keys, *setting_names]):
+        values = {run.settings[name] for run in runs if name in run.settings}
+        if len(values) > 1:
+            headers[name] = grid_keys.get(name, name)
+    if "data" in headers or "classes" in headers:  # the digest is for runs that nothing else tells apart
+        headers.pop("corpus", None)
+    return headers
+
+
+def as_frame(rows: Sequence[dict[str, Any]], columns: Sequence[str]) -> pd.DataFrame:
+    """Return the rows as a table with nullable columns, so that integers stay integers beside missing values."""
+    arrays = {}
+    for column in columns:
+        arrays[column] = pd.array([row.get(column) for row in rows])
+    return pd.DataFrame(arrays)
 
 
 def as_text(table: pd.DataFrame, line_end: str = "\r\n") -> str:
-    """As CSV."""
-    return as_csv([table.columns, *table.astype(object).where(table.notna(), None).to_numpy().tolist()], line_end)
+    """Return the table as CSV."""
+    rows = table.astype(object).where(table.notna(), None).to_numpy().tolist()
+    return as_csv([table.columns, *rows], line_end)
 
 
 def _runs_in(folder: Path) -> dict[Path, dict[str, str]]:
-    """Each run's folder, with its values in a grid."""
-    found: dict[Path, dict[str, str]] = {}
-    seen = set()
-    for root, folders, files in os.walk(folder, followlinks=True):
+    """Return each run's folder, with its values in a grid if it is part of one."""
+    grid_values: dict[Path, dict[str, str]] = {}
+    visited = set()
+    for root, subfolders, files in os.walk(folder, followlinks=True):
         if manifest.NAME in files:
-            found.setdefault(Path(root), {})
-        else:
-            try:
-                found |= {Path(root, name): values for name, values in read_grid(Path(root)).items()}
-            except InputError as error:
-                log.warning("%s", error)
-        if manifest.NAME in files or (real := os.path.realpath(root)) in seen:
-            folders.clear()
-        else:
-            seen.add(real)
-    return found
+            grid_values.setdefault(Path(root), {})
+            subfolders.clear()
+            continue
+        try:
+            grid_values |= {Path(root, name): values for name, values in read_grid(Path(root)).items()}
+        except InputError as error:
+            log.warning("%s", error)
+        real_path = os.path.realpath(root)
+        if real_path in visited:  # links may form a cycle
+            subfolders.clear()
+        visited.add(real_path)
+    return grid_values
 
 
-def _read(path: Path, folder: Path, grid: dict[str, str]) -> Found:
+def _read_or_mark_unreadable(path: Path, folder: Path, grid: dict[str, str]) -> FoundRun:
     try:
         with explaining_file_errors():
-            failure = failure_file(path.absolute())
-            fault = f"failed: {failure.read_text('utf-8', 'replace')}" if failure.exists() else None
-            if not (path / manifest.NAME).exists():
-                return Found(path, grid, fault=fault or "not begun")
-            run = Run.open(path)
-            comparison = Comparison.load(path)
-            unfinished = first_unfinished(states(run))
-            if unfinished and not fault:
-                fault = f"unfinished: {unfinished.name} is {unfinished.state}"
-            has_scores = bool(comparison and comparison.answers)
-            # A command may have failed before it could store what it asked of the run.
-            is_finished = not unfinished and (has_scores or not fault)
-            rows = list(_rows(run, comparison, folder, "finished" if is_finished else "unfinished"))
-            found = Found(path, grid, _settings(run, comparison), rows, fault=fault)
-            if is_finished:
-                found.settings["refined"] = bool(refinings(run))
-                found.inputs = _inputs(run)
-            if comparison and any(row.get("good") is not None for row in rows):
-                found.judging = _judging(run, comparison)
-                found.outcomes = comparison.outcomes()
-            return found
+            return _read_run(path, folder, grid)
     except InputError as error:
         log.warning("%s", error)
-        return Found(path, grid, rows=[{"status": "unreadable"}], fault=f"unreadable: {error}")
+        return FoundRun(path, grid, rows=[{"status": "unreadable"}], fault=f"unreadable: {error}")
+
+
+def _read_run(path: Path, folder: Path, grid: dict[str, str]) -> FoundRun:
+    failure = failure_file(path.absolute())
+    fault = f"failed: {failure.read_text('utf-8', 'replace')}" if failure.exists() else None
+    if not (path / manifest.NAME).exists():
+        return FoundRun(path, grid, fault=fault or "not begun")
+
+    run = Run.open(path)
+    comparison = Comparison.load(path)
+    unfinished = first_unfinished(states(run))
+    if unfinished and not fault:
+        fault = f"unfinished: {unfinished.name} is {unfinished.state}"
+    has_scores = bool(comparison and comparison.answers)
+    # A command may have failed before it could store what it asked of the run.
+    is_finished = not unfinished and (has_scores or not fault)
+
+    rows = list(_rows(run, comparison, folder, "finished" if is_finished else "unfinished"))
+    found_run = FoundRun(path, grid, _settings(run, comparison), rows, fault=fault)
+    if is_finished:
+        found_run.settings["refined"] = bool(refinings(run))
+        found_run.inputs = _inputs(run)
+    if comparison and any(row.get("good") is not None for row in rows):
+        found_run.judging = _judging(run, comparison)
+        found_run.outcomes = comparison.outcomes()
+    return found_run
 
 
 def _settings(run: Run, comparison: Comparison | None) -> dict[str, Any]:
-    own = run.manifest
-    values = {name: getattr(own, name) for name in STORED_SETTINGS} | {"max_loss": own.loss_filter}
-    begun = {name: value for name, value in values.items() if value or name not in ("max_loss", "max_steps", "pooling")}
-    begun |= {"data": " ".join(own.sources), "classes": _labels(run), "corpus": own.corpus[:8]}
-    begun |= {"describe": " ".join(map("=".join, own.descriptions.items()))} if own.descriptions else {}
+    stored = run.manifest
+    values = {name: getattr(stored, name) for name in STORED_SETTINGS} | {"max_loss": stored.loss_filter}
+    settings = {name: value for name, value in values.items() if value or name not in UNSET_UNTIL_BEGUN}
+    settings |= {"data": " ".join(stored.sources), "classes": _labels(run), "corpus": stored.corpus[:8]}
+    if stored.descriptions:
+        settings["describe"] = _joined_by_label(stored.descriptions)
     if comparison:
-        begun |= _comparison_settings(comparison)
-    begun |= _refining_settings(run, comparison.protocol.ask if comparison else {})
-    return {name: ",".join(map(str, x)) if isinstance(x, list) else x for name, x in begun.items()}
+        settings |= _comparison_settings(comparison)
+    settings |= _refining_settings(run, comparison.protocol.ask if comparison else {})
+    return {name: ",".join(map(str, value)) if isinstance(value, list) else value for name, value in settings.items()}
 
 
-def _refining_settings(run: Run, compared: dict[str, str]) -> dict[str, str | None]:
-    """Requests are shown only where they are not the comparison's."""
-    made = refinings(run)
+def _joined_by_label(texts: dict[str, str]) -> str:
+    return " ".join(f"{label}={text}" for label, text in texts.items())
+
+
+def _refining_settings(run: Run, compared_requests: dict[str, str]) -> dict[str, str | None]:
+    """Return how the run's vectors were refined. A request is shown only if it differs from the comparison's."""
+    by_label = refinings(run)
+    if not by_label:
+        return {}
+    requests = set()
+    for label, refining in by_label.items():
+        if refining.request not in ("", compared_requests.get(label)):
+            requests.add(f"{label}={refining.request}")
     values = {
-        "teacher": {own.teacher or "both" for own in made.values()},
-        "refine_from": {own.started_from for own in made.values()},
-        "refine_prompts": {own.prompts_digest for own in made.values()},
-        "refine_ask": {
-            f"{key}={own.request}" for key, own in made.items() if own.request not in ("", compared.get(key))
-        },
+        "teacher": {refining.teacher or "both" for refining in by_label.values()},
+        "refine_from": {refining.started_from for refining in by_label.values()},
+        "refine_prompts": {refining.prompts_digest for refining in by_label.values()},
+        "refine_ask": requests,
     }
-    return {name: " ".join(sorted(own)).strip() or None for name, own in values.items() if made}
+    return {name: " ".join(sorted(texts)).strip() or None for name, texts in values.items()}
 
 
 def _inputs(run: Run) -> str:
     """Return a digest of what changes a run's answers by its content: the weights, and each later stage's settings."""
-    stages = [Ledger.read(run, name).finished for name in (REFINING, COMPARING)]
-    settings = [{unit: finished.settings for unit, finished in stage.items()} for stage in stages]
+    settings = []
+    for stage in (REFINING, COMPARING):
+        records = Ledger.read(run, stage).finished
+        settings.append({unit: finished.settings for unit, finished in records.items()})
     return short_digest([run.manifest.model_fingerprint, settings])
 
 
@@ -272,30 +333,38 @@ def _rows(run: Run, comparison: Comparison | None, folder: Path, status: str) ->
     tallies = {stage: tally(run, stage) for stage in run.stages}
     styles = read_styles(run.path)
     scores = _scores(comparison) if comparison else {}
-    stages = {method.name: method.needs[0] for method in methods_of(run)}
-    if not all(style.is_compared for name, label in scores if (style := styles.get(name, {}).get(label))):
+    first_stages = {method.name: method.needs[0] for method in methods_of(run)}
+    scored_styles = [styles.get(method, {}).get(label) for method, label in scores]
+    if not all(style.is_compared for style in scored_styles if style):
         scores = {}  # a vector was made since the comparison
-    for method in dict.fromkeys([*stages, *styles, *(method for method, _ in scores)]):
+
+    scored_methods = [method for method, _ in scores]
+    for method in dict.fromkeys([*first_stages, *styles, *scored_methods]):
+        stage = first_stages.get(method)
+        class_counts = {} if stage is None else tallies[stage].classes
         for label in _labels(run):
             row: dict[str, Any] = {"status": status, "method": method, "label": label}
-            if method in stages and (counts := tallies[stages[method]].classes.get(label)):
-                row |= {
-                    "total": counts.total,
-                    "done": counts.done,
-                    "kept": counts.kept if stages[method] is SentenceStage.TRAINING else None,
-                }
-            if style := styles.get(method, {}).get(label):
+            counts = class_counts.get(label)
+            if counts:
+                kept = counts.kept if stage is SentenceStage.TRAINING else None
+                row |= {"total": counts.total, "done": counts.done, "kept": kept}
+            style = styles.get(method, {}).get(label)
+            if style:
                 file = style_path(run.path, method, label).relative_to(folder).as_posix()
                 row |= {"file": file, "sentences": style.count or None, "residual_share": style.residual_share or None}
-            yield row | (scores.get((method, label), {}) if style or method not in stages else {})
+            if style or stage is None:
+                row |= scores.get((method, label), {})
+            yield row
 
 
 def _labels(run: Run) -> list[str]:
     return list(known_classes(run).values())
 
 
-def _number(text: str) -> Any:
-    try:
-        return int(text) if text.lstrip("-").isdecimal() else float(text) if "." in text or "e-" in text else text
-    except ValueError:
-        return text
+def _number_or_text(text: str) -> Any:
+    with suppress(ValueError):
+        if text.lstrip("-").isdecimal():
+            return int(text)
+        if "." in text or "e-" in text:
+            return float(text)
+    return text

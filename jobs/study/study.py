@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -36,7 +37,10 @@ from steering.evaluation.baselines import PROMPTED, UNSTEERED
 from steering.evaluation.intervals import over_seeds
 from steering.files import atomic_write
 
-PAGE, TABLES, FIGURES = "study.html", ("summary.csv", "summary.tex"), "figures/good-by-*"
+PAGE = "study.html"
+CSV_TABLE = "summary.csv"
+TEX_TABLE = "summary.tex"
+FIGURES = "figures/good-by-*"
 RECORD = ".study-files"  # the digests of the files that a study wrote
 TEX_ESCAPES = {char: f"\\{char}" for char in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
@@ -47,7 +51,7 @@ TEX_ESCAPES = {char: f"\\{char}" for char in "#$%&_{}"} | {
     "|": r"\textbar{}",
     **{char: f"{{{char}}}" for char in '[*-`"'},  # after a row's end, or as a ligature, these would be markup
 }
-TEX_FIGURES = {"%": r"\%", "-": "$-$", "±": r"$\pm$"}
+TEX_NUMBER_ESCAPES = {"%": r"\%", "-": "$-$", "±": r"$\pm$"}
 
 
 @dataclass(frozen=True)
@@ -75,35 +79,44 @@ def write_study(runs: Runs, out: Path) -> Study:
     if (out / manifest.NAME).exists():
         raise InputError(f"--out {out} is a run. Name another folder for the study.")
     settings, left_out = settings_of(runs)
-    ranked, summary = rankings(settings), summary_table(settings)
-    study = Study(out, list(map(verdict, ranked.values())), summary, runs.table(), left_out)
+    ranked = rankings(settings)
+    summary = summary_table(settings)
+    verdicts = [verdict(ranking) for ranking in ranked.values()]
+    study = Study(out, verdicts, summary, runs.table(), left_out)
 
-    files, figures = dict[str, bytes](), {}
+    figure_files, figures = _figures(settings, ranked)
+    header, cells = _cells(summary)
+    template = templates("jobs.study").get_template(PAGE)
+    page = template.render(
+        name=runs.folder.resolve().name,
+        verdicts=list(zip(ranked, verdicts, strict=True)),
+        figures=figures,
+        header=header,
+        cells=cells,
+        words=header.index("seeds"),
+        colours=colours_for(list(summary["method"])),
+        settings=settings,
+        links={name: _link(run.path / "report.html", runs.folder, out) for name, run in runs.by_name.items()},
+        left_out={name: shared_message(reason, [str(runs.folder.resolve())]) for name, reason in left_out.items()},
+    )
+    texts = {PAGE: page, CSV_TABLE: "\ufeff" + as_text(summary), TEX_TABLE: _booktabs(header, cells)}
+    text_files = {name: text.encode(errors="replace") for name, text in texts.items()}
+    _replace_study(out, text_files | figure_files)
+    return study
+
+
+def _figures(
+    settings: Sequence[StudyCondition], ranked: dict[int, list[MethodSummary]]
+) -> tuple[dict[str, bytes], dict[str, dict[str, str]]]:
+    """Return the figures' files by name, and their data addresses for the page by varied setting."""
+    files = {}
+    addresses = {}
     for name, panels in _panels(settings, ranked).items():
         stem = FIGURES.replace("*", name.replace("_", "-"))
-        wide, figures[name] = as_addresses(panels, min(len(panels), 2))
-        files |= {f"{stem}.svg": wide, f"{stem}.pdf": drawn(panels, [min(len(panels), 2)], "pdf")[0]}
-    header, cells = _cells(summary)
-    page = (
-        templates("jobs.study")
-        .get_template(PAGE)
-        .render(
-            name=runs.folder.resolve().name,
-            verdicts=list(zip(ranked, study.verdicts, strict=True)),
-            figures=figures,
-            header=header,
-            cells=cells,
-            words=header.index("seeds"),
-            colours=colours_for(list(summary["method"])),
-            settings=settings,
-            links={name: _link(found.path / "report.html", runs.folder, out) for name, found in runs.found.items()},
-            left_out={name: shared_message(reason, [str(runs.folder.resolve())]) for name, reason in left_out.items()},
-        )
-    )
-    texts = {PAGE: page, TABLES[0]: "\ufeff" + as_text(summary), TABLES[1]: _booktabs(header, cells)}
-    files = {name: text.encode(errors="replace") for name, text in texts.items()} | files
-    _replace_study(out, files)
-    return study
+        columns = min(len(panels), 2)
+        files[f"{stem}.svg"], addresses[name] = as_addresses(panels, columns)
+        files[f"{stem}.pdf"] = drawn(panels, [columns], "pdf")[0]
+    return files, addresses
 
 
 def _replace_study(out: Path, files: dict[str, bytes]) -> None:
@@ -135,7 +148,7 @@ def _digest(content: bytes) -> str:
 
 
 def _link(report: Path, runs: Path, out: Path) -> str | None:
-    """A link may name the runs' own folder, but none above it."""
+    """Return a relative link to a run's report, unless it would name a folder above the runs' own."""
     is_near = out.resolve().is_relative_to(runs.resolve().parent)
     if not is_near or not report.exists():
         return None
@@ -143,71 +156,99 @@ def _link(report: Path, runs: Path, out: Path) -> str | None:
 
 
 def _cells(summary: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
-    """The summary as a reader wants it. A setting is named once, in its first row."""
+    """Return the summary's header and rows as formatted text. A setting is named only in its first row."""
+    setting_columns = list(summary.columns[: summary.columns.get_loc("method")])
+    header = [*setting_columns, "method", "class", "seeds"]
+    header += ["good answers", "95% interval", "facts kept", "cosine of seeds"]
 
-    def figure(row: dict[str, Any], name: str) -> str:
-        spread = row.get(f"{name}_sd")
-        return "" if row[name] is None else f"{row[name]:.2f}" + (f" ± {spread:.2f}" if spread is not None else "")
-
-    names, cells, last = list(summary.columns[: summary.columns.get_loc("method")]), [], None
+    cells = []
+    previous_setting = None
     for row in summary.astype(object).where(summary.notna(), None).to_dict("records"):
-        setting = [shown(row[name]) for name in names]
+        setting = [shown(row[name]) for name in setting_columns]
+        setting_cells = [""] * len(setting) if setting == previous_setting else setting
         interval = "" if row["good"] is None else f"{row['good_low']:.2f} to {row['good_high']:.2f}"
-        figures = [figure(row, "good"), interval, figure(row, "facts_kept"), figure(row, "seed_cosine")]
-        cells.append(
-            [
-                *([""] * len(names) if setting == last else setting),
-                row["method"],
-                row["label"],
-                str(row["seeds"]),
-                *figures,
-            ]
-        )
-        last = setting
-    return [*names, "method", "class", "seeds", "good answers", "95% interval", "facts kept", "cosine of seeds"], cells
+        numbers = [_mean_cell(row, "good"), interval, _mean_cell(row, "facts_kept"), _mean_cell(row, "seed_cosine")]
+        cells.append([*setting_cells, row["method"], row["label"], str(row["seeds"]), *numbers])
+        previous_setting = setting
+    return header, cells
+
+
+def _mean_cell(row: dict[str, Any], column: str) -> str:
+    mean = row[column]
+    spread = row.get(f"{column}_sd")
+    if mean is None:
+        return ""
+    if spread is None:
+        return f"{mean:.2f}"
+    return f"{mean:.2f} ± {spread:.2f}"
 
 
 def _booktabs(header: list[str], cells: list[list[str]]) -> str:
-    def line(row: list[str]) -> str:
-        texts = [caption(cell, 200).translate(str.maketrans(TEX_ESCAPES)) for cell in row[:words]]
-        return " & ".join([*texts, *(cell.translate(str.maketrans(TEX_FIGURES)) for cell in row[words:])]) + r" \\"
+    text_columns = header.index("seeds")
+    setting_columns = text_columns - 2  # the method and the class follow them
+    alignment = "l" * text_columns + "r" * (len(header) - text_columns)
 
-    words = header.index("seeds")
-    lines = [r"% It needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{'l' * words}{'r' * (len(header) - words)}}}"]
-    lines += [r"\toprule", line(header)]
-    for place, row in enumerate(cells):
-        lines += [r"\midrule"] * (not place or any(row[: words - 2])) + [line(row)]
+    def tex_row(row: list[str]) -> str:
+        texts = [caption(cell, 200).translate(str.maketrans(TEX_ESCAPES)) for cell in row[:text_columns]]
+        numbers = [cell.translate(str.maketrans(TEX_NUMBER_ESCAPES)) for cell in row[text_columns:]]
+        return " & ".join(texts + numbers) + r" \\"
+
+    lines = [r"% It needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", tex_row(header)]
+    for index, row in enumerate(cells):
+        opens_setting = index == 0 or any(row[:setting_columns])
+        if opens_setting:
+            lines.append(r"\midrule")
+        lines.append(tex_row(row))
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
 
 
 def _panels(settings: Sequence[StudyCondition], ranked: dict[int, list[MethodSummary]]) -> dict[str, list[Panel]]:
-    """By varied setting, a panel for each class. Each value is shown by the setting that is most like the best one."""
-    best_first = [entry.setting for entries in ranked.values() for entry in entries]
-    labels = list(dict.fromkeys(label for own in best_first for label in own.labels))[:DRAWN_CLASSES]
+    """Return a panel for each class, by the name of each varied setting."""
+    best_first = []
+    for ranking in ranked.values():
+        best_first += [entry.setting for entry in ranking]
+    all_labels = chain.from_iterable(setting.labels for setting in best_first)
+    labels = list(dict.fromkeys(all_labels))[:DRAWN_CLASSES]
+    if not labels:
+        return {}
+
     panels: dict[str, list[Panel]] = {}
-    for name in settings[0].values if settings else ():
+    for name in settings[0].values:
+        if len({setting.values[name] for setting in best_first}) < 2:
+            continue
+        panels[name] = []
         for label in labels:
-            having = [own for own in best_first if label in own.labels]
-            nearest = sorted(having, key=lambda own: sum(own.values[key] != x for key, x in having[0].values.items()))
-            by_value = {own.values[name]: own for own in reversed(nearest)}
-            panels.setdefault(name, []).append(partial(_draw, name, label, by_value))
-        if len({own.values[name] for own in best_first}) < 2:
-            panels.pop(name, None)
+            with_label = [setting for setting in best_first if label in setting.labels]
+            panels[name].append(partial(_draw, name, label, _nearest_to_best(name, with_label)))
     return panels
 
 
+def _nearest_to_best(name: str, best_first: Sequence[StudyCondition]) -> dict[Any, StudyCondition]:
+    """Return, for each value of one varied setting, the condition that is otherwise most like the best one."""
+    best = best_first[0]
+
+    def differences(setting: StudyCondition) -> int:
+        return sum(setting.values[key] != value for key, value in best.values.items())
+
+    nearest_first = sorted(best_first, key=differences)
+    return {setting.values[name]: setting for setting in reversed(nearest_first)}
+
+
 def _draw(name: str, label: str, by_value: dict[Any, StudyCondition], axes: Axes) -> None:
-    values, colours = sorted(by_value, key=order), colours_for([*VECTORS, PROMPTED, UNSTEERED])
-    places = [fmean(order(value)[0]) for value in values]  # several layers are drawn at their middle
-    is_scale = np.isfinite(places).all() and (np.diff(places) > 0).all()
-    places = places if is_scale else list(range(len(values)))
-    seen: list[object] = []
+    values = sorted(by_value, key=order)
+    colours = colours_for([*VECTORS, PROMPTED, UNSTEERED])
+    positions = [fmean(order(value)[0]) for value in values]  # several layers are drawn at their middle
+    is_scale = np.isfinite(positions).all() and (np.diff(positions) > 0).all()
+    if not is_scale:
+        positions = list(range(len(values)))
+
+    drawn_curves: list[object] = []
     for number, (method, colour) in enumerate(colours.items()):
         goods = [by_value[value].good(method, [label]) for value in values]
-        points = [(x, *over_seeds(good)) for x, good in zip(places, goods, strict=True) if good.size]
-        if not points or (method == "activation-matched" and points in seen):  # it would hide `activation`
+        points = [(x, *over_seeds(good)) for x, good in zip(positions, goods, strict=True) if good.size]
+        if not points or (method == "activation-matched" and points in drawn_curves):  # it would hide `activation`
             continue
-        seen.append(points)
+        drawn_curves.append(points)
         x, mean, low, high = np.array(points).T
         if method not in VECTORS:
             axes.plot(x, mean, "--_" if method == PROMPTED else ":_", color=colour, linewidth=1.3, label=method)
@@ -215,10 +256,12 @@ def _draw(name: str, label: str, by_value: dict[Any, StudyCondition], axes: Axes
             axes.plot(x, mean, "-o", color=colour, linewidth=1.6, label=method)
             axes.fill_between(x, low, high, color=colour, alpha=0.12, linewidth=0)
         else:  # a line would suggest that there is something between the values
-            axes.errorbar(
-                x + 0.06 * (number - 1.5), mean, (mean - low, high - mean), fmt="o", color=colour, label=method
-            )
-    ticks = [shown(own).rpartition("/")[2] for own in values]
-    ticks = ticks if len(set(ticks)) == len(ticks) else [shown(own).removeprefix("./") for own in values]
-    axes.set_xticks(places, [caption(own, max(8, 44 // len(values))) for own in ticks])
+            offset = 0.06 * (number - 1.5)
+            axes.errorbar(x + offset, mean, (mean - low, high - mean), fmt="o", color=colour, label=method)
+
+    ticks = [shown(value).rpartition("/")[2] for value in values]
+    if len(set(ticks)) < len(ticks):
+        ticks = [shown(value).removeprefix("./") for value in values]
+    tick_width = max(8, 44 // len(values))
+    axes.set_xticks(positions, [caption(tick, tick_width) for tick in ticks])
     axes.set(title=caption(label), xlabel=name, ylabel="good answers", ylim=(-0.04, 1.06))
