@@ -40,16 +40,16 @@ def save_state(run: Identity, worker: str, states: Mapping[str, "TrainingState"]
     if not states:
         path.unlink(missing_ok=True)
         return
-    whole = TrainingState.stacked(states.values())
-    steps = json.dumps(dict(zip(states, whole.steps.tolist(), strict=True)))
-    data = save(whole._asdict(), {"run": run.id or "", "steps": steps, "checksum": checksum(whole)})
+    stacked = TrainingState.stacked(states.values())
+    steps = json.dumps(dict(zip(states, stacked.steps.tolist(), strict=True)))
+    data = save(stacked._asdict(), {"run": run.id or "", "steps": steps, "checksum": checksum(stacked)})
     run.require_current()
     with unless_gone(), atomic_write(path) as file:  # another worker may be removing the empty folder
         file.write(data)
 
 
 def load_state(run: Identity, wanted: Container[str]) -> dict[str, "TrainingState"]:
-    """The furthest state of each wanted id."""
+    """Return the most advanced saved state of each wanted id."""
     from trainer.update import TrainingState
 
     states: dict[str, TrainingState] = {}
@@ -57,19 +57,23 @@ def load_state(run: Identity, wanted: Container[str]) -> dict[str, "TrainingStat
         if not any(key in wanted for key in steps):
             continue
         with unless_gone(), _opened(run, path, "pt") as file:
-            whole, metadata = TrainingState(*map(file.get_tensor, TrainingState._fields)), file.metadata()
-            if checksum(whole) != metadata["checksum"]:
+            stacked = TrainingState(*map(file.get_tensor, TrainingState._fields))
+            metadata = file.metadata()
+            if checksum(stacked) != metadata["checksum"]:
                 raise ValueError("the tensors are not those that were saved")
-            for row, (key, count) in enumerate(json.loads(metadata["steps"]).items()):  # its worker may have saved anew
+            current_steps = json.loads(metadata["steps"])  # its worker may have saved again since `steps` was read
+            for row, (key, count) in enumerate(current_steps.items()):
                 if key in wanted and (key not in states or count > states[key].steps):
-                    states[key] = whole.only([row])
+                    states[key] = stacked.only([row])
     return states
 
 
 def unfinished_steps(run: Identity, done: Set[str]) -> dict[str, int]:
-    """How far each sentence that is under way has come."""
-    pairs = (pair for steps in _steps_by_file(run).values() for pair in steps.items())
-    return {key: count for key, count in sorted(pairs) if key not in done}
+    """Return the most steps that any file has saved for each unfinished sentence."""
+    saved_steps: list[tuple[str, int]] = []
+    for steps in _steps_by_file(run).values():
+        saved_steps += steps.items()
+    return {key: count for key, count in sorted(saved_steps) if key not in done}  # an id's highest count comes last
 
 
 def prune_state(run: Identity, done: Set[str]) -> None:
@@ -93,6 +97,7 @@ def _steps_by_file(run: Identity) -> dict[Path, dict[str, int]]:
 
 @contextmanager
 def _opened(run: Identity, path: Path, framework: str) -> Iterator[Any]:
+    """Open a state file. Raise `Gone` if it was deleted, or is torn or another run's and so was set aside."""
     try:
         with safetensors.safe_open(path, framework) as file:
             run.require_own(path, (file.metadata() or {}).get("run"))
@@ -103,7 +108,7 @@ def _opened(run: Identity, path: Path, framework: str) -> Iterator[Any]:
         set_aside(path)
         raise Gone from error
     except (OSError, RuntimeError) as error:
-        with unless_gone():  # safetensors' errors have no number, so the file system is asked
+        with unless_gone():  # safetensors' errors have no errno, so the file system is asked
             path.stat()
             if not is_gone(error):
                 raise
@@ -111,7 +116,7 @@ def _opened(run: Identity, path: Path, framework: str) -> Iterator[Any]:
 
 
 def checksum(state: "Iterable[Tensor]") -> str:
-    """safetensors has no checksum, and a zeroed block would read as sentences with no loss."""
+    """Return each tensor's CRC. safetensors has none, and a zeroed block would read as sentences with no loss."""
     return ",".join(str(zlib.crc32(values.contiguous().numpy().data)) for values in state)
 
 
@@ -137,7 +142,7 @@ def save_refining(path: Path, task: str, template: str, saved: Saved) -> None:
 
 
 def load_refining(path: Path, task: str, template: str) -> Saved | None:
-    """Return None unless the file is whole, and of this very task and chat template."""
+    """Return the checkpoint, or None unless the file is intact and has this task and chat template."""
     from trainer.refining.refiner import RefiningState
 
     if not path.exists():
@@ -146,8 +151,10 @@ def load_refining(path: Path, task: str, template: str) -> Saved | None:
     with suppress(*damage), safetensors.safe_open(path, "pt") as file:
         vector = file.get_tensor("vector")
         metadata = file.metadata() or {}
-        if (metadata["task"], metadata["template"], metadata["checksum"]) == (task, template, checksum([vector])):
-            return Saved(RefiningState(vector, **json.loads(metadata["state"])), float(metadata["seconds"]))
+        is_same_work = metadata["task"] == task and metadata["template"] == template
+        if is_same_work and metadata["checksum"] == checksum([vector]):
+            state = RefiningState(vector, **json.loads(metadata["state"]))
+            return Saved(state, float(metadata["seconds"]))
     log.warning(
         "%s is damaged, or was begun with another version, settings, chat template or starting vector. "
         "That class begins again.",

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,8 +44,9 @@ if TYPE_CHECKING:
 
 
 def table(rows: Sequence[Row], manifest: Manifest, lm: "LanguageModel | None", places: Mapping[str, str]) -> pa.Table:
-    """The lengths let any command tell, with no tokenizer, which sentences are skipped and how much work is left.
+    """Return the corpus as a table, with each row's length in tokens.
 
+    The lengths let any command tell, with no tokenizer, which sentences are skipped and how much work is left.
     Without a model, every text counts as one token.
     """
     held_out = held_out_ids(rows, manifest.hold_out, manifest.max_chars)
@@ -52,10 +54,17 @@ def table(rows: Sequence[Row], manifest: Manifest, lm: "LanguageModel | None", p
     in_order = partial(select, seed=manifest.seed, limit=None, max_chars=None)
     ordered = in_order([row for row in rows if row.id not in held_out])
     ordered += in_order([row for row in rows if row.id in held_out])
-    columns = {name: [getattr(row, name) for row in ordered] for name in Row._fields}
-    columns |= _measured(lm, ordered, manifest, places) if lm else {"tokens": [1] * len(ordered)}
+
+    columns = {}
+    for name in Row._fields:
+        columns[name] = [getattr(row, name) for row in ordered]
+    if lm:
+        columns |= _measured(lm, ordered, manifest, places)
+    else:
+        columns["tokens"] = [1] * len(ordered)
     columns["held_out"] = [row.id in held_out for row in ordered]
-    fields = [*SCHEMA, *(field for field in OPTIONAL if any(columns.get(field.name, ())))]
+    used_optional = [field for field in OPTIONAL if any(columns.get(field.name, ()))]
+    fields = [*SCHEMA, *used_optional]
     return pa.table({field.name: columns[field.name] for field in fields}, pa.schema(fields))
 
 
@@ -68,10 +77,10 @@ def with_rows(content: pa.Table, added: Sequence[Row], manifest: Manifest, lm: "
 def with_cuts(content: pa.Table, long_texts: pa.Table, lm: "LanguageModel") -> pa.Table:
     """Return the corpus with these of its rows cut into sentences."""
     cuts = cuts_of(lm, long_texts["text"].to_pylist(), long_texts["tokens"].to_pylist())
-    new = dict(zip(long_texts["id"].to_pylist(), cuts, strict=True))
+    new_cuts = dict(zip(long_texts["id"].to_pylist(), cuts, strict=True))
     columns = {name: content[name] for name in content.column_names}
     earlier = columns["cuts"].to_pylist() if "cuts" in columns else [""] * len(content)
-    columns["cuts"] = [new.get(key, old) for key, old in zip(content["id"].to_pylist(), earlier, strict=True)]
+    columns["cuts"] = [new_cuts.get(key, old) for key, old in zip(content["id"].to_pylist(), earlier, strict=True)]
     return pa.table({name: columns[name] for name in (*SCHEMA.names, *OPTIONAL.names) if name in columns})
 
 
@@ -83,19 +92,25 @@ def rows_in(content: pa.Table) -> list[Row]:
 def _measured(
     lm: "LanguageModel", rows: Sequence[Row], manifest: Manifest, places: Mapping[str, str]
 ) -> dict[str, list[Any]]:
+    """Return the columns that need the tokenizer."""
     from steering.model.chat import RefusedChat
     from steering.model.sentences import start_of
 
-    texts, sizes, faults = [row.text for row in rows], {}, {}
+    prompt_lengths = {}
+    faults = {}
     for prompt in {row.prompt for row in rows if row.prompt}:
         try:
-            sizes[prompt] = len(start_of(lm, messages_of(prompt), manifest.start_ids))
+            prompt_lengths[prompt] = len(start_of(lm, messages_of(prompt), manifest.start_ids))
         except RefusedChat as fault:
             faults[prompt] = fault
-    lengths = [len(ids) for at in range(0, len(texts), 1024) for ids in lm.encode(texts[at : at + 1024])]
+
+    texts = [row.text for row in rows]
+    lengths = []
+    for start in range(0, len(texts), 1024):
+        lengths += [len(token_ids) for token_ids in lm.encode(texts[start : start + 1024])]
     return {
         "tokens": lengths,
-        "prompt_tokens": [sizes.get(row.prompt, 0) for row in rows],
+        "prompt_tokens": [prompt_lengths.get(row.prompt, 0) for row in rows],
         "refusal": [
             f"{places.get(row.id, 'A model-written row')}. {faults[row.prompt]}" if row.prompt in faults else ""
             for row in rows
@@ -109,7 +124,8 @@ def write(folder: Path, manifest: Manifest, content: pa.Table, *, first_wins: bo
 
 
 def read(folder: Path, manifest: Manifest) -> pa.Table:
-    if (content := read_if_whole(folder, manifest)) is None:
+    content = read_if_whole(folder, manifest)
+    if content is None:
         raise damaged(folder, manifest)
     return content
 
@@ -122,7 +138,7 @@ def read_if_whole(folder: Path, manifest: Manifest) -> pa.Table | None:
         return content.replace_schema_metadata() if _is_as_written(content, manifest) else None
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         if isinstance(error, MemoryError) or (getattr(error, "errno", None) and not is_gone(error)):
-            raise  # no fault of the file's
+            raise  # the file is not at fault
         return None
 
 
@@ -134,28 +150,33 @@ def damaged(folder: Path, manifest: Manifest) -> InputError:
 
 
 def _is_as_written(content: pa.Table, manifest: Manifest) -> bool:
-    expected = pa.schema([*SCHEMA, *(own for own in OPTIONAL if own.name in content.column_names)])
+    used_optional = [field for field in OPTIONAL if field.name in content.column_names]
+    expected = pa.schema([*SCHEMA, *used_optional])
     if content.schema.remove_metadata() != expected or any(column.null_count for column in content.columns):
         return False
-    if checksum := (content.schema.metadata or {}).get(b"checksum"):
+    checksum = (content.schema.metadata or {}).get(b"checksum")
+    if checksum:
         return checksum == _checksum(content, manifest).encode()
     return upgrade.is_whole_without_checksum(manifest, content)
 
 
 def _checksum(content: pa.Table, manifest: Manifest) -> str:
-    """Of the run's id and the decoded values, so that it covers Parquet's own structures too."""
-    whole = hashlib.sha256(f"{manifest.id}".encode())
+    """Return a digest of the run's id and the decoded values, which thus covers Parquet's own structures too."""
+    hasher = hashlib.sha256(f"{manifest.id}".encode())
     for column in content.columns:
         values = column.cast(pa.large_string()).combine_chunks()
-        whole.update(pc.binary_length(values).to_numpy())
-        whole.update(pc.binary_join(pa.LargeListArray.from_arrays([0, len(values)], values), _EMPTY)[0].as_buffer())
-    return whole.hexdigest()[:32]
+        hasher.update(pc.binary_length(values).to_numpy())
+        as_one_list = pa.LargeListArray.from_arrays([0, len(values)], values)
+        hasher.update(pc.binary_join(as_one_list, _EMPTY)[0].as_buffer())
+    return hasher.hexdigest()[:32]
 
 
 def sentences_of(rows: pa.Table, lm: "LanguageModel", start_ids: Sequence[int]) -> Iterator["Sentence"]:
-    """A run's sentences, tokenised a few at a time. It has left out its long prompts, so no limit applies again."""
+    """Tokenise a run's sentences a few at a time. The run has left out its long prompts, so no limit applies here."""
     from steering.model.sentences import tokenised
 
-    found = (row for chunk in rows.to_batches(1024) for row in chunk.to_pylist())
-    fields = ((r["id"], r["text"], r["label"], messages_of(r.get("prompt", "")), r.get("before")) for r in found)
+    records = chain.from_iterable(chunk.to_pylist() for chunk in rows.to_batches(1024))
+    fields = (
+        (row["id"], row["text"], row["label"], messages_of(row.get("prompt", "")), row.get("before")) for row in records
+    )
     return tokenised(lm, fields, start_ids, math.inf)

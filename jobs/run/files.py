@@ -32,7 +32,7 @@ class Gone(Exception):
 
 
 def is_gone(error: BaseException) -> bool:
-    """NFS says ESTALE of a file that another node has deleted."""
+    """Return whether the error means that the file was deleted. NFS raises ESTALE if another node deleted it."""
     return isinstance(error, FileNotFoundError) or getattr(error, "errno", None) == errno.ESTALE
 
 
@@ -48,7 +48,8 @@ def unless_gone() -> Iterator[None]:
 
 def set_aside(path: Path) -> None:
     """Move a torn file to RUN/torn, where no reader looks."""
-    log.warning("%s is torn and was moved to %s. Resuming the run does its work again.", path, _moved(path, "torn"))
+    target = _move_to_torn(path, "torn")
+    log.warning("%s is torn and was moved to %s. Resuming the run does its work again.", path, target)
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Identity:
     id: str | None
 
     def require_current(self) -> None:
-        """A job must not write into a folder whose run was removed, and perhaps begun anew, while the job lived."""
+        """Stop the job if its run was removed, and perhaps begun anew, so that it writes nothing into that folder."""
         path = self.folder / "run.json"
         for _ in range(3):  # on NFS a read fails if the file is replaced at that moment
             with suppress(ValueError, AttributeError), unless_gone():
@@ -67,14 +68,16 @@ class Identity:
                     return
         raise InputError(f"The run in {self.folder} was removed or replaced while this job ran, so the job stops.")
 
-    def require_own(self, path: Path, carried: str | None) -> None:
-        if (carried or None) != self.id:
-            self.require_current()  # or it is this process that belongs to another run
-            log.warning("%s belongs to another run, and was moved to %s.", path, _moved(path, "foreign"))
+    def require_own(self, path: Path, file_run_id: str | None) -> None:
+        """Set the file aside and raise `Gone` if it carries another run's id."""
+        if (file_run_id or None) != self.id:
+            self.require_current()  # it may be this process that belongs to another run
+            target = _move_to_torn(path, "foreign")
+            log.warning("%s belongs to another run, and was moved to %s.", path, target)
             raise Gone
 
 
-def _moved(path: Path, suffix: str) -> Path:
+def _move_to_torn(path: Path, suffix: str) -> Path:
     target = path.parent.parent / "torn" / f"{path.parent.name}-{path.name}.{suffix}"
     target.parent.mkdir(exist_ok=True)
     with unless_gone():
@@ -90,7 +93,7 @@ def arrow_reader(path: Path) -> Iterator[pa.NativeFile]:
 
 @contextmanager
 def arrow_writer(path: Path, *, first_wins: bool = False) -> Iterator[pa.NativeFile]:
-    """The file appears whole or not at all."""
+    """Open a file for Arrow to write. It appears whole or not at all."""
     with (
         atomic_path(path, first_wins=first_wins) as draft,
         _python_errors(path),
@@ -101,7 +104,7 @@ def arrow_writer(path: Path, *, first_wins: bool = False) -> Iterator[pa.NativeF
 
 @contextmanager
 def _python_errors(path: Path) -> Iterator[None]:
-    """Arrow's errors name no file. One without an errno is about the file's content, and stays as it is."""
+    """Add the file's name to Arrow's errors. One without an errno is about the file's content, and stays as it is."""
     try:
         yield
     except OSError as error:
@@ -112,6 +115,11 @@ def _python_errors(path: Path) -> Iterator[None]:
 
 
 def paths_in(word: str) -> list[Path]:
-    """All existing files and folders that FILE, LABEL=FILE or CORPUS:DIR can mean."""
-    names = [word, *(word[at + 1 :] for at, character in enumerate(word[:-1]) if character in "=:")]
-    return [Path(own) for name in names if os.path.exists(own := os.path.expanduser(name))]  # noqa: PTH110, PTH111, which never raise
+    """Return all existing files and folders that FILE, LABEL=FILE or CORPUS:DIR can mean."""
+    names = [word]
+    for index, character in enumerate(word[:-1]):
+        if character in "=:":
+            names.append(word[index + 1 :])
+    # Unlike Path's methods, these never raise.
+    expanded = [os.path.expanduser(name) for name in names]  # noqa: PTH111
+    return [Path(name) for name in expanded if os.path.exists(name)]  # noqa: PTH110

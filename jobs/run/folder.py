@@ -28,17 +28,19 @@ ABANDONED_SECONDS = 3600
 REFINING_ROWS = 500  # of a class
 COMPARISON_CACHE = "compare-cache.json"
 COMPARISON_PARTS = "comparing"
-WORKER_FILE = ".worker-"  # and its name
+WORKER_FILE = ".worker-"  # followed by the worker's name
 NEUTRAL_LABELS = ("neutral", "plain", "unstyled")  # the first that the user has not taken
 
 
 class Run:
-    """Reads without torch. Its tables have rows of `corpus.parquet` or their sentences, in sample order."""
+    """A run, read without torch. Its tables have rows of `corpus.parquet` or their sentences, in sample order."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
-        self.path, self.manifest = path, manifest
+        self.path = path
+        self.manifest = manifest
         self.identity = Identity(path, manifest.id)
-        self._read_corpus, max_loss = cache(partial(corpus_file.read, path, manifest)), manifest.loss_filter or 0
+        self._read_corpus = cache(partial(corpus_file.read, path, manifest))
+        max_loss = manifest.loss_filter or 0
         self.sentences = VectorTable(path / "sentences", self.identity, partial(sentence_groups, max_loss))
         grouping = ActivationGroups(max_loss, self.sentences, self._read_corpus)
         self.activations = VectorTable(path / "activations", self.identity, grouping)
@@ -48,12 +50,15 @@ class Run:
         return cls(path, Manifest.read(path))
 
     def as_stored(self) -> "Run":
-        """The run with its settings as they are now. Another job may have extended it, or changed its filter."""
+        """Return the run with its stored settings. Another job may have extended it, or changed its filter."""
         self.identity.require_current()
-        if (manifest := Manifest.read(self.path)) == self.manifest:
+        manifest = Manifest.read(self.path)
+        if manifest == self.manifest:
             return self
         run = Run(self.path, manifest)
-        run.corpus, run.sentences, run.activations = self.corpus, self.sentences, self.activations
+        run.corpus = self.corpus
+        run.sentences = self.sentences
+        run.activations = self.activations
         return run.reread() if run.lacks_rows else run
 
     def reread(self) -> "Run":
@@ -89,14 +94,16 @@ class Run:
     @cached_property
     def short_rows(self) -> pa.Table:
         """The rows that pass `--max-chars`."""
-        if not (max_chars := self.manifest.max_chars):
+        max_chars = self.manifest.max_chars
+        if not max_chars:
             return self.corpus
         is_short = pc.less(pc.utf8_length(self.corpus["text"]), max_chars)
         if self.has("model_written"):
             is_short = pc.or_(is_short, self.corpus["model_written"])
         if self.has("pair") and self.manifest.whole_pairs:
-            columns = (is_short, self.corpus["pair"], self.corpus["label"])
-            is_short = pa.array(in_whole_pairs(*(column.to_pylist() for column in columns)))
+            pairs = self.corpus["pair"].to_pylist()
+            labels = self.corpus["label"].to_pylist()
+            is_short = pa.array(in_whole_pairs(is_short.to_pylist(), pairs, labels))
         rows = self.corpus.filter(is_short)
         if not self.manifest.even_sample:
             return rows
@@ -149,7 +156,7 @@ class Run:
 
     @cached_property
     def used_rows(self) -> pa.Table:
-        """The rows of the corpus that the `recording_selection` has sentences of, in its order."""
+        """The corpus rows that have a sentence in the `recording_selection`, in its order."""
         ids = pc.utf8_slice_codeunits(self.recording_selection["id"], 0, ID_CHARS).unique()
         return self.corpus.take(pc.index_in(ids, self.corpus["id"].combine_chunks()))
 
@@ -160,16 +167,18 @@ class Run:
 
     @cached_property
     def refining_rows(self) -> pa.Table:
-        """Those that refining's judge is fitted on: every second one of each class, from the end.
+        """The rows that refining's judge is fitted on: every second row of each class, counting from the end.
 
-        The comparison's judges have the others, and so a class's only row.
+        The comparison's judges get the other rows, and also the row of a class that has only one.
         """
         rows = self._without_held_out(self.corpus)
-        classes = (rows.filter(pc.field("label") == label) for label in known_classes(self).values())
-        return pa.concat_tables(
-            own.take(pa.array(range(len(own) - 1, -1, -2)[: REFINING_ROWS * (len(own) > 1)], pa.int64()))
-            for own in classes
-        )
+        tables = []
+        for label in known_classes(self).values():
+            class_rows = rows.filter(pc.field("label") == label)
+            every_second = range(len(class_rows) - 1, -1, -2)
+            most = REFINING_ROWS if len(class_rows) > 1 else 0
+            tables.append(class_rows.take(pa.array(every_second[:most], pa.int64())))
+        return pa.concat_tables(tables)
 
     @cached_property
     def written(self) -> pa.Table:
@@ -178,24 +187,26 @@ class Run:
 
     @cached_property
     def neutral(self) -> str | None:
-        """The class that the model writes to set the user's against, if any."""
+        """The label of the class that the model writes as a contrast to the user's, if any."""
         if not self.manifest.has_written_rows:  # which spares reading the corpus
             return None
         if self.manifest.descriptions:
             return neutral_label(list(self.manifest.descriptions))
-        given = self.corpus.filter(~pc.field("model_written")) if self.has("model_written") else self.corpus
-        return neutral_label([given["label"][0].as_py()])
+        user_rows = self.corpus.filter(~pc.field("model_written")) if self.has("model_written") else self.corpus
+        return neutral_label([user_rows["label"][0].as_py()])
 
     def kept(self) -> pa.Table:
-        """The run's sentences that pass the loss filter."""
-        limit = self.manifest.loss_filter or 0
-        return among(self.selection, {key for key, outcome in self.sentences.refresh().items() if outcome.loss < limit})
+        """Return the run's sentences that pass the loss filter."""
+        max_loss = self.manifest.loss_filter or 0
+        kept_ids = {key for key, outcome in self.sentences.refresh().items() if outcome.loss < max_loss}
+        return among(self.selection, kept_ids)
 
     def trained_ids(self) -> set[str]:
-        """The sentences that need no more training. One that ran out of steps needs more if `--max-steps` grows."""
+        """Return the ids that need no more training. One that ran out of steps needs more if `--max-steps` grows."""
         manifest = self.manifest
         recipe = recipe_of(manifest.recipe, manifest.recipe_version)
-        max_loss, max_steps = manifest.max_loss or 0, manifest.max_steps or 0
+        max_loss = manifest.max_loss or 0
+        max_steps = manifest.max_steps or 0
         stops_when_exact = recipe and recipe.stops_when_exact
         return {
             key
@@ -231,11 +242,15 @@ class Run:
         return pc.scalar(False) if self.manifest.whole_texts else pc.field("tokens") > LONG_TEXT
 
     def _fits(self) -> pc.Expression:
+        """Whether the model can read a row: it has tokens but not too many, and its prompt was not refused."""
         fits = (pc.field("tokens") > 0) & (pc.field("tokens") <= self.manifest.max_sentence_tokens)
-        if (context := self.manifest.context_tokens) and self.has("prompt_tokens"):
-            fits &= pc.field("prompt_tokens") + pc.field("tokens") <= context
+        context_tokens = self.manifest.context_tokens
+        if context_tokens and self.has("prompt_tokens"):
+            fits &= pc.field("prompt_tokens") + pc.field("tokens") <= context_tokens
         fits |= self._is_long()  # which will fit once it is cut
-        return fits & (pc.field("refusal") == "") if self.has("refusal") else fits
+        if self.has("refusal"):
+            fits &= pc.field("refusal") == ""
+        return fits
 
 
 def among(rows: pa.Table, ids: Container[str]) -> pa.Table:
@@ -257,18 +272,22 @@ class ActivationGroups:
     """
 
     def __init__(self, max_loss: float, sentences: VectorTable, corpus: Callable[[], pa.Table]) -> None:
-        self._max_loss, self._sentences, self._corpus = max_loss, sentences, corpus
+        self._max_loss = max_loss
+        self._sentences = sentences
+        self._corpus = corpus
 
     def __call__(self, rows: pa.Table) -> list[Group]:
-        ids, outcomes = rows["id"].to_pylist(), self._sentences.outcomes
+        ids = rows["id"].to_pylist()
+        outcomes = self._sentences.outcomes
         sorted_ids, sorted_labels = self._labels_by_id
-        labels = sorted_labels.take(sorted_ids.searchsorted(np.array(list(map(text_id, ids)), bytes))).to_pylist()
+        text_ids = np.array([text_id(key) for key in ids], bytes)
+        labels = sorted_labels.take(sorted_ids.searchsorted(text_ids)).to_pylist()
         losses = [outcomes[key].loss if key in outcomes else math.inf for key in ids]
         return _groups(ids, labels, losses, self._max_loss)
 
     @cached_property
     def _labels_by_id(self) -> tuple[np.ndarray, pa.Array]:
-        """Sorted, which takes a fraction of a dict's memory."""
+        """The corpus's ids in sorted order, and their labels. These take a fraction of a dict's memory."""
         rows = self._corpus().select(["id", "label"]).sort_by("id")
         ids = rows["id"].combine_chunks().cast(pa.binary(ID_CHARS))
         return np.frombuffer(ids.buffers()[1], f"S{ID_CHARS}", len(ids)), rows["label"].combine_chunks()
@@ -279,7 +298,7 @@ def _groups(ids: Sequence[str], labels: Sequence[str], losses: Sequence[float], 
 
 
 def known_classes(run: Run) -> dict[str, str]:
-    """The labels, in order, by their folded names."""
+    """Return the run's labels in sorted order, keyed by their folded names."""
     labels = set(run.recording_selection["label"].unique().to_pylist())
     if run.lacks_written_rows:
         labels |= {*(run.manifest.descriptions or ()), run.neutral}
@@ -288,12 +307,16 @@ def known_classes(run: Run) -> dict[str, str]:
 
 def neutral_label(labels: Sequence[str]) -> str:
     taken = {label.casefold() for label in labels}
-    return next((label for label in NEUTRAL_LABELS if label not in taken), f"not {max(labels, key=len)}")
+    for label in NEUTRAL_LABELS:
+        if label not in taken:
+            return label
+    return f"not {max(labels, key=len)}"
 
 
 def named_classes(flag: str, names: list[str], known: dict[str, str]) -> list[str]:
-    for name in (name for name in names if folded(name) not in known):
-        raise no_class(flag, name, known)
+    for name in names:
+        if folded(name) not in known:
+            raise no_class(flag, name, known)
     return sorted({known[folded(name)] for name in names})
 
 

@@ -8,6 +8,7 @@ import platform
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,7 +48,7 @@ class Command:
 
     @property
     def shared_words(self) -> list[str]:
-        """For a page that others see, without requests or system prompts."""
+        """The command's words without requests or system prompts, for a page that others see."""
         return ["stylevec", *(word for line in self.lines for word in _shared_line(line))]
 
 
@@ -66,59 +67,81 @@ def _shared_line(line: list[str]) -> list[str]:
 def note(
     run: Run, settings: JobSettings | StatusSettings | CompareSettings, device: "torch.device | None" = None
 ) -> None:
-    """Call it before the change, since a job may be killed."""
-    is_in_memory = isinstance(settings, JobSettings) and not all(isinstance(own, str) for own in settings.data)
-    if isinstance(settings, JobSettings) and is_in_memory:
+    """Add the command to the run's history. Call it before changing the run, since a job may be killed."""
+    command = _command(settings, device)
+    history = read(run)
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+    same = next((entry for entry in history if replace(entry, first="", last="") == command), None)
+    if same is not None and same is max(history, key=lambda entry: entry.last):
+        return  # it is the latest command already
+
+    run.identity.require_current()
+    name = hashlib.sha256(ascii(command).encode()).hexdigest()[:16]
+    dated = replace(command, first=same.first if same else now, last=now)
+    with atomic_write(run.path / FOLDER / f"{name}.json") as file:
+        file.write(json.dumps(asdict(dated), indent=2).encode() + b"\n")
+
+
+def _command(settings: JobSettings | StatusSettings | CompareSettings, device: "torch.device | None") -> Command:
+    has_data_in_memory = False
+    if isinstance(settings, JobSettings) and not all(isinstance(source, str) for source in settings.data):
+        has_data_in_memory = True
         settings = replace(settings, data=("DATA",))
-    lines = [own for own in settings.command_line() if own[0] != "--shard"]
-    job = _slurm_job(is_sharded=bool(getattr(settings, "shard", None)))
-    versions = {"stylevec": __version__, **{name: version(name) for name in ("torch", "transformers")}}
-    command = Command(lines, str(settings.folder), is_in_memory, versions, _name(device), job, str(Path.cwd()))
-    earlier, now = read(run), datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-    same = next((own for own in earlier if replace(own, first="", last="") == command), None)
-    if same is None or same is not max(earlier, key=lambda own: own.last):
-        run.identity.require_current()
-        name = hashlib.sha256(ascii(command).encode()).hexdigest()[:16]
-        entry = replace(command, first=same.first if same else now, last=now)
-        with atomic_write(run.path / FOLDER / f"{name}.json") as file:
-            file.write(json.dumps(asdict(entry), indent=2).encode() + b"\n")
+    return Command(
+        lines=[line for line in settings.command_line() if line[0] != "--shard"],
+        folder=str(settings.folder),
+        has_data_in_memory=has_data_in_memory,
+        versions={"stylevec": __version__, "torch": version("torch"), "transformers": version("transformers")},
+        device=_device_name(device),
+        slurm_job=_slurm_job(is_sharded=bool(getattr(settings, "shard", None))),
+        working_folder=str(Path.cwd()),
+    )
 
 
 def read(run: Run) -> list[Command]:
-    """In the order in which they were first given. A damaged entry is left out, and stops no job."""
+    """Return the commands in the order in which they were first given. A damaged entry is skipped, and stops no job."""
     commands = []
     for path in run.path.glob(f"{FOLDER}/*.json"):
         with unless_gone(), suppress(ValueError):
             commands.append(msgspec.convert(json.loads(path.read_bytes()), Command))
-    return sorted(commands, key=lambda own: own.first)
+    return sorted(commands, key=lambda command: command.first)
 
 
 def to_repeat(run: Run) -> list[list[str]]:
-    """The commands that make the run anew, with the very model that it has. A run with no history has none."""
-    manifest, commands = run.manifest, read(run)
+    """Return the commands that make the run anew with exactly its model, or none if the run has no history."""
+    manifest = run.manifest
+    commands = read(run)
     if not manifest.has_history or not commands:
         return []
-    pinned = {"--model": manifest.model, "--revision": manifest.revision, "--dtype": manifest.dtype}
+
     # A command that was given again after another one is repeated again too.
-    timed = sorted(((time, own) for own in commands for time in {own.first, own.last}), key=lambda own: own[0])
+    timeline = []
+    for command in commands:
+        timeline += [(time, command) for time in {command.first, command.last}]
+    timeline.sort(key=itemgetter(0))
+
+    pinned = {"--model": manifest.model, "--revision": manifest.revision, "--dtype": manifest.dtype}
     steps: list[Command] = []
-    for _, command in timed:
+    for _, command in timeline:
         lines = [line for line in command.lines if line[0] not in (*LAUNCH_FLAGS, *pinned)]
         lines = [_with_new_run(line, command.folder) for line in lines]
         if not steps or lines != steps[-1].lines:
             steps.append(replace(command, lines=lines))
+    # The pinned flags go right after the first command's arguments.
     steps[0].lines[1:1] = [[flag, value] for flag, value in pinned.items() if value]
     return [step.shared_words for step in steps]
 
 
 def _with_new_run(line: list[str], folder: str) -> list[str]:
-    names_the_run = line[0].startswith("--out") or (
-        line[1:] == [folder] and line[0] in ("--", "aggregate", "refine", "compare")
-    )
-    return [line[0].partition("=")[0], NEW_RUN] if names_the_run else line
+    """Replace the run's folder with a placeholder, if this line names it."""
+    first, *values = line
+    is_run_argument = values == [folder] and first in ("--", "aggregate", "refine", "compare")
+    if first.startswith("--out") or is_run_argument:
+        return [first.partition("=")[0], NEW_RUN]
+    return line
 
 
-def _name(device: "torch.device | None") -> str | None:
+def _device_name(device: "torch.device | None") -> str | None:
     if device is None:
         return None
     import torch
@@ -129,7 +152,10 @@ def _name(device: "torch.device | None") -> str | None:
 
 
 def _slurm_job(is_sharded: bool) -> str | None:
-    """As `squeue` names it. The tasks of an array that share one run are one job."""
-    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
-        return array if is_sharded else f"{array}_{os.environ.get('SLURM_ARRAY_TASK_ID')}"
-    return os.environ.get("SLURM_JOB_ID")
+    """Return the job's id as `squeue` shows it. The tasks of an array that share one run count as one job."""
+    array_id = os.environ.get("SLURM_ARRAY_JOB_ID")
+    if not array_id:
+        return os.environ.get("SLURM_JOB_ID")
+    if is_sharded:
+        return array_id
+    return f"{array_id}_{os.environ.get('SLURM_ARRAY_TASK_ID')}"

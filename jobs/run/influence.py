@@ -11,13 +11,14 @@ MOST_SENTENCES = 20_000  # the first in sample order, so that a very large run i
 
 
 def influences(run: Run) -> dict[str, float]:
-    """By id, for the sentences in the means of the run's first method: `trained`, or else `activation`.
+    """Return each sentence's influence by id, for the run's first method: `trained`, or else `activation`.
 
     A style vector is a multiple of the sum of its class's vectors, each less the mean of all. A sentence's influence
-    is its term's share of that sum, along the style vector. So a class's add up to 1, and one that is negative lies on
-    the other classes' side of the mean.
+    is its term's share of that sum, along the style vector. So the influences in a class add up to 1, and a sentence
+    with a negative one lies on the other classes' side of the mean.
     """
-    if not (methods := methods_of(run)):
+    methods = methods_of(run)
+    if not methods:
         return {}
     stored = methods[0].stored(run)
     stored.table.refresh()
@@ -25,13 +26,16 @@ def influences(run: Run) -> dict[str, float]:
     if len(sums.counts) < 2:
         return {}
     mean = torch.stack(list(sums.totals.values())).sum(dim=0) / sums.counts.total()
-    centred = {label: total - sums.counts[label] * mean for label, total in sums.totals.items()}
-    found = {}
-    for keys, labels, vectors in replace(stored, rows=stored.rows.slice(0, MOST_SENTENCES)).batches():
+    centred_sums = {label: total - sums.counts[label] * mean for label, total in sums.totals.items()}
+
+    sample = replace(stored, rows=stored.rows.slice(0, MOST_SENTENCES))
+    shares = {}
+    for keys, labels, vectors in sample.batches():
         for key, label, vector in zip(keys, labels, vectors, strict=True):
-            if (
-                label in centred
-                and (share := ((vector - mean) * centred[label]).sum() / centred[label].square().sum()).isfinite()
-            ):
-                found[key] = float(share)
-    return found
+            if label not in centred_sums:
+                continue
+            class_sum = centred_sums[label]
+            share = ((vector - mean) * class_sum).sum() / class_sum.square().sum()
+            if share.isfinite():
+                shares[key] = float(share)
+    return shares

@@ -39,7 +39,7 @@ class Finished:
     count: int = 1  # of the things that `status` counts in this stage
 
     def is_current(self, digest_now: Callable[[str], str]) -> bool:
-        """Whether every input still has the digest that it had."""
+        """Return whether every input still has the digest that it had."""
         return all(digest_now(name) == digest for name, digest in self.inputs.items())
 
 
@@ -78,7 +78,7 @@ def store(run: Run, record: Asked | Finished) -> bool:
 
 
 def _records(run: Run, stage: str, kind: type[Record], implied: list[dict[str, Any]]) -> dict[str, Record]:
-    """A damaged record counts as missing, so its work is done again."""
+    """Return the stage's records by unit. A damaged record counts as missing, so its work is done again."""
     records = [kind(stage, **values) for values in implied]
     for path in sorted((run.path / FOLDER).glob(_file_name(stage, "*", kind))):
         with unless_gone(), suppress(ValueError):

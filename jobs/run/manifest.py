@@ -71,7 +71,7 @@ class Manifest:
     # None until `activations` first runs.
     pooling: Literal["last", "mean"] | None = None
     activation_limit: Count | None = None
-    methods: list[str] = field(default_factory=list)  # those of the methods made on request that have been asked for
+    methods: list[str] = field(default_factory=list)  # the on-request methods that have been asked for
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -110,46 +110,57 @@ class Manifest:
 
 
 def reconciled(manifest: Manifest, settings: JobSettings, available: Callable[[], int]) -> Manifest:
-    """The run's settings with the flags' extensions. `available` counts the sentences that no limit would take."""
+    """Return the run's settings as the flags extend them. `available` counts the sentences before any limit."""
     changes: dict[str, Any] = {}
     for name in NAMES:
-        given: Any = getattr(settings, name, None)
-        given, own = list(given) if isinstance(given, tuple) else given, getattr(manifest, name)
-        if given is None or given == own:
+        stored = getattr(manifest, name)
+        requested: Any = getattr(settings, name, None)
+        if isinstance(requested, tuple):
+            requested = list(requested)
+        if requested is None or requested == stored:
             continue
-        if name == "revision" and given == (manifest.revision_name or "main"):
+        if name == "revision" and requested == (manifest.revision_name or "main"):
             continue
-        if name == "limit" and (own is None or own > given) and given >= available():
-            continue  # the same sentences
-        is_unset = own is None and name in (*FIXED_ONCE_SET, "max_steps", "activation_limit")
-        if not is_unset and not (name in GROWING and own is not None and given > own):
-            raise InputError(_refusal(name, own, given))
-        changes[name] = given
+        if name == "limit" and (stored is None or stored > requested) and requested >= available():
+            continue  # both limits take the same sentences
+        is_unset = stored is None and name in (*FIXED_ONCE_SET, "max_steps", "activation_limit")
+        grows = name in GROWING and stored is not None and requested > stored
+        if not is_unset and not grows:
+            raise InputError(_refusal(name, stored, requested))
+        changes[name] = requested
     return replace(manifest, **changes)
 
 
-def merged(stored: Manifest, own: Manifest) -> Manifest:
-    """The stored settings with a job's extensions. Of two jobs' extensions, the larger stays."""
-    changes: dict[str, Any] = {"loss_filter": stored.loss_filter or own.loss_filter}
-    changes["methods"] = sorted({*stored.methods, *own.methods})
+def merged(stored: Manifest, extended: Manifest) -> Manifest:
+    """Return the stored settings with a job's extensions. If two jobs extend a setting, the larger value stays."""
+    changes: dict[str, Any] = {
+        "loss_filter": stored.loss_filter or extended.loss_filter,
+        "methods": sorted({*stored.methods, *extended.methods}),
+    }
     for name in (*FIXED_ONCE_SET, *GROWING):
-        values = [value for value in (getattr(stored, name), getattr(own, name)) if value is not None]
+        values = [value for value in (getattr(stored, name), getattr(extended, name)) if value is not None]
         if name in FIXED_ONCE_SET and len(set(values)) > 1:
             raise InputError(_refusal(name, *values))
-        changes[name] = None if name == "limit" and len(values) < 2 else max(values, default=None)
+        if name == "limit" and len(values) < 2:
+            changes[name] = None  # no limit is the largest limit
+        else:
+            changes[name] = max(values, default=None)
     return replace(stored, **changes)
 
 
-def _refusal(name: str, own: Any, given: Any) -> str:
+def _refusal(name: str, stored: Any, requested: Any) -> str:
     flag = "--" + name.replace("_", "-")
-    has = f"no {flag}" if own is None or own is False else flag + _typed(own)
+    has = f"no {flag}" if stored is None or stored is False else _as_typed(flag, stored)
     rule = "can only grow" if name in GROWING else "cannot change"
     cure = "Leave the flag out to resume, or give another --out."
     if name == "max_loss":
         cure += " To change the filter alone, use `stylevec aggregate RUN --max-loss X`."
-    return f"The run has {has}, which {rule}, but {flag}{_typed(given)} was given. {cure}"
+    return f"The run has {has}, which {rule}, but {_as_typed(flag, requested)} was given. {cure}"
 
 
-def _typed(value: Any) -> str:
-    """What follows a flag."""
-    return "" if value is True else f" {','.join(map(str, value)) if isinstance(value, list) else value}"
+def _as_typed(flag: str, value: Any) -> str:
+    if value is True:
+        return flag
+    if isinstance(value, list):
+        return f"{flag} {','.join(map(str, value))}"
+    return f"{flag} {value}"

@@ -30,34 +30,38 @@ class StoredVectors:
     rows: pa.Table
 
     def batches(self) -> Iterator[tuple[list[str], list[str], Tensor]]:
-        """Ids, labels and vectors, [row, layer, hidden], a megabyte at a time."""
+        """Yield ids, labels and vectors, [row, layer, hidden], a megabyte at a time."""
         return self._batches(self._labels())
 
     def class_sums(self) -> ClassSums:
-        """From the files' own sums. Only the rows that those do not cover are read."""
-        sums, labels = ClassSums(), self._labels()
-        for ids, total in self.table.sums(labels):
-            sums.add_sum(labels[ids[0]], torch.tensor(total), len(ids))
+        """Add up each class from the files' stored sums. Only the rows that those do not cover are read."""
+        sums = ClassSums()
+        uncovered = self._labels()
+        for ids, total in self.table.sums(uncovered):
+            sums.add_sum(uncovered[ids[0]], torch.tensor(total), len(ids))
             for key in ids:
-                del labels[key]
-        for _, own, vectors in self._batches(labels):
-            sums.add(own, vectors)
+                del uncovered[key]
+        for _, labels, vectors in self._batches(uncovered):
+            sums.add(labels, vectors)
         return sums
 
     def digest(self) -> str:
-        """Changes with the rows, and with a retry that gave one of them a better vector."""
-        whole, outcomes = hashlib.sha256(), self.table.outcomes
+        """Return a digest that changes with the rows, and with a retry that gave one of them a better vector."""
+        hasher = hashlib.sha256()
+        outcomes = self.table.outcomes
         for key in self.rows["id"].to_numpy():
-            whole.update(f"{key} {key in outcomes and outcomes[key].loss}".encode())
-        return whole.hexdigest()[:32]
+            loss = outcomes[key].loss if key in outcomes else False
+            hasher.update(f"{key} {loss}".encode())
+        return hasher.hexdigest()[:32]
 
     def _labels(self) -> dict[str, str]:
-        """By id, for the rows that are stored."""
-        chunks = (
-            zip(*chunk.to_pydict().values(), strict=True)
-            for chunk in self.rows.select(["id", "label"]).to_batches(4096)
-        )
-        return {key: sys.intern(label) for chunk in chunks for key, label in chunk if key in self.table.outcomes}
+        """Return the label of each row that has a stored vector, by id."""
+        labels = {}
+        for chunk in self.rows.select(["id", "label"]).to_batches(4096):
+            for key, label in zip(chunk["id"].to_pylist(), chunk["label"].to_pylist(), strict=True):
+                if key in self.table.outcomes:
+                    labels[key] = sys.intern(label)
+        return labels
 
     def _batches(self, labels: dict[str, str]) -> Iterator[tuple[list[str], list[str], Tensor]]:
         for rows in self.table.rows(labels):
@@ -70,19 +74,23 @@ def mean_difference(stored: StoredVectors, method: str, run: Run) -> dict[str, S
 
 
 def by_direction(finder: str, stored: StoredVectors, method: str, run: Run) -> dict[str, StyleVector]:
-    """`finder` names a function of `steering.directions`, which is slow to import. It sees a bounded sample."""
+    """Fit each class's direction on a bounded sample.
+
+    `finder` is the name of a function in `steering.directions`, since that module is slow to import.
+    """
     from steering import directions
 
     sample = among(stored.rows, stored.table.outcomes).slice(0, MOST_FITTED)
-    found = stored.table.vectors(sample["id"].to_pylist())
-    rows = [row for row in sample.select(["id", "label"]).to_pylist() if row["id"] in found]
-    rows = [row for row in rows if np.isfinite(found[row["id"]]).all()]
-    vectors = np.array([found[row["id"]] for row in rows])
+    vectors_by_id = stored.table.vectors(sample["id"].to_pylist())
+    rows = [row for row in sample.select(["id", "label"]).to_pylist() if row["id"] in vectors_by_id]
+    rows = [row for row in rows if np.isfinite(vectors_by_id[row["id"]]).all()]
+    vectors = np.array([vectors_by_id[row["id"]] for row in rows])
     labels = np.array([row["label"] for row in rows], object)
 
     styles = {}
     for label in sorted(set(labels)):
-        inside, outside = vectors[labels == label], vectors[labels != label]
+        inside = vectors[labels == label]
+        outside = vectors[labels != label]
         if min(len(inside), len(outside)) > 1:
             styles[label] = StyleVector(
                 label=label,
@@ -101,9 +109,8 @@ class Method:
     name: str
     needs: tuple[SentenceStage, ...]  # the last one's vectors are reduced
     rows: Callable[[Run], pa.Table] | None  # the sentences that it takes; None if a command of its own writes it
-    reduce: Callable[[StoredVectors, str, Run], dict[str, StyleVector]] = (
-        mean_difference  # by label, each with its `count`
-    )
+    # It returns the style vectors by label, each with its `count`.
+    reduce: Callable[[StoredVectors, str, Run], dict[str, StyleVector]] = mean_difference
 
     def stored(self, run: Run) -> StoredVectors:
         assert self.rows
@@ -127,6 +134,6 @@ METHODS = {
 
 
 def methods_of(run: Run) -> list[Method]:
-    """The methods that aggregation can write from the stages that the run has begun."""
+    """Return the methods that aggregation can write from the stages that the run has begun."""
     possible = [method for method in METHODS.values() if method.rows and set(method.needs) <= set(run.stages)]
     return [method for method in possible if method.name not in ON_REQUEST or method.name in run.manifest.methods]

@@ -17,7 +17,7 @@ from steering.model.loading import cached_commit, explained, load
 
 
 def load_model(settings: DeviceSettings, name: str, revision: str | None, dtype: str | None) -> LanguageModel:
-    """On the device that the flags name."""
+    """Load a model on the device that the flags name."""
     if not sys.stderr.isatty():
         transformers_logging.disable_progress_bar()
     return load(
@@ -35,14 +35,16 @@ def fingerprint_of(name: str, revision: str | None) -> str | None:
         return model_fingerprint(name, revision)
 
 
-def located(manifest: Manifest, given: str | None, revision: str | None = None) -> Manifest:
-    """The manifest with the model's present name, which `--model` may give. A hub model is pinned by its commit."""
-    name, own = given or manifest.model, manifest.model_fingerprint
+def located(manifest: Manifest, model_flag: str | None, revision: str | None = None) -> Manifest:
+    """Return the manifest with the model's present name, which `--model` may give. A commit pins a hub model."""
+    name = model_flag or manifest.model
+    stored_fingerprint = manifest.model_fingerprint
     if name == manifest.model:
-        if own and Path(name).is_dir() and fingerprint_of(name, None) != own:
+        if stored_fingerprint and Path(name).is_dir() and fingerprint_of(name, None) != stored_fingerprint:
             raise _changed(name)
         return manifest
-    if not (own and fingerprint_of(name, revision) == own) and not upgrade.may_be_moved_to(manifest, name):
+    is_same_model = stored_fingerprint and fingerprint_of(name, revision) == stored_fingerprint
+    if not is_same_model and not upgrade.may_be_moved_to(manifest, name):
         raise InputError(
             f"The run has --model {manifest.model}, which cannot change, but --model {name} was given, which does not "
             "have the same weights and tokenizer here. Leave the flag out to resume, or give another --out."
@@ -71,7 +73,7 @@ def load_run_model(
 
 
 def pin_template(lm: LanguageModel, manifest: Manifest) -> None:
-    """Every prompt of a run is laid out by one template, on one date."""
+    """Ensure that every prompt of a run is laid out by the same chat template, with the same date."""
     lm.date = manifest.date
     if manifest.chat_template and manifest.chat_template != lm.chat.digest:
         raise InputError(

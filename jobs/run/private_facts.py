@@ -17,13 +17,13 @@ def save_with_private_facts(run: Path, style: StyleVector, path: Path) -> None:
     """Write the record first, so that no vector is ever without it."""
     private = style.private_metadata
     if private:
-        with atomic_write(_record(run, style)) as file:
+        with atomic_write(_record_path(run, style)) as file:
             file.write(json.dumps(private, indent=2).encode())
     style.save(path)
 
 
 def with_private_facts(run: Path, style: StyleVector) -> StyleVector:
-    record = _record(run, style)
+    record = _record_path(run, style)
     if not style.refining or not record.exists():
         return style
     try:
@@ -33,8 +33,9 @@ def with_private_facts(run: Path, style: StyleVector) -> StyleVector:
     return style.with_metadata(private | style.metadata)
 
 
-def _record(run: Path, style: StyleVector) -> Path:
+def _record_path(run: Path, style: StyleVector) -> Path:
     """The name is a digest of how the vector was refined, so a vector that is set aside keeps its own record."""
-    made = style.refining and (style.refining.start_digest, style.refining.seconds, style.refining.tokens)
-    name = hashlib.sha256(ascii((style.label, made)).encode()).hexdigest()[:16]
+    refining = style.refining
+    origin = (refining.start_digest, refining.seconds, refining.tokens) if refining else None
+    name = hashlib.sha256(ascii((style.label, origin)).encode()).hexdigest()[:16]
     return run / FOLDER / f"{name}.json"

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ MOST_BYTES = 1 << 30
 
 @dataclass
 class Request:
-    """Making one writes nothing, so bad input leaves a run as it was."""
+    """A checked request. Making one writes nothing, so bad input leaves a run as it was."""
 
     settings: JobSettings
     stages: Sequence[SentenceStage]
@@ -71,19 +72,31 @@ class Request:
             raise InputError(
                 "The run was begun without this --describe. Leave it out to resume, or give another --out."
             )
-        if rows is not None and not settings.data and (given := settings.reading.given()):
-            raise InputError(f"{given[0][0]} says how to read DATA, and none was given. Leave it out, or name DATA.")
-        found = fingerprint(settings)
-        is_known = stored and rows is not None and (not settings.data or (found and found == stored.fingerprint))
-        corpus = None if is_known else _corpus(settings, stored)
+        if rows is not None and not settings.data:
+            _require_no_reading_flags(settings)
+
+        data_fingerprint = fingerprint(settings)
+        is_same_data = stored and data_fingerprint and data_fingerprint == stored.fingerprint
+        can_use_stored_rows = rows is not None and (not settings.data or is_same_data)
+        corpus = None if can_use_stored_rows else _corpus(settings, stored)
         choose_device(settings.device)
 
         if stored:
-            own = located(stored, settings.model, settings.revision)
-            request = cls(settings, stages, found, corpus, own.model, own.revision, own.dtype, None, own, own != stored)
-            wished = request._applied_to(own)
+            current = located(stored, settings.model, settings.revision)
+            request = cls(
+                settings,
+                stages,
+                data_fingerprint,
+                corpus,
+                model=current.model,
+                revision=current.revision,
+                dtype=current.dtype,
+                stored=current,
+                is_moved=current != stored,
+            )
+            requested = request._applied_to(current)
             if rows is not None:
-                request.run = Run(settings.out, wished)
+                request.run = Run(settings.out, requested)
                 request.run.corpus = rows
             return request
 
@@ -92,7 +105,8 @@ class Request:
         model = settings.model or DEFAULT_MODEL
         config = load_config(model, revision=settings.revision, trust_remote_code=settings.trust_remote_code)
         choose_layers(settings.layers, architecture.depth(config))
-        return cls(settings, stages, found, corpus, model, cached_commit(model, settings.revision), settings.dtype)
+        revision = cached_commit(model, settings.revision)
+        return cls(settings, stages, data_fingerprint, corpus, model, revision, settings.dtype)
 
     @property
     def path(self) -> Path:
@@ -109,18 +123,19 @@ class Request:
         return request
 
     def preview(self) -> Run:
-        """The run as far as it is known without weights or tokenizer, for checks before a job is queued."""
+        """Return the run as far as it is known without weights or tokenizer, for checks before a job is queued."""
         if self.run:
             return self.run
         assert self.corpus
         config = load_config(self.model, revision=self.revision, trust_remote_code=self.settings.trust_remote_code)
-        sketch = self._unmeasured(choose_layers(self.settings.layers, architecture.depth(config)), config)
+        layers = choose_layers(self.settings.layers, architecture.depth(config))
+        sketch = self._unmeasured(layers, config)
         run = Run(self.path, self._applied_to(self.stored or sketch))
         run.corpus = corpus_file.table(self._rows_in_outline(run.manifest), run.manifest, None, {})
         return run
 
     def measured(self, lm: LanguageModel) -> Manifest:
-        """The manifest of a new run. Under ZeRO-3 a worker that has found the run measures too, to stay in lockstep."""
+        """Return a new run's manifest. Under ZeRO-3 a worker that found the run measures too, to stay in lockstep."""
         plan = make_plan(lm, self.settings.recipe or FAST.name, self.settings.layers)
         return replace(
             self._unmeasured(plan.layers, lm.model.config),
@@ -141,23 +156,26 @@ class Request:
         if not self.stored:
             self._applied_to(proposal).write(self.path, first_wins=True)
         self.settings = replace(self.settings, dtype=proposal.dtype)  # the winner may have chosen another
-        wished = self._applied_to(self.stored or Manifest.read(self.path))
-        self.run = Run(self.path, wished)
+        requested = self._applied_to(self.stored or Manifest.read(self.path))
+        self.run = Run(self.path, requested)
         return self.run
 
     def commit(self) -> bool:
         """Store any extensions, and say if there were some. Another job may have extended the file meanwhile."""
         assert self.run
-        stored, own = self.run.as_stored().manifest, self.run.manifest
-        wished = merged(with_model_of(stored, own) if self.is_moved else stored, own)
-        if wished != stored:
-            wished.write(self.path)
-        return wished != stored
+        stored = self.run.as_stored().manifest
+        base = with_model_of(stored, self.run.manifest) if self.is_moved else stored
+        requested = merged(base, self.run.manifest)
+        if requested != stored:
+            requested.write(self.path)
+        return requested != stored
 
     def _template_digest(self, lm: LanguageModel) -> str | None:
-        """None if no row goes through the chat template. If it carries none of them, the run does not begin."""
+        """Return the chat template's digest, or None if no row goes through it. Raise if it refuses every prompt."""
         rows = self.corpus.rows if self.corpus else []
-        prompts = [row.prompt for row in rows if row.prompt] or ["Hello."] * (len({row.label for row in rows}) < 2)
+        prompts = [row.prompt for row in rows if row.prompt]
+        if not prompts and _needs_written_rows(rows):
+            prompts = ["Hello."]  # stands in for the prompts that the model writes from
         for number, prompt in enumerate(prompts, 1):
             try:
                 start_of(lm, messages_of(prompt), ())
@@ -168,7 +186,8 @@ class Request:
         return None
 
     def _unmeasured(self, layers: Sequence[int], config: Any) -> Manifest:
-        recipe, rows = RECIPES[self.settings.recipe or FAST.name], self.corpus.rows if self.corpus else []
+        recipe = RECIPES[self.settings.recipe or FAST.name]
+        rows = self.corpus.rows if self.corpus else []
         sibling = _other_seed(self.path)
         return Manifest(
             model=self.model,
@@ -196,39 +215,56 @@ class Request:
         )
 
     def _available(self, stored: Manifest) -> int:
-        """From DATA where it was read, since the run's copy may be what needs mending."""
+        """Count the rows that the run may take. DATA is used if it was read, since the run's copy may be damaged."""
         if not self.corpus:
             run = Run(self.path, stored)
-            return len(run.available) + (count_of_orders(stored) if run.lacks_written_rows else 0)
+            unwritten = count_of_orders(stored) if run.lacks_written_rows else 0
+            return len(run.available) + unwritten
         rows = self._rows_in_outline(stored)
         held_out = held_out_ids(rows, stored.hold_out, stored.max_chars)
         return sum(row.id not in held_out for row in short_enough(rows, stored.max_chars))
 
     def _rows_in_outline(self, manifest: Manifest) -> list[Row]:
-        """DATA's rows, and a stand-in for each that the model writes."""
+        """Return DATA's rows, and a placeholder for each row that the model writes."""
         assert self.corpus
         asked = orders(manifest, self.corpus.rows)
-        return self.corpus.rows + rows_of(asked, list(map(str, range(len(asked)))))
+        placeholders = [str(number) for number in range(len(asked))]
+        return self.corpus.rows + rows_of(asked, placeholders)
 
     def _applied_to(self, stored: Manifest) -> Manifest:
-        if self.corpus and (found := digest(self.corpus.rows)) != stored.corpus:
-            own = "model-written" if stored.descriptions else _named(stored.sources)
-            raise InputError(
-                f"The run's corpus is {own} (digest {stored.corpus[:8]}), but "
-                f"{_named(self.sources)} has other rows (digest {found[:8]}). Leave DATA out to resume with the "
-                "run's own copy, or give another --out."
-            )
-        wished = reconciled(stored, self.settings, partial(self._available, stored))
-        wished = replace(wished, methods=sorted({*wished.methods, *self.methods}))
+        """Return the stored settings as this request extends them, or raise if it contradicts them."""
+        self._require_same_corpus(stored)
+        requested = reconciled(stored, self.settings, partial(self._available, stored))
+        requested = replace(requested, methods=sorted({*requested.methods, *self.methods}))
         if SentenceStage.TRAINING in self.stages:
-            if not (recipe := recipe_of(wished.recipe, wished.recipe_version)):
-                raise InputError(
-                    f"The run was trained with version {wished.recipe_version} of the {wished.recipe} recipe, which "
-                    "this stylevec does not have. Go on with the stylevec that began it, or a new --out."
-                )
-            max_loss, max_steps = wished.max_loss or MAX_LOSS, wished.max_steps or recipe.max_steps
-            wished = replace(wished, max_loss=max_loss, loss_filter=wished.loss_filter or max_loss, max_steps=max_steps)
-        return replace(wished, pooling=wished.pooling or "last") if SentenceStage.RECORDING in self.stages else wished
+            requested = _with_training_defaults(requested)
+        if SentenceStage.RECORDING in self.stages:
+            requested = replace(requested, pooling=requested.pooling or "last")
+        return requested
+
+    def _require_same_corpus(self, stored: Manifest) -> None:
+        if not self.corpus:
+            return
+        corpus_digest = digest(self.corpus.rows)
+        if corpus_digest != stored.corpus:
+            stored_name = "model-written" if stored.descriptions else _named(stored.sources)
+            raise InputError(
+                f"The run's corpus is {stored_name} (digest {stored.corpus[:8]}), but "
+                f"{_named(self.sources)} has other rows (digest {corpus_digest[:8]}). Leave DATA out to resume with "
+                "the run's own copy, or give another --out."
+            )
+
+
+def _with_training_defaults(requested: Manifest) -> Manifest:
+    recipe = recipe_of(requested.recipe, requested.recipe_version)
+    if not recipe:
+        raise InputError(
+            f"The run was trained with version {requested.recipe_version} of the {requested.recipe} recipe, which "
+            "this stylevec does not have. Go on with the stylevec that began it, or a new --out."
+        )
+    max_loss = requested.max_loss or MAX_LOSS
+    max_steps = requested.max_steps or recipe.max_steps
+    return replace(requested, max_loss=max_loss, loss_filter=requested.loss_filter or max_loss, max_steps=max_steps)
 
 
 def _stored_manifest(path: Path) -> Manifest | None:
@@ -237,7 +273,8 @@ def _stored_manifest(path: Path) -> Manifest | None:
     names = [child.name for child in path.iterdir()] if path.is_dir() else []
     if (path / manifest.NAME).exists():  # after the listing, so a run that has just begun is not taken for clutter
         return Manifest.read(path)
-    if others := [name for name in names if not name.startswith(".") and name not in BEFORE_THE_RUN]:
+    others = [name for name in names if not name.startswith(".") and name not in BEFORE_THE_RUN]
+    if others:
         raise InputError(
             f"--out {path} is not a run and holds other files, such as {printable(min(others))}. "
             "Name a new or empty folder."
@@ -262,8 +299,16 @@ def _corpus(settings: JobSettings, stored: Manifest | None) -> Corpus:
     return settings.read_corpus()
 
 
+def _require_no_reading_flags(settings: JobSettings) -> None:
+    reading_flags = settings.reading.given()
+    if reading_flags:
+        flag, _ = reading_flags[0]
+        raise InputError(f"{flag} says how to read DATA, and none was given. Leave it out, or name DATA.")
+
+
 def _require_two_classes(corpus: Corpus, settings: JobSettings) -> None:
-    labels, is_written = {row.label for row in settings.sample(corpus)}, len({row.label for row in corpus.rows}) < 2
+    labels = {row.label for row in settings.sample(corpus)}
+    is_written = _needs_written_rows(corpus.rows)
     if is_written and settings.zero3:
         raise InputError(
             "A sharded model does not write rows. Begin the run with --device-map auto, stop it once it trains, and "
@@ -271,12 +316,18 @@ def _require_two_classes(corpus: Corpus, settings: JobSettings) -> None:
         )
     if is_written and settings.limit == 1:
         raise InputError("The run would have only one class. Raise --limit.")
-    if corpus.rows and len(labels) + is_written < 2:
-        found = f"only one class, {printable(labels.pop())}" if labels else "no sentence"
+    class_count = len(labels) + 1 if is_written else len(labels)
+    if corpus.rows and class_count < 2:
+        shortfall = f"only one class, {printable(labels.pop())}" if labels else "no sentence"
         raise InputError(
-            f"The run would have {found}, and a style vector sets one class against the others. "
+            f"The run would have {shortfall}, and a style vector sets one class against the others. "
             "Raise --limit or --max-chars."
         )
+
+
+def _needs_written_rows(rows: Sequence[Row]) -> bool:
+    """The model writes rows when DATA has fewer than two classes."""
+    return len({row.label for row in rows}) < 2
 
 
 def _named(sources: list[str]) -> str:
@@ -284,25 +335,27 @@ def _named(sources: list[str]) -> str:
 
 
 def fingerprint(settings: SampleSettings) -> str | None:
-    """A fingerprint of DATA and its flags, so that a resume can skip parsing it. None for a source such as a pipe."""
-    files = [_files(word) if isinstance(word, str) else [] for word in settings.data]
+    """Return a digest of DATA and its flags, so that a resume can skip parsing, or None for a source like a pipe."""
+    files = [_plain_files(word) if isinstance(word, str) else [] for word in settings.data]
     if not files or not all(files):
         return None
-    whole = hashlib.sha256(
-        repr((list(settings.data), settings.reading.given(), files)).encode(errors="backslashreplace")
-    )
-    for path in (path for paths in files for path in paths):
+    description = repr((list(settings.data), settings.reading.given(), files))
+    hasher = hashlib.sha256(description.encode(errors="backslashreplace"))
+    for path in chain.from_iterable(files):
         with path.open("rb") as file:
-            whole.update(hashlib.file_digest(file, "sha256").digest())
-    return whole.hexdigest()[:32]
+            hasher.update(hashlib.file_digest(file, "sha256").digest())
+    return hasher.hexdigest()[:32]
 
 
-def _files(word: str) -> list[Path]:
-    """Those of `paths_in`, if they are a few plain files."""
+def _plain_files(word: str) -> list[Path]:
+    """Return the files that a word of DATA names, or none unless they are a few readable files of modest size."""
     try:
-        places = paths_in(word)
-        files = [path for place in places for path in (sorted(place.iterdir()) if place.is_dir() else [place])]
-        is_plain = len(files) <= MOST_FILES and all(path.is_file() and os.access(path, os.R_OK) for path in files)
-        return files if is_plain and sum(path.stat().st_size for path in files) <= MOST_BYTES else []
+        files = []
+        for place in paths_in(word):
+            files += sorted(place.iterdir()) if place.is_dir() else [place]
+        if len(files) > MOST_FILES or not all(path.is_file() and os.access(path, os.R_OK) for path in files):
+            return []
+        total_bytes = sum(path.stat().st_size for path in files)
+        return files if total_bytes <= MOST_BYTES else []
     except OSError:  # the reader will say what is wrong
         return []

@@ -45,12 +45,12 @@ class Tally(Counts):
 
     @property
     def rate(self) -> float | None:
-        """Sentences a second."""
+        """The number of sentences done in a second."""
         return self.done / self.seconds if self.seconds else None
 
     @property
     def seconds_left(self) -> float | None:
-        """By tokens, since short sentences go first."""
+        """The estimate goes by tokens, since short sentences go first."""
         return self.seconds * (self.total_tokens / self.done_tokens - 1) if self.done_tokens else None
 
 
@@ -64,19 +64,24 @@ def tally(run: Run, stage: SentenceStage) -> Tally:
 
 
 def _tally(rows: pa.Table, done: set[str], table: VectorTable, max_loss: float) -> Tally:
-    keys, tokens = rows["id"].to_numpy().tolist(), rows["tokens"].to_numpy()
+    keys = rows["id"].to_numpy().tolist()
+    tokens = rows["tokens"].to_numpy()
     is_done = np.array([key in done for key in keys], bool)
     losses = np.array([outcome.loss if outcome else math.nan for outcome in map(table.outcomes.get, keys)])
     is_kept = losses < max_loss
+
     labels = rows["label"].combine_chunks().dictionary_encode()
-    places, names = labels.indices.to_numpy(), labels.dictionary.to_pylist()
-    by_class = [np.bincount(places[chosen], minlength=len(names)).tolist() for chosen in (..., is_done, is_kept)]
-    total, done_count, kept = map(sum, by_class)
+    class_numbers = labels.indices.to_numpy()
+    names = labels.dictionary.to_pylist()
+    class_totals = np.bincount(class_numbers, minlength=len(names)).tolist()
+    class_done = np.bincount(class_numbers[is_done], minlength=len(names)).tolist()
+    class_kept = np.bincount(class_numbers[is_kept], minlength=len(names)).tolist()
+    by_class = sorted(zip(names, class_totals, class_done, class_kept, strict=True))
     return Tally(
-        total=total,
-        done=done_count,
-        kept=kept,
-        classes={name: Counts(*counts) for name, *counts in sorted(zip(names, *by_class, strict=True))},
+        total=sum(class_totals),
+        done=sum(class_done),
+        kept=sum(class_kept),
+        classes={name: Counts(*counts) for name, *counts in by_class},
         non_finite=int(np.isinf(losses).sum()),
         total_tokens=int(tokens.sum()),
         done_tokens=int(tokens[is_done].sum()),
@@ -85,7 +90,9 @@ def _tally(rows: pa.Table, done: set[str], table: VectorTable, max_loss: float) 
 
 
 def _wall_seconds(spans: Spans) -> float:
-    seconds, reached = 0.0, 0.0
+    """Return the time during which any worker worked, counting overlaps once."""
+    seconds = 0.0
+    reached = 0.0
     for start, end in sorted(spans.values()):
         seconds += max(0.0, end - max(start, reached))
         reached = max(reached, end)
@@ -112,8 +119,10 @@ class StageState:
 
 
 def first_unfinished(stages: Sequence[StageState]) -> StageState | None:
-    """A run that nothing has been asked of has not got past its first stage."""
-    asked = [stage for stage in stages if stage.state is not Phase.NOT_ASKED_FOR] or stages[:1]
+    """Return the first stage that was asked for and is not done. If none was asked for, that is the first stage."""
+    asked = [stage for stage in stages if stage.state is not Phase.NOT_ASKED_FOR]
+    if not asked:
+        asked = list(stages[:1])
     return next((stage for stage in asked if stage.state is not Phase.DONE), None)
 
 
@@ -149,7 +158,11 @@ class Status(SentenceStatus):
 
 
 def status_of(run: Run, stages: list[StageState]) -> Status:
-    training, manifest = tally(run, SentenceStage.TRAINING), run.manifest
+    manifest = run.manifest
+    training = tally(run, SentenceStage.TRAINING)
+    activations = None
+    if SentenceStage.RECORDING in run.stages:
+        activations = SentenceStatus(**_progress(tally(run, SentenceStage.RECORDING)))
     return Status(
         **_progress(training),
         kept=training.kept,
@@ -159,9 +172,7 @@ def status_of(run: Run, stages: list[StageState]) -> Status:
         held_out=len(run.held_out),
         long_texts=run.long_texts,
         classes=training.classes,
-        activations=SentenceStatus(**_progress(tally(run, SentenceStage.RECORDING)))
-        if SentenceStage.RECORDING in run.stages
-        else None,
+        activations=activations,
         model=manifest.model,
         layers=manifest.layers,
         recipe=manifest.recipe,
@@ -182,26 +193,31 @@ def on_long_texts(count: int) -> str:
 
 def warn_of_skipped(run: Run) -> None:
     skipped = run.skipped
-    refused = skipped.select(["id", "refusal"]).to_pylist() if run.has("refusal") else []
-    if refusals := sorted({text_id(row["id"]): row["refusal"] for row in refused if row["refusal"]}.values()):
-        places = "".join(f"\n  {printable(own)}" for own in refusals[:10])
+    rows = skipped.select(["id", "refusal"]).to_pylist() if run.has("refusal") else []
+    refusals = {text_id(row["id"]): row["refusal"] for row in rows if row["refusal"]}
+    if refusals:
+        places = "".join(f"\n  {printable(refusal)}" for refusal in sorted(refusals.values())[:10])
         log.warning("Skipped %s whose prompt cannot be read:%s", counted(len(refusals), "row"), places)
         skipped = skipped.filter(pc.field("refusal") == "")
-    if skipped:
-        examples = skipped.slice(0, 3).to_pylist()
-        context = run.manifest.context_tokens if run.has("prompt_tokens") else None
-        log.warning(
-            "Skipped %d sentences that are empty to the tokenizer or longer than %d tokens%s.%s%s",
-            len(skipped),
-            run.manifest.max_sentence_tokens,
-            f", or that with their prompt pass the {context} that the model reads" if context else "",
-            " A new run without --whole-texts cuts long texts into sentences." * run.manifest.whole_texts,
-            "".join(f"\n  {row['tokens']} tokens: {printable(row['text'][:60])}..." for row in examples),
-        )
+    if not skipped:
+        return
+
+    examples = skipped.slice(0, 3).to_pylist()
+    context = run.manifest.context_tokens if run.has("prompt_tokens") else None
+    log.warning(
+        "Skipped %d sentences that are empty to the tokenizer or longer than %d tokens%s.%s%s",
+        len(skipped),
+        run.manifest.max_sentence_tokens,
+        f", or that with their prompt pass the {context} that the model reads" if context else "",
+        " A new run without --whole-texts cuts long texts into sentences." if run.manifest.whole_texts else "",
+        "".join(f"\n  {row['tokens']} tokens: {printable(row['text'][:60])}..." for row in examples),
+    )
 
 
 def warn_of_yield(run: Run) -> None:
-    if not (loss_filter := run.manifest.loss_filter):
+    """Warn if a class has no kept sentence, or if the share that was kept differs much between classes."""
+    loss_filter = run.manifest.loss_filter
+    if not loss_filter:
         return
     counts = tally(run, SentenceStage.TRAINING)
     if counts.non_finite:
@@ -211,13 +227,19 @@ def warn_of_yield(run: Run) -> None:
         f"{shlex.quote(str(run.path))} --max-loss {2 * loss_filter:g}`, or start a run with shorter sentences "
         "(--max-chars) or earlier --layers."
     )
-    yields = {printable(label): c.kept / max(c.done, c.kept) for label, c in counts.classes.items() if c.done}
-    if empty := [label for label, share in yields.items() if not share]:
+
+    yields = {}
+    for label, class_counts in counts.classes.items():
+        if class_counts.done:
+            yields[printable(label)] = class_counts.kept / max(class_counts.done, class_counts.kept)
+    empty = [label for label, share in yields.items() if not share]
+    if empty:
         rest = " The remaining class has no other to be compared with." if len(yields) - len(empty) == 1 else ""
         log.warning("Nothing was kept of %s, so it has no trained vector.%s %s", ", ".join(empty), rest, cure)
     elif yields and max(yields.values()) - min(yields.values()) > UNEVEN_YIELD:
-        low, high = min(yields, key=yields.__getitem__), max(yields, key=yields.__getitem__)
-        uneven = f"{yields[high]:.0%} of {high} but {yields[low]:.0%} of {low}"
+        lowest = min(yields, key=yields.__getitem__)
+        highest = max(yields, key=yields.__getitem__)
+        uneven = f"{yields[highest]:.0%} of {highest} but {yields[lowest]:.0%} of {lowest}"
         log.warning("The yields differ: %s was kept, so the vectors may carry ease as well as style. %s", uneven, cure)
     for label in set(run.corpus["label"].unique().to_pylist()) - counts.classes.keys():
         log.warning(

@@ -19,7 +19,7 @@ class StyleFile(NamedTuple):
 
 
 def style_path(run: Path, method: str, label: str) -> Path:
-    """A label that is no safe file name gets a `~` and a hash, so it meets no other label's name."""
+    """Return a vector's path. A label that is not a safe file name gets a `~` and a hash, to keep names distinct."""
     name = label
     if not _SAFE_NAME.fullmatch(label):
         stem = re.sub(r"[^A-Za-z0-9]+", "-", label).strip("-")[:40] or "label"
@@ -32,13 +32,13 @@ def vector_digest(content: bytes) -> str:
 
 
 def style_files(run: Path) -> list[StyleFile]:
-    """A file that is damaged, or is a user's copy under another name, is left out."""
-    found = []
+    """Return the run's vector files, except any that is damaged or is a user's copy under another name."""
+    files = []
     for path in sorted(run.glob("styles/*/*.safetensors")):
         file = _read(path)
         if file and path == style_path(run, file.method, file.label):
-            found.append(file)
-    return found
+            files.append(file)
+    return files
 
 
 def stored_digest(run: Path, method: str, label: str) -> str:

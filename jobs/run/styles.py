@@ -29,7 +29,7 @@ Styles = dict[str, dict[str, StyleVector]]  # by method, then by label
 
 
 def read_styles(run: Path, method: str = "*") -> Styles:
-    """A file under another name than its label's is a user's copy, and is left out."""
+    """Return the run's style vectors. A file under another name than its label's is a user's copy, and is left out."""
     styles: Styles = {}
     for path in sorted(run.glob(f"styles/{method}/*.safetensors")):
         try:
@@ -43,9 +43,13 @@ def read_styles(run: Path, method: str = "*") -> Styles:
 
 
 def read_style(path: Path) -> StyleVector:
-    """A file that a user has named. If it lies in its run, the run may know more of it."""
-    style, folder = StyleVector.load(path), path.resolve().parent.parent.parent
-    if not (folder / NAME).is_file() or (manifest := Manifest.read(folder)).id != style.run:
+    """Load a file that a user has named. If it is still in its run, add what the run knows about it."""
+    style = StyleVector.load(path)
+    folder = path.resolve().parent.parent.parent
+    if not (folder / NAME).is_file():
+        return style
+    manifest = Manifest.read(folder)
+    if manifest.id != style.run:
         return style
     if style.refining and style.label in stale_refinings(Run(folder, manifest)):
         log.warning("%s is out of date: what it learned from has changed since. `stylevec refine` redoes it.", path)
@@ -56,8 +60,10 @@ def set_filter(run: Run, loss_filter: float) -> None:
     if not run.manifest.loss_filter:
         log.warning("%s has no trained sentences, so --max-loss has no effect.", run.path)
     elif loss_filter != run.manifest.loss_filter:
-        if _cannot_be_remade(run, TRAINED, _own_styles(run, TRAINED)):
-            raise InputError(f"{_lost(run, TRAINED)}, so no other filter can be applied. `stylevec train` redoes them.")
+        if _cannot_be_remade(run, TRAINED, _replaceable_styles(run, TRAINED)):
+            raise InputError(
+                f"{_lost_rows_message(run, TRAINED)}, so no other filter can be applied. `stylevec train` redoes them."
+            )
         replace(run.manifest, loss_filter=loss_filter).write(run.path)
 
 
@@ -82,7 +88,7 @@ def aggregate(run: Run) -> Run:
 
 
 def versions(run: Run) -> object:
-    """Changes when the run's filter or any of its style vectors does."""
+    """Return a value that changes when the run's filter or any of its style vectors does."""
     return run.manifest.loss_filter, {path: path.read_bytes() for path in run.path.glob("styles/*/*.safetensors")}
 
 
@@ -114,28 +120,31 @@ def _with_baseline(style: StyleVector, activation_sums: ClassSums) -> StyleVecto
 
 
 def _write(run: Run, method: Method, activation_sums: Callable[[], ClassSums]) -> bool:
-    """Returns whether the method's vectors are of a finished run."""
-    manifest, stored, old = run.manifest, method.stored(run), _own_styles(run, method)
+    """Write the method's vectors, and return whether they are of a finished run."""
+    manifest = run.manifest
+    stored = method.stored(run)
+    old = _replaceable_styles(run, method)
     stored.table.refresh()
     # A small table is always read, which also verifies its checksums.
     digest = stored.digest() if stored.table.is_large() else None
-    has_all = old.keys() == set(among(stored.rows, stored.table.outcomes)["label"].unique().to_pylist())
-    if digest and has_all and {style.rows_digest for style in old.values()} == {digest}:
+    stored_labels = among(stored.rows, stored.table.outcomes)["label"].unique().to_pylist()
+    has_all_classes = old.keys() == set(stored_labels)
+    if digest and has_all_classes and {style.rows_digest for style in old.values()} == {digest}:
         styles = {label: replace(style, model=manifest.model) for label, style in old.items()}
     else:
         styles = method.reduce(stored, method.name, run)
         if SentenceStage.RECORDING in run.stages:
             styles = {label: _with_baseline(style, activation_sums()) for label, style in styles.items()}
-    if _cannot_be_remade(run, method, old):  # asked after the reading, which may have shown a file to be torn
-        log.warning("%s, so those vectors stay as they are.", _lost(run, method))
+    if _cannot_be_remade(run, method, old):  # checked after the reading, which may have shown a file to be torn
+        log.warning("%s, so those vectors stay as they are.", _lost_rows_message(run, method))
         return all(style.complete for style in old.values())
 
     complete = _is_complete(run, method)
     facts: dict[str, Any] = {
         "run": manifest.id,
         "complete": complete,
-        "stored_rows": _stored_rows(run, method),
-        "rows_digest": digest and stored.digest(),
+        "stored_rows": _count_stored_rows(run, method),
+        "rows_digest": stored.digest() if digest else None,
         "revision": manifest.revision,
         "model_fingerprint": manifest.model_fingerprint,
         "max_loss": manifest.loss_filter if SentenceStage.TRAINING in method.needs else None,
@@ -150,11 +159,14 @@ def _write(run: Run, method: Method, activation_sums: Callable[[], ClassSums]) -
     return complete
 
 
-def _own_styles(run: Run, method: Method) -> dict[str, StyleVector]:
-    """The method's vectors that an aggregation of this run wrote, and so may replace."""
-    found, labels = read_styles(run.path, method.name).get(method.name, {}), run.corpus["label"].unique().to_pylist()
+def _replaceable_styles(run: Run, method: Method) -> dict[str, StyleVector]:
+    """Return the method's vectors that an aggregation of this run wrote, and so may replace."""
+    styles = read_styles(run.path, method.name).get(method.name, {})
+    labels = run.corpus["label"].unique().to_pylist()
     return {
-        label: own for label, own in found.items() if label in labels and own.stored_rows and own.run == run.manifest.id
+        label: style
+        for label, style in styles.items()
+        if label in labels and style.stored_rows and style.run == run.manifest.id
     }
 
 
@@ -164,54 +176,57 @@ def _is_complete(run: Run, method: Method) -> bool:
     return is_trained and len(among(stored.rows, stored.table.refresh())) == len(stored.rows)
 
 
-def _stored_rows(run: Run, method: Method) -> int:
+def _count_stored_rows(run: Run, method: Method) -> int:
     return sum(len(run.table(stage).refresh()) for stage in method.needs)
 
 
 def _cannot_be_remade(run: Run, method: Method, old: dict[str, StyleVector]) -> bool:
-    """Whether rows have gone since the vectors were made."""
-    had = max((style.stored_rows for style in old.values()), default=0)
-    return _stored_rows(run, method) < had and not _is_complete(run, method)
+    """Return whether rows have been lost since the vectors were made."""
+    earlier_rows = max((style.stored_rows for style in old.values()), default=0)
+    return _count_stored_rows(run, method) < earlier_rows and not _is_complete(run, method)
 
 
-def _lost(run: Run, method: Method) -> str:
+def _lost_rows_message(run: Run, method: Method) -> str:
     return f"Rows that the {method.name} vectors were made of are no longer in {run.path}"
 
 
 def _save(style: StyleVector, old: StyleVector | None, path: Path) -> None:
-    """While the vector stays the same, so do the facts that were added to its file, such as its strength."""
-    if (
-        old
-        and old.vector.shape == style.vector.shape
-        and (old.vector - style.vector).norm() <= 1e-5 * old.vector.norm()
-    ):
+    """Save the vector. If it is unchanged, keep the facts that were added to its file, such as its strength."""
+    if not old:
+        make_room(path, "is not what this run wrote there")
+    elif _is_unchanged(old, style):
         style = replace(style, vector=old.vector).with_metadata(old.metadata | style.metadata)
         if (style.model, style.metadata) == (old.model, old.metadata):
             return
-    elif not old:
-        make_room(path, "is not what this run wrote there")
     style.save(path)
 
 
+def _is_unchanged(old: StyleVector, new: StyleVector) -> bool:
+    if old.vector.shape != new.vector.shape:
+        return False
+    return bool((old.vector - new.vector).norm() <= 1e-5 * old.vector.norm())
+
+
 def make_room(path: Path, reason: str) -> None:
-    """For a vector that is about to be written. The file that is there, if any, could not be made again."""
+    """Move aside any file at the path where a vector is about to be written, since it could not be made again."""
     with unless_gone():
-        log.warning("%s %s, so it was moved to %s.", path, reason, move_aside(path))
+        target = move_aside(path)
+        log.warning("%s %s, so it was moved to %s.", path, reason, target)
 
 
 def refined_styles(run: Run) -> dict[str, StyleVector]:
-    """By label, the vectors that `stylevec refine` wrote."""
-    found = read_styles(run.path, REFINED.name).get(REFINED.name, {})
-    return {label: style for label, style in found.items() if style.refining and style.refining.start_digest}
+    """Return the vectors that `stylevec refine` wrote, by label."""
+    styles = read_styles(run.path, REFINED.name).get(REFINED.name, {})
+    return {label: style for label, style in styles.items() if style.refining and style.refining.start_digest}
 
 
 def refinings(run: Run) -> dict[str, Refining]:
-    """By label, how each of the `refined_styles` was made."""
+    """Return how each of the `refined_styles` was made, by label."""
     return {label: style.refining for label, style in refined_styles(run).items() if style.refining}
 
 
 def improved_styles(run: Run) -> dict[str, StyleVector]:
-    """By label, the refined vectors that are up to date, usable, and better than their start."""
+    """Return the refined vectors that are up to date, usable, and better than their start, by label."""
     stale = stale_refinings(run)
     return {
         label: style
@@ -225,5 +240,9 @@ def digest_of(style: StyleVector) -> str:
 
 
 def seen_in_refining(run: Run, labels: Container[str]) -> set[str]:
-    """The keys of the prompts and questions that these classes were refined on."""
-    return {key for label, own in refinings(run).items() if label in labels for key in own.seen_prompts.split()}
+    """Return the keys of the prompts and questions that these classes were refined on."""
+    keys = set()
+    for label, refining in refinings(run).items():
+        if label in labels:
+            keys.update(refining.seen_prompts.split())
+    return keys

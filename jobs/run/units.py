@@ -22,10 +22,15 @@ from jobs.run.style_files import stored_digest, style_files
 from jobs.settings import SentenceStage
 from trainer.recipes import REFINING_ROUNDS
 
-AGGREGATING, REFINING, COMPARING = "aggregating", "refining", "comparing"
+AGGREGATING = "aggregating"
+REFINING = "refining"
+COMPARING = "comparing"
 
-# The names of inputs. Any other is a method of that class's vector, or a file of the run.
-SENTENCES, ROWS, VECTORS, RECOMMENDATIONS = "sentences", "rows", "vectors", "recommendations"
+# The names of inputs. Any other name is a file of the run or, for one class, the method of one of its vectors.
+SENTENCES = "sentences"
+ROWS = "rows"
+VECTORS = "vectors"
+RECOMMENDATIONS = "recommendations"
 AGGREGATED = "aggregated vectors"
 RECOMMENDED_FACTS = ("strength", "strength_from", "usable", "answer_only")
 
@@ -45,13 +50,16 @@ class Units:
 def digest_of_input(run: Run, name: str) -> str:
     """Return the present digest of an input that belongs to no one class."""
     if name == SENTENCES:
-        stored = [_stored(run, stage) for stage in run.stages]
+        stored = [_stored_counts(run, stage) for stage in run.stages]
         return short_digest([run.manifest.loss_filter, run.manifest.model, run.manifest.methods, stored])
     if name not in (AGGREGATED, VECTORS, RECOMMENDATIONS):
         return _file_digest(run.path / name)
     files = style_files(run.path)
     if name == RECOMMENDATIONS:
-        return short_digest([[file.metadata.get(fact) for fact in RECOMMENDED_FACTS] for file in files])
+        recommendations = []
+        for file in files:
+            recommendations.append([file.metadata.get(fact) for fact in RECOMMENDED_FACTS])
+        return short_digest(recommendations)
     made_later = ("refined", "contrast") if name == AGGREGATED else ("contrast",)
     return short_digest([(file.method, file.label, file.digest) for file in files if file.method not in made_later])
 
@@ -80,7 +88,8 @@ def count_rows(run: Run) -> Units | None:
         texts, seconds = written.load_texts(run.identity)
         seconds_left = seconds * (total / len(texts) - 1) if texts and seconds else None
         return Units(total, len(texts), saved_steps=len(texts), seconds_left=seconds_left)
-    total, uncut = len(run.corpus), len(run.uncut)
+    total = len(run.corpus)
+    uncut = len(run.uncut)
     if uncut:
         return Units(total, total - uncut)
     return Units(total, total, is_complete=True, saved_steps=len(run.written) + run.long_texts)
@@ -113,39 +122,39 @@ def count_refinings(run: Run) -> Units | None:
     wanted = [asked for asked in ledger.asked.values() if asked.is_wanted and asked.unit in labels]
     if not wanted:
         return None
-    left = [asked.unit for asked in wanted if not is_done(run, asked, ledger)]
-    under_way = [rounds_in(refining_checkpoint(run.path, label)) for label in left]
+    unfinished = [asked.unit for asked in wanted if not is_done(run, asked, ledger)]
+    under_way = [rounds_in(refining_checkpoint(run.path, label)) for label in unfinished]
     saved_rounds = sum(rounds for rounds, _ in under_way)
 
     # The held-out test at the end counts as half a round.
-    whole = REFINING_ROUNDS + 0.5
-    timed = [(whole, finished.seconds) for finished in ledger.finished.values() if finished.seconds] + under_way
+    rounds_per_class = REFINING_ROUNDS + 0.5
+    timed = [(rounds_per_class, finished.seconds) for finished in ledger.finished.values() if finished.seconds]
+    timed += under_way
     timed_rounds = sum(rounds for rounds, _ in timed)
     seconds_left = None
-    if timed_rounds and left:
+    if timed_rounds and unfinished:
         seconds_a_round = sum(seconds for _, seconds in timed) / timed_rounds
-        seconds_left = seconds_a_round * (whole * len(left) - saved_rounds) / min(len(left), _workers(run))
+        rounds_left = rounds_per_class * len(unfinished) - saved_rounds
+        busy_workers = min(len(unfinished), _count_workers(run))
+        seconds_left = seconds_a_round * rounds_left / busy_workers
     return Units(
         total=len(wanted),
-        done=len(wanted) - len(left),
-        is_complete=not left,
-        is_stale=any(label in ledger.finished for label in left) and not saved_rounds,
-        saved_steps=saved_rounds + math.ceil(whole) * (len(wanted) - len(left)),
+        done=len(wanted) - len(unfinished),
+        is_complete=not unfinished,
+        is_stale=any(label in ledger.finished for label in unfinished) and not saved_rounds,
+        saved_steps=saved_rounds + math.ceil(rounds_per_class) * (len(wanted) - len(unfinished)),
         seconds_left=seconds_left,
     )
 
 
 def stale_refinings(run: Run) -> list[str]:
     """Return the labels whose refined vector learned from rows or a vector that have changed since."""
-    return [
-        label
-        for label, finished in Ledger.read(run, REFINING).finished.items()
-        if any(
-            digest_of_class_input(run, label, name) != digest
-            for name, digest in finished.inputs.items()
-            if name != "refined"
-        )
-    ]
+    stale = []
+    for label, finished in Ledger.read(run, REFINING).finished.items():
+        sources = {name: digest for name, digest in finished.inputs.items() if name != "refined"}
+        if any(digest_of_class_input(run, label, name) != digest for name, digest in sources.items()):
+            stale.append(label)
+    return stale
 
 
 def count_answers(run: Run) -> Units | None:
@@ -153,17 +162,20 @@ def count_answers(run: Run) -> Units | None:
     ledger = Ledger.read(run, COMPARING)
     if WHOLE not in ledger.asked:
         return None
-    parts = list(_caches(*run.path.glob(f"{COMPARISON_PARTS}/*.json")))
-    saved = sum(_results_in(cache) for cache in (*parts, *_caches(run.path / COMPARISON_CACHE)))
+    parts = list(_read_caches(*run.path.glob(f"{COMPARISON_PARTS}/*.json")))
+    saved = sum(_count_results(cache) for cache in (*parts, *_read_caches(run.path / COMPARISON_CACHE)))
     if is_done(run, ledger.asked[WHOLE], ledger):
         answers = ledger.finished[WHOLE].count
         return Units(answers, answers, is_complete=True, saved_steps=saved)
 
-    seconds = {key: reply["seconds"] for part in parts for key, reply in part["replies"].items()}
+    seconds = {}  # by answer
+    for part in parts:
+        for key, reply in part["replies"].items():
+            seconds[key] = reply["seconds"]
     if not seconds:
         return Units(total=None, is_stale=bool(ledger.finished), saved_steps=saved)
     total = max(math.ceil(1.05 * len(seconds)), *(part["expected_answers"] for part in parts))
-    seconds_left = sum(seconds.values()) * (total / len(seconds) - 1) / _workers(run)
+    seconds_left = sum(seconds.values()) * (total / len(seconds) - 1) / _count_workers(run)
     return Units(total, len(seconds), saved_steps=saved, seconds_left=seconds_left)
 
 
@@ -171,8 +183,8 @@ def _digests_for(run: Run, unit: str) -> Callable[[str], str]:
     return partial(digest_of_input, run) if unit == WHOLE else partial(digest_of_class_input, run, unit)
 
 
-def _stored(run: Run, stage: SentenceStage) -> tuple[int, int, int]:
-    """A retry with more steps changes no count, so the steps are summed too."""
+def _stored_counts(run: Run, stage: SentenceStage) -> tuple[int, int, int]:
+    """Return the counts of selected sentences, stored sentences and steps. A retry changes only the last."""
     outcomes = run.table(stage).refresh()
     selected = run.selection if stage is SentenceStage.TRAINING else run.recording_selection
     return len(selected), len(outcomes), sum(outcome.steps for outcome in outcomes.values())
@@ -184,7 +196,7 @@ def _file_digest(path: Path) -> str:
     return ""
 
 
-def _caches(*paths: Path) -> Iterator[dict[str, Any]]:
+def _read_caches(*paths: Path) -> Iterator[dict[str, Any]]:
     for path in paths:
         with unless_gone(), suppress(ValueError):  # `compare` says what is wrong with it
             cache = json.loads(path.read_bytes())
@@ -192,9 +204,9 @@ def _caches(*paths: Path) -> Iterator[dict[str, Any]]:
                 yield cache
 
 
-def _results_in(cache: dict[str, Any]) -> int:
+def _count_results(cache: dict[str, Any]) -> int:
     return sum(len(results) for results in cache.values() if isinstance(results, dict | list))
 
 
-def _workers(run: Run) -> int:
+def _count_workers(run: Run) -> int:
     return max(1, len(run.worker_files()))

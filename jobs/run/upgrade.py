@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def manifest(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The content of `run.json`."""
+    """Return the content of `run.json` with the fields that earlier releases lack."""
     if "loss_filter" not in values:
         values = {**values, "loss_filter": _last_filter(folder) or values["max_loss"]}
     if "date" not in values:  # the rows were written on the run's first day
@@ -48,16 +48,17 @@ def manifest(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _last_filter(folder: Path) -> float | None:
-    """`aggregate --max-loss` used to be stored only in the style vectors."""
+    """Return the value of `aggregate --max-loss`, which earlier releases store only in the style vectors."""
     for path in folder.glob("styles/trained/*.safetensors"):
         with suppress(safetensors.SafetensorError, KeyError, OSError), safetensors.safe_open(path, "numpy") as file:
-            if (metadata := file.metadata() or {})["label"] == path.stem or "~" in path.stem:  # not a user's copy
+            metadata = file.metadata() or {}
+            if metadata["label"] == path.stem or "~" in path.stem:  # not a user's copy
                 return float(metadata["max_loss"])
     return None
 
 
 def footer(file: pq.ParquetFile) -> dict[bytes, bytes]:
-    """The footer of a file of sentence vectors or activations. A missing index is made from the file's columns."""
+    """Return the footer of a vector table's file. A missing index is made from the file's columns."""
     stored = {b"run": b"", b"spans": b"{}", b"paths": b"[]", b"sums": b"[0, 0, 0]", **(file.metadata.metadata or {})}
     if b"index" in stored:
         return stored
@@ -67,7 +68,7 @@ def footer(file: pq.ParquetFile) -> dict[bytes, bytes]:
 
 
 def style(stored: "StyleVector") -> "StyleVector":
-    """Without `stored_rows`, an aggregated vector's counts give the least that its run can have held."""
+    """Fill in a missing `stored_rows` with the fewest rows that the run can have held, given the vector's counts."""
     tables = {"trained": 1, "activation": 1, "activation-matched": 2}.get(stored.method, 0)
     if stored.stored_rows or not stored.count_others:
         return stored
@@ -75,16 +76,19 @@ def style(stored: "StyleVector") -> "StyleVector":
 
 
 def style_in_run(stored: "StyleVector", run: "Manifest") -> "StyleVector":
-    """Only the run used to hold the model's fingerprint."""
+    """Fill in the model's fingerprint, which earlier releases store only in the run."""
     return replace(stored, model_fingerprint=stored.model_fingerprint or run.model_fingerprint)
 
 
 def ledger(folder: Path, stage: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Return what was asked of a stage and what it finished, as far as the run's other files show that."""
+    """Return what was asked of a stage and what it finished, as far as the run's other files show that.
+
+    Each record is a dict of its fields, so `{}` is a record with all the defaults.
+    """
     vectors = style_files(folder)
     if stage == "aggregating":
         aggregated = [file for file in vectors if "count_others" in file.metadata]
-        is_finished = aggregated and all(file.metadata.get("complete") == "true" for file in aggregated)
+        is_finished = bool(aggregated) and all(file.metadata.get("complete") == "true" for file in aggregated)
         return [], [{}] if is_finished else []
     if stage == "refining":
         refined = [file for file in vectors if file.method == "refined" and "start_digest" in file.metadata]
@@ -96,8 +100,12 @@ def ledger(folder: Path, stage: str) -> tuple[list[dict[str, Any]], list[dict[st
     is_comparing = (folder / ".comparing").exists()
     if stage == "comparing":
         is_asked = is_compared or is_comparing or (folder / "compare-cache.json").exists()
-        return [{}] if is_asked else [], [{}] if is_compared and not is_comparing else []
-    return [], [{"inputs": {"comparing": short_digest([{}])}}] if stage == "report" and is_compared else []
+        asked: list[dict[str, Any]] = [{}] if is_asked else []
+        finished: list[dict[str, Any]] = [{}] if is_compared and not is_comparing else []
+        return asked, finished
+    if stage == "report" and is_compared:
+        return [], [{"inputs": {"comparing": short_digest([{}])}}]
+    return [], []
 
 
 def _refining_records(folder: Path, file: StyleFile) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -116,7 +124,7 @@ def _refining_records(folder: Path, file: StyleFile) -> tuple[dict[str, Any], di
 
 
 def comparison(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The content of `compare.json` and `answers.json`. What was not measured is NaN, or empty."""
+    """Upgrade the content of `compare.json` and `answers.json`. What was not measured is NaN, or empty."""
     if "exercises" in values["protocol"]:
         return {"answers": [], "fact_answers": [], **values}
     no_facts: dict[str, Any] = {"sweep": [], "test": []}
@@ -146,42 +154,51 @@ def comparison(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _exported_answers(values: dict[str, Any], folder: Path) -> list[dict[str, Any]]:
-    """Only `answers.csv` used to hold them. Return the test's that decide, or none if the file has lost any."""
-    prompts, judge = values["protocol"]["prompts"][0], values["judges"][0]["name"]
+    """Return the test answers that decide, which earlier releases store only in `answers.csv`.
+
+    If the file has lost any of them, none is returned.
+    """
+    prompts = values["protocol"]["prompts"][0]
+    judge = values["judges"][0]["name"]
     answers = []
     try:
         with (folder / "answers.csv").open(encoding="utf-8-sig", newline="") as file:
             tested = [row for row in csv.DictReader(file) if (row["stage"], row["kind"]) == ("test", prompts["kind"])]
-        cells = {(row["method"], row["label"], row["prompt"]): row for row in tested}
+        rows = {(row["method"], row["label"], row["prompt"]): row for row in tested}
         for result in values["results"]:
-            for prompt in prompts["test"] if result["kind"] == prompts["kind"] else ():
-                row = cells[as_cell(result["method"]), as_cell(result["label"]), as_cell(prompt)]
-                answer = {
-                    "setting": (result["method"], result["label"], result["strength"]),
-                    "stage": "test",
-                    "kind": prompts["kind"],
-                    "prompt": prompt,
-                    "reply": ("", row["answer"], [], 0.0),
-                    "style": {judge: float(row["style"])},
-                    "in_style": {judge: row["failure"] != "not in style"},
-                    "flaw": None if row["failure"] in ("", "not in style") else row["failure"],
-                    "perplexity": float(row["perplexity"]) if row["perplexity"] else None,
-                    "distinct_pairs": float(row["distinct_pairs"]),
-                    "relevance": float(row["relevance"]),
-                }
-                answers.append(answer)
+            if result["kind"] != prompts["kind"]:
+                continue
+            for prompt in prompts["test"]:
+                row = rows[as_cell(result["method"]), as_cell(result["label"]), as_cell(prompt)]
+                answers.append(_exported_answer(row, result, prompt, judge))
     except (OSError, ValueError, KeyError, csv.Error):
         return []
     return answers
 
 
+def _exported_answer(row: dict[str, str], result: dict[str, Any], prompt: str, judge: str) -> dict[str, Any]:
+    return {
+        "setting": (result["method"], result["label"], result["strength"]),
+        "stage": "test",
+        "kind": result["kind"],
+        "prompt": prompt,
+        "reply": ("", row["answer"], [], 0.0),
+        "style": {judge: float(row["style"])},
+        "in_style": {judge: row["failure"] != "not in style"},
+        "flaw": None if row["failure"] in ("", "not in style") else row["failure"],
+        "perplexity": float(row["perplexity"]) if row["perplexity"] else None,
+        "distinct_pairs": float(row["distinct_pairs"]),
+        "relevance": float(row["relevance"]),
+    }
+
+
 def comparison_cache(values: dict[str, Any]) -> dict[str, Any]:
-    """The content of `compare-cache.json`. The answers still serve, and the probes are made again."""
+    """Upgrade the content of `compare-cache.json`. Its answers are kept, and its probes are made again."""
     return values if "run" in values else {**values, "run": None, "probes": {}, "halves": {}, "pairs": {}}
 
 
 def is_whole_without_checksum(run: "Manifest", corpus: pa.Table) -> bool:
-    """Checks `corpus.parquet` against the run's digest, which covers all but the counts of tokens."""
+    """Check `corpus.parquet` against the run's digest, which covers all but the counts of tokens."""
     if run.id:
         return False
     rows = list(map(Row, *(corpus[name].to_pylist() for name in ("id", "text", "label"))))
@@ -190,13 +207,16 @@ def is_whole_without_checksum(run: "Manifest", corpus: pa.Table) -> bool:
 
 
 def may_be_moved_to(run: "Manifest", name: str) -> bool:
-    """Without a fingerprint, only a folder can replace one that has gone. `has_changed` checks it once it is loaded."""
+    """Return whether a run with no model fingerprint may take this model.
+
+    Only a folder can replace a folder that has gone. `has_changed` checks the model once it is loaded.
+    """
     has_gone = Path(run.model).is_absolute() and not Path(run.model).exists()
     return not run.model_fingerprint and has_gone and Path(name).is_dir()
 
 
 def has_changed(run: "Manifest", lm: "LanguageModel") -> bool:
-    """Without a fingerprint, a model in a folder must give the residuals that were measured when the run began."""
+    """Return whether a local model with no fingerprint gives other residuals than when the run began."""
     import torch
 
     from steering.model.start import residual_rms
@@ -205,17 +225,22 @@ def has_changed(run: "Manifest", lm: "LanguageModel") -> bool:
         return False
     if lm.width != run.width or max(run.layers) >= lm.depth:
         return True
-    found, tolerance = torch.tensor(residual_rms(lm, run.layers)), max(1e-3, 4 * torch.finfo(lm.model.dtype).eps)
-    return not torch.allclose(found, torch.tensor(run.residual_rms), rtol=tolerance)
+    measured = torch.tensor(residual_rms(lm, run.layers))
+    tolerance = max(1e-3, 4 * torch.finfo(lm.model.dtype).eps)
+    return not torch.allclose(measured, torch.tensor(run.residual_rms), rtol=tolerance)
 
 
 def warn_of_other_prompts(run: "Manifest", corpus: pa.Table, lm: "LanguageModel") -> None:
-    """Without a digest of the chat template, the prompts' stored lengths tell whether their layout has changed."""
+    """Warn if the prompts' layout has changed. With no digest of the chat template, their stored lengths show it."""
     from steering.model.sentences import start_of
 
     if run.chat_template or "prompt" not in corpus.column_names:
         return
-    rows = (row for row in corpus.slice(0, 256).to_pylist() if row["prompt"])
-    starts = ((start_of(lm, messages_of(row["prompt"]), run.start_ids, math.inf), row) for row in rows)
-    if any(len(start) != row["prompt_tokens"] for start, row in starts):
-        log.warning("The run's earlier rows had their prompts laid out otherwise. For one layout, give another --out.")
+    rows = [row for row in corpus.slice(0, 256).to_pylist() if row["prompt"]]
+    for row in rows:
+        start = start_of(lm, messages_of(row["prompt"]), run.start_ids, math.inf)
+        if len(start) != row["prompt_tokens"]:
+            log.warning(
+                "The run's earlier rows had their prompts laid out otherwise. For one layout, give another --out."
+            )
+            return

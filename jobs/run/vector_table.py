@@ -65,11 +65,11 @@ class Group(NamedTuple):
     half: int
 
 
-Grouping = Callable[[pa.Table], list[Group]]  # gives each row's
+Grouping = Callable[[pa.Table], list[Group]]  # returns the group of each row
 
 
 def half_of(key: str) -> int:
-    """The sentences of one text are in one half, so that the halves are independent."""
+    """Return 0 or 1. The sentences of one text are in the same half, so that the halves are independent."""
     return zlib.crc32(text_id(key).encode()) & 1
 
 
@@ -88,22 +88,26 @@ class GroupSums:
             self._sums[group] += vector
 
     def to_bytes(self) -> bytes:
-        """A safetensors file, or nothing where sums would not pay."""
-        rows, places = len(self._groups), {group: place for place, group in enumerate(self._sums)}
-        if not rows or rows < FEWEST_ROWS_FOR_A_SUM * len(places):
+        """Return the sums as a safetensors file, or nothing if reading the rows is as quick."""
+        row_count = len(self._groups)
+        if not row_count or row_count < FEWEST_ROWS_FOR_A_SUM * len(self._sums):
             return b""
         sums = np.array(list(self._sums.values()))  # in fp64, so that a mean does not depend on where its files end
-        groups = np.array([places[group] for group in self._groups], np.int32)
+        vector_bytes = 4 * row_count * sums[0].size
+        if vector_bytes < FEWEST_BYTES:
+            return b""
+        group_numbers = {group: number for number, group in enumerate(self._sums)}
+        groups = np.array([group_numbers[group] for group in self._groups], np.int32)
         tensors: dict[str, np.ndarray] = {"sums": sums, "counts": np.bincount(groups), "groups": groups}
-        is_small = 4 * rows * sums[0].size < FEWEST_BYTES
-        return b"" if is_small else safetensors.numpy.save(tensors, {"groups": json.dumps(list(places))})
+        return safetensors.numpy.save(tensors, {"groups": json.dumps(list(group_numbers))})
 
 
 def sums_in(data: bytes) -> Iterator[tuple[list[int], np.ndarray]]:
-    """For each group whose sum is finite, its rows' places in the file, and that sum."""
-    tensors, members = safetensors.numpy.load(data), defaultdict(list)
-    for place, group in enumerate(tensors["groups"].tolist()):
-        members[group].append(place)
+    """Return the row numbers and the sum of each group whose sum is finite."""
+    tensors = safetensors.numpy.load(data)
+    members = defaultdict(list)
+    for row_number, group in enumerate(tensors["groups"].tolist()):
+        members[group].append(row_number)
     return ((members[group], total) for group, total in enumerate(tensors["sums"]) if np.isfinite(total).all())
 
 
@@ -117,7 +121,8 @@ class SentenceOutcome(NamedTuple):
 
 class TableFile:
     def __init__(self, raw: pa.NativeFile) -> None:
-        self._raw, self._file = raw, pq.ParquetFile(raw, page_checksum_verification=True)
+        self._raw = raw
+        self._file = pq.ParquetFile(raw, page_checksum_verification=True)
         self._footer = upgrade.footer(self._file)
         self.run_id = self._footer[b"run"].decode()
         self.spans: Spans = {worker: (began, saved) for worker, (began, saved) in self._json(b"spans").items()}
@@ -125,11 +130,12 @@ class TableFile:
 
     @cached_property
     def index(self) -> list[tuple[str, SentenceOutcome]]:
-        """Each row's id and outcome."""
-        return _index_of(json.loads(_verified(self._footer[b"index"], self._json(b"index_crc"))))
+        """Return each row's id and outcome."""
+        data = _verified(self._footer[b"index"], self._json(b"index_crc"))
+        return _index_of(json.loads(data))
 
     def row_groups(self) -> list[range]:
-        """The places of each one's rows."""
+        """Return the row numbers of each row group."""
         sizes = (self._file.metadata.row_group(number).num_rows for number in range(self._file.num_row_groups))
         return [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
@@ -138,7 +144,9 @@ class TableFile:
 
     def sums(self) -> Iterable[tuple[list[int], np.ndarray]]:
         offset, size, crc = self._json(b"sums")
-        return sums_in(_verified(self._raw.read_at(size, offset), crc)) if size else []
+        if not size:
+            return []
+        return sums_in(_verified(self._raw.read_at(size, offset), crc))
 
     def _json(self, key: bytes) -> Any:
         return json.loads(self._footer[key])
@@ -146,6 +154,7 @@ class TableFile:
 
 @contextmanager
 def _opened(path: Path, identity: Identity) -> Iterator[TableFile]:
+    """Open a file of the table. Raise `Gone` if it was deleted, or is torn or another run's and so was set aside."""
     try:
         with arrow_reader(path) as raw:
             file = TableFile(raw)
@@ -155,18 +164,19 @@ def _opened(path: Path, identity: Identity) -> Iterator[TableFile]:
         raise
     except (pa.ArrowException, OSError, ValueError, KeyError) as error:
         if not is_gone(error):
-            if getattr(error, "errno", None) or isinstance(error, MemoryError):  # no fault of the file's
+            if getattr(error, "errno", None) or isinstance(error, MemoryError):  # the file is not at fault
                 raise
             set_aside(path)
         raise Gone from error
 
 
 def _index_of(columns: dict[str, list[Any]]) -> list[tuple[str, SentenceOutcome]]:
+    ids = columns["id"]
     values = [columns[name] for name in SentenceOutcome._fields if name in columns]
-    outcomes = (
-        map(SentenceOutcome._make, zip(*values, strict=True)) if values else [SentenceOutcome()] * len(columns["id"])
-    )
-    return list(zip(columns["id"], outcomes, strict=True))
+    if not values:
+        return list(zip(ids, [SentenceOutcome()] * len(ids), strict=True))
+    outcomes = map(SentenceOutcome._make, zip(*values, strict=True))
+    return list(zip(ids, outcomes, strict=True))
 
 
 def _write_file(
@@ -177,27 +187,32 @@ def _write_file(
     paths: Iterable[str],
     grouping: Grouping | None,
 ) -> list[tuple[str, SentenceOutcome]]:
-    """Returns the file's index."""
+    """Write the rows, then their sums, then a footer with their index. Return that index."""
     identity.require_current()
-    row_groups, sums = _regrouped(tables), GroupSums()
+    row_groups = _regrouped(tables)
     first = next(row_groups)
-    facts = {"run": identity.id or "", "spans": json.dumps(spans), "paths": json.dumps(sorted(paths))}
-    columns: dict[str, list[Any]] = {
+    metadata = {"run": identity.id or "", "spans": json.dumps(spans), "paths": json.dumps(sorted(paths))}
+    schema = first.schema.with_metadata(metadata)
+    index_columns: dict[str, list[Any]] = {
         name: [] for name in ("id", *SentenceOutcome._fields) if name in first.column_names
     }
+    sums = GroupSums()
     options = {"use_dictionary": False, "compression": "none", "write_statistics": False, "write_page_checksum": True}
-    with arrow_writer(path) as file, pq.ParquetWriter(file, first.schema.with_metadata(facts), **options) as writer:
+    with arrow_writer(path) as file, pq.ParquetWriter(file, schema, **options) as writer:
         for rows in chain([first], row_groups):
             writer.write_table(rows)
-            for name, values in columns.items():
+            for name, values in index_columns.items():
                 values.extend(rows[name].to_pylist())
             if grouping:
                 sums.add(grouping(rows), vector_array(rows))
-        index, data = json.dumps(columns, separators=(",", ":")).encode(), sums.to_bytes()
-        place = json.dumps([file.tell(), len(data), zlib.crc32(data)])
-        file.write(data)
-        writer.add_key_value_metadata({"index": index, "index_crc": str(zlib.crc32(index)), "sums": place})
-    return _index_of(columns)
+
+        sums_data = sums.to_bytes()
+        sums_location = json.dumps([file.tell(), len(sums_data), zlib.crc32(sums_data)])
+        file.write(sums_data)
+
+        index = json.dumps(index_columns, separators=(",", ":")).encode()
+        writer.add_key_value_metadata({"index": index, "index_crc": str(zlib.crc32(index)), "sums": sums_location})
+    return _index_of(index_columns)
 
 
 def _verified(data: bytes, crc: int) -> bytes:
@@ -207,42 +222,50 @@ def _verified(data: bytes, crc: int) -> bytes:
 
 
 def _regrouped(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """The same rows in groups of about `GROUP_BYTES`."""
-    held: list[pa.Table] = []
-    size = 0
+    """Yield the same rows in groups of about `GROUP_BYTES`."""
+    pending: list[pa.Table] = []
+    pending_bytes = 0
     for table in tables:
-        stride = -(-len(table) * GROUP_BYTES // table.nbytes)
-        for piece in (table.slice(start, stride) for start in range(0, len(table), stride)):
-            held.append(piece)
-            if (size := size + piece.nbytes) >= 0.9 * GROUP_BYTES:
-                yield pa.concat_tables(held)
-                held, size = [], 0
-    if held:
-        yield pa.concat_tables(held)
+        stride = -(-len(table) * GROUP_BYTES // table.nbytes)  # rounded up
+        for start in range(0, len(table), stride):
+            piece = table.slice(start, stride)
+            pending.append(piece)
+            pending_bytes += piece.nbytes
+            if pending_bytes >= 0.9 * GROUP_BYTES:
+                yield pa.concat_tables(pending)
+                pending = []
+                pending_bytes = 0
+    if pending:
+        yield pa.concat_tables(pending)
 
 
 class VectorTable:
     """An id may be stored twice, by a retry or a job started twice. Readers see its row with the lowest loss."""
 
     def __init__(self, folder: Path, identity: Identity, grouping: Grouping | None = None) -> None:
-        self.folder, self._identity, self._grouping = folder, identity, grouping
+        self.folder = folder
+        self._identity = identity
+        self._grouping = grouping
         self.outcomes: dict[str, SentenceOutcome] = {}
         self.spans: Spans = {}
         self.paths: set[str] = set()  # the ways that its workers took through the model
-        self._counted: set[Path] = set()
-        self._repeated: set[str] = set()
+        self._counted: set[Path] = set()  # the files whose rows are in `outcomes`
+        self._repeated: set[str] = set()  # the ids that are stored more than once
 
     def add(self, tables: Iterable[pa.Table], spans: Spans, paths: Sequence[str] = ()) -> None:
         path = self.folder / f"{uuid.uuid4().hex}.parquet"
-        self._count(path, _write_file(path, tables, self._identity, spans, paths, self._grouping), spans, paths)
+        index = _write_file(path, tables, self._identity, spans, paths, self._grouping)
+        self._count(path, index, spans, paths)
 
     def refresh(self) -> dict[str, SentenceOutcome]:
         """Bring `outcomes` and `spans` up to date. As long as no file has gone, only new ones are opened."""
         gone_since: dict[Path, float] = {}
         while True:
             files = self._files()
-            if self._counted - files:  # merged or torn, and only counting again tells which
-                self.outcomes, self._counted, self._repeated = {}, set(), set()
+            if self._counted - files:  # a file was merged or torn, and only counting again tells which
+                self.outcomes = {}
+                self._counted = set()
+                self._repeated = set()
             for path in sorted(files - self._counted):
                 try:
                     with _collector_paused(), _opened(path, self._identity) as file:
@@ -256,33 +279,41 @@ class VectorTable:
                 return self.outcomes
 
     def rows(self, ids: Iterable[str]) -> Iterator[pa.Table]:
-        """The best row of each of these ids, which are in `outcomes`, a megabyte at a time."""
-        wanted, done = {key: self.outcomes[key] for key in ids}, set[Path]()
-        while wanted and (new := self._files() - done):
-            for path in sorted(new):
-                done.add(path)
+        """Yield the best row of each of these ids, a megabyte at a time. All of them must be in `outcomes`."""
+        wanted = {key: self.outcomes[key] for key in ids}
+        visited: set[Path] = set()
+        while wanted:
+            unvisited = self._files() - visited
+            if not unvisited:
+                return
+            for path in sorted(unvisited):
+                if not wanted:
+                    return
+                visited.add(path)
                 with unless_gone():  # if it was merged, the next listing has its rows
-                    yield from self._take(path, wanted) if wanted else ()
+                    yield from self._take(path, wanted)
 
     def sums(self, wanted: Container[str]) -> Iterator[tuple[list[str], np.ndarray]]:
-        """The ids and the stored sum of each group whose rows are all wanted, and are the best of their ids."""
+        """Yield the ids and the stored sum of each group whose rows are all wanted, and are the best of their ids."""
         for path in sorted(self._counted):
             with unless_gone(), _opened(path, self._identity) as file:
-                for places, total in file.sums():
-                    members = [file.index[place] for place in places]
-                    if all(key in wanted and own.loss <= self.outcomes[key].loss for key, own in members):
+                for row_numbers, total in file.sums():
+                    members = [file.index[row_number] for row_number in row_numbers]
+                    if all(key in wanted and outcome.loss <= self.outcomes[key].loss for key, outcome in members):
                         yield [key for key, _ in members], total
 
     def vectors(self, ids: Iterable[str]) -> dict[str, np.ndarray]:
-        """The same rows' vectors by id, [layer, hidden], all in memory."""
-        tables = (zip(rows["id"].to_pylist(), vector_array(rows).copy(), strict=True) for rows in self.rows(ids))
-        return dict(chain.from_iterable(tables))
+        """Return the best vector of each of these ids, [layer, hidden], all in memory."""
+        vectors: dict[str, np.ndarray] = {}
+        for rows in self.rows(ids):
+            vectors.update(zip(rows["id"].to_pylist(), vector_array(rows).copy(), strict=True))
+        return vectors
 
     def is_large(self) -> bool:
         return sum(self._sizes().values()) >= LARGE_BYTES
 
     def merge(self) -> None:
-        """Leave each id once, and no two small files.
+        """Rewrite the files so that each id is stored once, and small files are bundled.
 
         A file is deleted only after one that holds all of its ids is on disk. So a crash, or a second merge at the
         same time, leaves at worst repeats, which the next round takes out.
@@ -303,9 +334,10 @@ class VectorTable:
 
     def _replace(self, sources: Sequence[Path]) -> None:
         name = hashlib.sha256(" ".join(path.name for path in sources).encode()).hexdigest()[:32]
-        target, wanted = self.folder / f"{name}.parquet", dict(self.outcomes)
-        rows = (rows for path in sources for rows in self._take(path, wanted))
-        _write_file(target, rows, self._identity, self.spans, self.paths, self._grouping)
+        target = self.folder / f"{name}.parquet"
+        wanted = dict(self.outcomes)
+        tables = chain.from_iterable(self._take(path, wanted) for path in sources)
+        _write_file(target, tables, self._identity, self.spans, self.paths, self._grouping)
         for path in sources:
             with unless_gone():
                 path.unlink()
@@ -329,9 +361,11 @@ class VectorTable:
         self, path: Path, index: Iterable[tuple[str, SentenceOutcome]], spans: Spans, paths: Iterable[str]
     ) -> None:
         for key, outcome in index:
-            if other := self.outcomes.get(key):
+            earlier = self.outcomes.get(key)
+            if earlier:
                 self._repeated.add(key)
-                outcome = min(outcome, other)._replace(steps=max(outcome.steps, other.steps))
+                most_steps = max(outcome.steps, earlier.steps)
+                outcome = min(outcome, earlier)._replace(steps=most_steps)
             self.outcomes[key] = outcome
         for worker, span in spans.items():
             self.spans[worker] = max(span, self.spans.get(worker, span))
@@ -339,19 +373,20 @@ class VectorTable:
         self._counted.add(path)
 
     def _take(self, path: Path, wanted: dict[str, SentenceOutcome]) -> Iterator[pa.Table]:
-        """The file's rows whose loss is no higher than in `wanted`. Their ids are removed from `wanted`."""
+        """Yield the file's rows whose loss is no higher than in `wanted`, and remove their ids from `wanted`."""
         with _opened(path, self._identity) as file:
-            for number, places in enumerate(file.row_groups()):
-                index = enumerate(file.index[places.start : places.stop])
-                taken = {key: row for row, (key, own) in index if key in wanted and own.loss <= wanted[key].loss}
+            for row_group, row_numbers in enumerate(file.row_groups()):
+                taken = {}
+                for row, (key, outcome) in enumerate(file.index[row_numbers.start : row_numbers.stop]):
+                    if key in wanted and outcome.loss <= wanted[key].loss:
+                        taken[key] = row
                 if not taken:
                     continue
-                rows = file.read(number).take(list(taken.values()))
+                rows = file.read(row_group).take(list(taken.values()))
                 steps = [wanted.pop(key).steps for key in taken]  # a longer retry that did no better counts as tried
                 if "steps" in rows.column_names:
-                    rows = rows.set_column(
-                        rows.column_names.index("steps"), "steps", pa.array(steps, rows["steps"].type)
-                    )
+                    steps_column = pa.array(steps, rows["steps"].type)
+                    rows = rows.set_column(rows.column_names.index("steps"), "steps", steps_column)
                 yield rows
 
 
@@ -368,7 +403,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _bundles(sizes: dict[Path, int]) -> list[list[Path]]:
-    """The small files, in sets that are worth merging."""
+    """Return the small files, in sets that are worth merging."""
     bundles: list[list[Path]] = [[]]
     room = MERGED_BYTES
     for path, size in sizes.items():
@@ -382,11 +417,15 @@ def _bundles(sizes: dict[Path, int]) -> list[list[Path]]:
 
 
 def as_tables(results: Sequence["LabelledVector"], columns: pa.Schema) -> Iterator[pa.Table]:
-    """These attributes of each result, and its vector. A row group at a time, so the vectors are never all copied."""
+    """Yield these attributes and the vector of each result, a row group at a time so as not to copy all vectors."""
     stride = max(1, GROUP_BYTES // results[0].vector.nbytes)
-    for piece in (results[start : start + stride] for start in range(0, len(results), stride)):
-        values = {own.name: pa.array([getattr(result, own.name) for result in piece], own.type) for own in columns}
-        yield pa.table({**values, "vector": vector_column(np.stack([result.vector.numpy() for result in piece]))})
+    for start in range(0, len(results), stride):
+        piece = results[start : start + stride]
+        arrays = {}
+        for column in columns:
+            arrays[column.name] = pa.array([getattr(result, column.name) for result in piece], column.type)
+        arrays["vector"] = vector_column(np.stack([result.vector.numpy() for result in piece]))
+        yield pa.table(arrays)
 
 
 def vector_column(vectors: np.ndarray) -> pa.Array:
@@ -396,6 +435,6 @@ def vector_column(vectors: np.ndarray) -> pa.Array:
 
 
 def vector_array(table: pa.Table) -> np.ndarray:
-    """[row, layer, hidden]"""
+    """Return the table's vectors, [row, layer, hidden]."""
     layers = table["vector"].combine_chunks().flatten()
     return layers.flatten().to_numpy().reshape(len(table), len(layers) // len(table), -1)

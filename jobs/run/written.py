@@ -21,7 +21,9 @@ from steering.files import atomic_write
 NAME = "written.json"
 # These must never change, since a text that a run has written is tied to its prompt by its place.
 PROMPTS = Path(__file__).with_name("written_prompts.txt")
-FEWEST_NEUTRAL, MOST_NEUTRAL, FOR_THE_JUDGES = 16, 1024, 128
+FEWEST_NEUTRAL = 16
+MOST_NEUTRAL = 1024
+FOR_THE_JUDGES = 128  # neutral rows beyond those that `--limit` takes
 REWORD = "Rewrite this in plain, everyday language. Give only the rewritten text.\n\n{}"
 
 
@@ -41,11 +43,14 @@ class _WrittenFile(msgspec.Struct):
 
 
 def neutral_rows(rows: Sequence[Row], limit: int | None, max_chars: int | None) -> int | None:
-    """How many to write, if these rows are of one class."""
+    """Return how many neutral rows the model should write, or None unless these rows are of one class."""
     if len({row.label for row in rows}) != 1:
         return None
     usable = len(short_enough(rows, max_chars))
-    return max(FEWEST_NEUTRAL, min(usable, MOST_NEUTRAL, limit // 2 + FOR_THE_JUDGES if limit else MOST_NEUTRAL))
+    count = min(usable, MOST_NEUTRAL)
+    if limit:
+        count = min(count, limit // 2 + FOR_THE_JUDGES)
+    return max(FEWEST_NEUTRAL, count)
 
 
 def count_of_orders(manifest: Manifest) -> int:
@@ -55,26 +60,34 @@ def count_of_orders(manifest: Manifest) -> int:
 
 
 def orders(manifest: Manifest, rows: Sequence[Row]) -> list[Order]:
-    """The neutral class differs from the user's rows in style alone: it answers their prompts, or else rewords them."""
-    if descriptions := manifest.descriptions:
-        classes = {**descriptions, neutral_label(list(descriptions)): ""}
-        return [Order(label, prompt, text) for prompt in _prompts() for label, text in classes.items()]
-    if not manifest.neutral_rows:
-        return []
-    label = neutral_label([rows[0].label])
-    sample = select(rows, seed=manifest.seed, limit=None, max_chars=manifest.max_chars)
-    return [
-        Order(label, row.prompt) if row.prompt else Order(label, REWORD.format(row.text), original=row)
-        for row in islice(cycle(sample), manifest.neutral_rows)
-    ]
+    """Return what the model is asked for each row that it writes.
+
+    The neutral class should differ from the user's rows only in style, so it answers their prompts or rewords them.
+    """
+    asked = []
+    if manifest.descriptions:
+        descriptions = {**manifest.descriptions, neutral_label(list(manifest.descriptions)): ""}
+        for prompt in _prompts():
+            asked += [Order(label, prompt, description) for label, description in descriptions.items()]
+    elif manifest.neutral_rows:
+        label = neutral_label([rows[0].label])
+        sample = select(rows, seed=manifest.seed, limit=None, max_chars=manifest.max_chars)
+        for row in islice(cycle(sample), manifest.neutral_rows):
+            if row.prompt:
+                asked.append(Order(label, row.prompt))
+            else:
+                asked.append(Order(label, REWORD.format(row.text), original=row))
+    return asked
 
 
 def rows_of(asked: Sequence[Order], texts: Sequence[str]) -> list[Row]:
     rows: dict[str, Row] = {}
     for order, text in zip(asked, map(normalised, texts), strict=True):
-        prompt, original = ("", order.original.id) if order.original else (order.prompt, "")
-        id_ = row_id(text, order.label, prompt)
-        rows.setdefault(id_, Row(id_, text, order.label, prompt, prompt and pair_id(prompt), True, original))
+        prompt = "" if order.original else order.prompt
+        original = order.original.id if order.original else ""
+        pair = pair_id(prompt) if prompt else ""
+        key = row_id(text, order.label, prompt)
+        rows.setdefault(key, Row(key, text, order.label, prompt, pair, model_written=True, original=original))
     return [row for row in rows.values() if row.text]
 
 

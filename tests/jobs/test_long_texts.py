@@ -16,7 +16,7 @@ from jobs.compare.diagnostics import across_texts
 from jobs.compare.held_out import judge_rows
 from jobs.corpus import Row
 from jobs.run.folder import Run
-from jobs.run.long_texts import BEFORE, LONG_TEXT, MOST, _spans, as_sentences, text_id
+from jobs.run.long_texts import CONTEXT_TOKENS, LONG_TEXT, MOST_SENTENCE_TOKENS, _spans, as_sentences, text_id
 from jobs.run.styles import read_styles
 from jobs.run.vector_table import half_of
 from jobs.settings import DEFAULT_MODEL
@@ -69,8 +69,8 @@ def test_a_script_without_spaces_is_cut_at_its_own_marks():
 def test_the_sentences_make_up_the_text_and_none_is_long(text, token_chars):
     spans = list(_spans(text, token_chars))
     assert "".join(text[start:end] for _, start, end in spans) == text
-    assert all(0 < end - start <= MOST * token_chars + 1 for _, start, end in spans)
-    assert all(0 <= start - before <= BEFORE * token_chars + 1 for before, start, _ in spans)
+    assert all(0 < end - start <= MOST_SENTENCE_TOKENS * token_chars + 1 for _, start, end in spans)
+    assert all(0 <= start - before <= CONTEXT_TOKENS * token_chars + 1 for before, start, _ in spans)
 
 
 @pytest.mark.parametrize(
