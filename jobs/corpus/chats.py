@@ -1,4 +1,4 @@
-"""Chats as people save them in a cell, and a row's prompt: a text, or for several turns their JSON."""
+"""Parses chats that are saved in a table's cell, and stores a row's prompt as a text or as its turns in JSON."""
 
 import ast
 import json
@@ -7,10 +7,12 @@ import unicodedata
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
-INSTRUCTING = (SYSTEM, "developer")
+SYSTEM = "system"
+USER = "user"
+ASSISTANT = "assistant"
+SYSTEM_ROLES = (SYSTEM, "developer")
 _ROLES = {
-    **{role: role for role in (*INSTRUCTING, USER, ASSISTANT)},
+    **{role: role for role in (*SYSTEM_ROLES, USER, ASSISTANT)},
     **{role: role for role in ("tool", "function", "function_call", "observation", "ipython")},
     **{"human": USER, "gpt": ASSISTANT, "chatgpt": ASSISTANT, "model": ASSISTANT},  # ShareGPT, HH-RLHF and Gemma
 }
@@ -18,7 +20,7 @@ _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*
 _WRITTEN_TURN = re.compile(r"""\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _WRITTEN_REQUEST = re.compile(r"""\s*\{\s*["']messages["']\s*:""")
 _TRANSCRIPT = re.compile(r"\s*Human: .*\n\nAssistant:", re.DOTALL)
-# A tag that is only mentioned has a space or a mark after it.
+# A lone </think> with a space or punctuation after it is only being mentioned, and ends no reasoning.
 _REASONING = re.compile(r"(<think>.*</think>|(?!.*<think>).*</think>(?=\s*\n|\w|$))\s*", re.DOTALL)
 _TEMPLATED = re.compile(
     r"""(<s>|<bos>|<\|begin_of_text\|>|<\|startoftext\|>|<\|endoftext\|>|<.begin.of.sentence.>)?\s*
@@ -34,39 +36,53 @@ TEMPLATED = "already in a chat template, whose markup would be trained; give the
 class Turn(NamedTuple):
     role: str
     content: str
-    is_answer: bool = False  # it is the assistant's, is no bare tool call, and is not marked as not for training
+    is_answer: bool = False  # an assistant's turn that calls no tool and is not excluded from training
 
 
 class BadChat(ValueError):
-    """Its message is the reason why the row is skipped."""
+    """A chat cannot be used. The message is the reason that is reported for skipping its row."""
 
 
 def turns_in(cell: object) -> list[Turn] | None:
-    """None for a cell that holds no chat."""
-    if isinstance(cell, str) and "Human: " in cell and _TRANSCRIPT.match(text := normalised(cell)):
-        _, *parts = re.split(r"(?:^|\n\n)(Human|Assistant):", text)
-        cell = [{"role": role, "content": content} for role, content in zip(parts[::2], parts[1::2], strict=True)]
-    elif isinstance(cell := unpacked(cell), dict):
-        cell = [cell] if is_turn(cell) else as_list(cell.get("messages"))
-    if isinstance(cell, list) and cell and isinstance(cell[0], dict) and not {"role", "from"}.isdisjoint(cell[0]):
-        return list(map(_turn, cell))
+    """Return the turns of the chat in a cell, or None if the cell holds no chat."""
+    messages = _messages_in(cell)
+    if not isinstance(messages, list) or not messages:
+        return None
+    first = messages[0]
+    if isinstance(first, dict) and ("role" in first or "from" in first):
+        return [_parse_turn(message) for message in messages]
     return None
 
 
+def _messages_in(cell: object) -> object:
+    """Return a chat in any of its saved forms as a list of messages. Another kind of cell may give any value."""
+    if isinstance(cell, str) and "Human: " in cell:
+        text = normalised(cell)
+        if _TRANSCRIPT.match(text):
+            _, *parts = re.split(r"(?:^|\n\n)(Human|Assistant):", text)
+            return [{"role": role, "content": content} for role, content in zip(parts[::2], parts[1::2], strict=True)]
+    cell = unpacked(cell)
+    if not isinstance(cell, dict):
+        return cell
+    return [cell] if is_turn(cell) else as_list(cell.get("messages"))
+
+
 def unpacked(cell: object) -> object:
-    """A chat, a turn or OpenAI's `{"messages": ...}` that a table has saved as text. Any other cell stays as it is."""
+    """Parse a chat, a turn or OpenAI's `{"messages": ...}` that is saved as text. Return any other cell unchanged."""
     if not isinstance(cell, str) or "{" not in cell:
         return cell
     if _WRITTEN_CHAT.match(cell) or _WRITTEN_REQUEST.match(cell):
         return parsed(cell)
-    with suppress(BadChat):  # it may be an answer in JSON
-        if _WRITTEN_TURN.match(cell) and is_turn(turn := parsed(cell)):
-            return turn
+    if _WRITTEN_TURN.match(cell):
+        with suppress(BadChat):  # the cell may be an answer in JSON, and not a turn
+            value = parsed(cell)
+            if is_turn(value):
+                return value
     return cell
 
 
 def parsed(cell: str) -> Any:
-    """A table saves a list as JSON, or as Python or NumPy prints it. NumPy puts no commas between the items."""
+    """Parse a value that is saved as JSON, or as Python or NumPy prints it. NumPy puts no commas between items."""
     with suppress(ValueError, RecursionError):
         return json.loads(cell, strict=False)
     try:
@@ -76,7 +92,7 @@ def parsed(cell: str) -> Any:
 
 
 def as_list(value: Any) -> Any:
-    """pandas holds a nested list as an array."""
+    """Convert a NumPy value to a Python one, since pandas holds a nested list as an array."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -93,9 +109,11 @@ def is_turn(value: object) -> bool:
 
 
 def prompt_of(turns: list[Turn]) -> str:
-    if not (turns := [turn for turn in turns if turn.content or turn.role not in INSTRUCTING]):
+    """Return the prompt as a row stores it: a single user turn as its text, and anything else as JSON."""
+    turns = [turn for turn in turns if turn.content or turn.role not in SYSTEM_ROLES]
+    if not turns:
         return ""
-    if turns[-1].role in (*INSTRUCTING, ASSISTANT):
+    if turns[-1].role in (*SYSTEM_ROLES, ASSISTANT):
         raise BadChat("no turn of the user's before the answer")
     if len(turns) == 1 and turns[0].role == USER and not _WRITTEN_CHAT.match(turns[0].content):
         return turns[0].content
@@ -103,7 +121,7 @@ def prompt_of(turns: list[Turn]) -> str:
 
 
 def messages_of(prompt: str) -> str | list[dict[str, str]]:
-    """The reverse of `prompt_of`."""
+    """Return the text or the messages that `prompt_of` stored."""
     return json.loads(prompt) if _WRITTEN_CHAT.match(prompt) else prompt
 
 
@@ -112,11 +130,13 @@ def normalised(text: str) -> str:
 
 
 def without_reasoning(text: str) -> str:
-    """Many templates open the reasoning themselves, so that an answer has only its end."""
-    if text.startswith("[THINK]"):  # Mistral's marks
+    """Remove the reasoning before an answer. The opening tag may be missing, since many chat templates write it."""
+    if text.startswith("[THINK]"):  # Mistral's tags
         text = text.partition("[/THINK]")[2].lstrip()
-    if "</think>" in text and (reasoning := _REASONING.match(text)):
-        text = text[reasoning.end() :]
+    if "</think>" in text:
+        reasoning = _REASONING.match(text)
+        if reasoning:
+            text = text[reasoning.end() :]
     return "" if text.startswith("<think>") else text
 
 
@@ -124,27 +144,38 @@ def is_templated(text: str) -> bool:
     return _TEMPLATED.match(text) is not None
 
 
-def _turn(turn: object) -> Turn:
-    own = turn if isinstance(turn, dict) else {}
-    name, content = own.get("role", own.get("from")), as_list(own.get("content", own.get("value")))
-    calls = as_list(own.get("tool_calls")) or own.get("function_call")
-    if isinstance(content, list) and all(isinstance(part, dict) and _is_text(part) for part in content):
-        texts = [part for part in content if part["type"].endswith("text")]
-        content = "\n".join(part.get("text") or part.get("value") or "" for part in texts)
-    elif role_in(name) not in (*INSTRUCTING, USER, ASSISTANT) and isinstance(content, dict | list):
-        content = _as_json(content)  # a tool's result
-    if not isinstance(name, str) or not (isinstance(content, str) or (content is None and calls)):
+def _parse_turn(message: object) -> Turn:
+    fields = message if isinstance(message, dict) else {}
+    role_name = fields.get("role", fields.get("from"))
+    role = role_in(role_name)
+    content = _flattened(as_list(fields.get("content", fields.get("value"))), role)
+    tool_calls = as_list(fields.get("tool_calls")) or fields.get("function_call")
+
+    is_text_or_call = isinstance(content, str) or (content is None and tool_calls)
+    if not isinstance(role_name, str) or not is_text_or_call:
         raise BadChat("a chat with a turn that is not text")
-    if not (role := role_in(name)):  # or a misspelt last turn would make an earlier one the text
+    if not role:  # if a misspelt last turn were ignored, an earlier turn would become the answer
         raise BadChat("a chat with a role that is not system, user, assistant or tool")
+
     text = normalised(content or "")
     if role != ASSISTANT:
         return Turn(role, text)
     text = without_reasoning(text)
-    if calls:  # as text, they reach the model through any template
-        return Turn(role, f"{text}\n{_as_json(calls)}".strip())
-    marks = (str(own.get(key)).lower() for key in ("weight", "train", "loss"))  # OpenAI's, Axolotl's and SWIFT's
-    return Turn(role, text, is_answer={"0", "0.0", "false"}.isdisjoint(marks))
+    if tool_calls:  # as text, they reach the model through any chat template
+        return Turn(role, f"{text}\n{_as_json(tool_calls)}".strip())
+    # OpenAI, Axolotl and SWIFT each have a key that excludes a turn from training.
+    is_excluded = any(str(fields.get(key)).lower() in ("0", "0.0", "false") for key in ("weight", "train", "loss"))
+    return Turn(role, text, is_answer=not is_excluded)
+
+
+def _flattened(content: Any, role: str | None) -> Any:
+    """Turn a list of text parts, or a tool's structured result, into a string. Return other content unchanged."""
+    if isinstance(content, list) and all(isinstance(part, dict) and _is_text(part) for part in content):
+        texts = [part for part in content if part["type"].endswith("text")]
+        return "\n".join(part.get("text") or part.get("value") or "" for part in texts)
+    if role not in (*SYSTEM_ROLES, USER, ASSISTANT) and isinstance(content, dict | list):
+        return _as_json(content)
+    return content
 
 
 def _is_text(part: dict[str, Any]) -> bool:
@@ -152,6 +183,7 @@ def _is_text(part: dict[str, Any]) -> bool:
 
 
 def _as_json(value: object) -> str:
-    return json.dumps(
-        value, ensure_ascii=False, default=lambda own: as_list(own) if hasattr(own, "tolist") else str(own)
-    )
+    def serialisable(item: Any) -> Any:
+        return item.tolist() if hasattr(item, "tolist") else str(item)
+
+    return json.dumps(value, ensure_ascii=False, default=serialisable)

@@ -1,4 +1,4 @@
-"""Sources to one corpus: one spelling for each class, one form for each text, and each row once."""
+"""Combines sources into one corpus, with one spelling for each class, normalised texts and no duplicate rows."""
 
 import re
 import unicodedata
@@ -22,38 +22,47 @@ def combine(sources: Sequence[Source], options: Options) -> Corpus:
         if not source.entries:
             raise _nothing_usable(source.name, [source])
     spellings = _spellings(sources)
-    excluded = _excluded(spellings, options.classes)
-    rows: dict[str, Row] = {}
+    excluded = _excluded_labels(spellings, options.classes)
+
+    rows_by_id: dict[str, Row] = {}
     places: dict[str, str] = {}
     for source in sources:
-        for place, text, label, prompt, pair in _texts(source, excluded, options):
-            id_, pair = row_id(text, label, prompt), pair or (prompt and pair_id(prompt))
-            if id_ in rows:
+        for place, text, label, prompt, pair in _cleaned_entries(source, excluded, options):
+            id_ = row_id(text, label, prompt)
+            if prompt and not pair:
+                pair = pair_id(prompt)
+            if id_ in rows_by_id:
                 source.skip("repeat", place, text)
-                pair = max(pair, rows[id_].pair)  # whatever the rows' order
-            rows[id_] = Row(id_, text, spellings[label][0], prompt, pair)
+                pair = max(pair, rows_by_id[id_].pair)  # so that the order of the rows does not matter
+            rows_by_id[id_] = Row(id_, text, spellings[label][0], prompt, pair)
             if prompt:
                 places.setdefault(id_, source.at(place))
-    if not rows:
+    if not rows_by_id:
         raise _nothing_usable("The corpus", sources)
-    kept = list(rows.values())
-    notices = [notice for source in sources for notice in dict.fromkeys(source.notices)]
+    rows = list(rows_by_id.values())
+
+    notices: list[str] = []
+    for source in sources:
+        notices.extend(dict.fromkeys(source.notices))
     notices += _case_notices(names for label, names in spellings.items() if label not in excluded)
-    described = [f"{source.name} ({', '.join(dict.fromkeys(source.facts))})" for source in sources]
-    return Corpus(kept, described, skip_lines(sources), notices + warnings_about(kept, sources, options), places)
+    notices += warnings_about(rows, sources, options)
+    descriptions = [f"{source.name} ({', '.join(dict.fromkeys(source.facts))})" for source in sources]
+    return Corpus(rows, descriptions, skip_lines(sources), notices, places)
 
 
-def _texts(source: Source, excluded: dict[str, str], options: Options) -> Iterator[SourceRow]:
-    """Each text in its final form, with its label case-folded."""
-    for place, whole, spelling, prompt, pair in source.entries:
+def _cleaned_entries(source: Source, excluded: dict[str, str], options: Options) -> Iterator[SourceRow]:
+    """Yield each usable text in its final form, with its label case-folded. The source counts those skipped."""
+    for place, raw_text, spelling, prompt, pair in source.entries:
         label = spelling.casefold()
-        answer = without_reasoning(whole)
-        if reason := excluded.get(label) or _why_no_answer(answer, prompt):
-            source.skip(reason, place, whole)
+        answer = without_reasoning(raw_text)
+        skip_reason = excluded.get(label) or _why_no_answer(answer, prompt)
+        if skip_reason:
+            source.skip(skip_reason, place, raw_text)
             continue
-        if answer != whole:
+        if answer != raw_text:
             source.notices.append(f"{source.name}: reasoning, up to </think>, is taken off the texts.")
-        for text in sentences_of(answer) if options.split_sentences else [answer]:
+        texts = sentences_of(answer) if options.split_sentences else [answer]
+        for text in texts:
             if max(len(text), len(prompt)) > limits.TEXT_CHARS:
                 source.skip(f"over {limits.TEXT_CHARS:,} characters", place, text)
             else:
@@ -67,7 +76,7 @@ def _why_no_answer(answer: str, prompt: str) -> str | None:
 
 
 def _spellings(sources: Sequence[Source]) -> dict[str, list[str]]:
-    """Each case-folded label's spellings, commonest first. A tie goes to lower case, whatever the row order."""
+    """Return each case-folded label's spellings, commonest first. Lower case wins a tie, whatever the row order."""
     counts = Counter(entry.label for source in sources for entry in source.entries)
     spellings: dict[str, list[str]] = {}
     for label in sorted(counts, key=lambda label: (counts[label], label), reverse=True):
@@ -76,20 +85,26 @@ def _spellings(sources: Sequence[Source]) -> dict[str, list[str]]:
 
 
 def _case_notices(spellings: Iterable[list[str]]) -> list[str]:
-    merged = [f"{' and '.join(map(quoted, rarer))} as {quoted(usual)}" for usual, *rarer in spellings if rarer]
-    return [f"Labels that differ only in case are one class: read {listed(merged, 5)}."] if merged else []
+    merges = []
+    for commonest, *rarer in spellings:
+        if rarer:
+            merges.append(f"{' and '.join(map(quoted, rarer))} as {quoted(commonest)}")
+    if not merges:
+        return []
+    return [f"Labels that differ only in case are one class: read {listed(merges, 5)}."]
 
 
-def _excluded(spellings: dict[str, list[str]], classes: str | None) -> dict[str, str]:
-    """The case-folded labels to leave out, each with its reason."""
-    # A comma alone does not make two labels: "joy, anger" is two beside "joy", and "Austen, Jane" is one.
-    excluded = {
-        label: "several labels"
-        for label in spellings
-        if len(parts := re.split(r"\s*[,;|]\s*", label)) > 1 and all(parts) and not spellings.keys().isdisjoint(parts)
-    }
+def _excluded_labels(spellings: dict[str, list[str]], classes: str | None) -> dict[str, str]:
+    """Return the case-folded labels to leave out, each with its reason."""
+    excluded = {}
+    for label in spellings:
+        # A comma alone does not make two labels: "joy, anger" is two if "joy" is a label, but "Austen, Jane" is one.
+        parts = re.split(r"\s*[,;|]\s*", label)
+        if len(parts) > 1 and all(parts) and any(part in spellings for part in parts):
+            excluded[label] = "several labels"
     if classes is None:
         return excluded
+
     chosen = {unicodedata.normalize("NFC", name).strip().casefold(): name for name in classes.split(",")}
     known = {label: quoted(names[0]) for label, names in spellings.items() if label not in excluded}
     for label, name in chosen.items():
@@ -99,12 +114,18 @@ def _excluded(spellings: dict[str, list[str]], classes: str | None) -> dict[str,
 
 
 def sentences_of(paragraphs: str) -> list[str]:
-    # English rules, which also know the sentence marks of other scripts. A wrapped line is joined up.
-    sentences = (" ".join(filter(None, map(str.strip, part.splitlines()))) for part in segment("en", paragraphs))
-    return [sentence for sentence in sentences if sentence]
+    """Split text into sentences, and join the lines of a sentence that was wrapped."""
+    sentences = []
+    for part in segment("en", paragraphs):  # the English rules also know the sentence marks of other scripts
+        lines = [line.strip() for line in part.splitlines()]
+        sentence = " ".join(line for line in lines if line)
+        if sentence:
+            sentences.append(sentence)
+    return sentences
 
 
 def _nothing_usable(name: str, sources: Sequence[Source]) -> InputError:
-    if skipped := skip_lines(sources):
+    skipped = skip_lines(sources)
+    if skipped:
         return InputError(f"{name} has no usable row. Skipped {'; '.join(skipped)}. Check the columns and their cells.")
     return InputError(f"{name} has no rows: it is empty, or only a header. Add rows, or leave it out.")

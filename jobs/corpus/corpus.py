@@ -12,8 +12,8 @@ from jobs.corpus.source import Source
 from jobs.wording import counted, excerpt, listed
 
 ID_CHARS = 32
-HELD_OUT_ROWS = 2500  # at most, of all classes together
-HELD_OUT_OF_A_CLASS = 100  # but a class may have this many, however many classes there are
+HELD_OUT_ROWS = 2500  # the most that are held out, over all classes
+HELD_OUT_OF_A_CLASS = 100  # each class may still hold out this many, however many classes there are
 
 
 def row_id(text: str, label: str, prompt: str = "") -> str:
@@ -30,7 +30,7 @@ class Row(NamedTuple):
     text: str
     label: str
     prompt: str = ""  # what the text answers, as `chats.prompt_of` writes it
-    pair: str = ""  # the same for the rows of one line of a table, or else of one prompt
+    pair: str = ""  # shared by the rows from one line of a table, or else by those with one prompt
     model_written: bool = False
     original: str = ""  # the id of the row that this one rewords
 
@@ -38,27 +38,28 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Corpus:
     rows: list[Row]  # in the order read, with distinct ids
-    sources: list[str]  # a line for each, with what was understood of it
+    sources: list[str]  # a line for each source, which says how it was read
     skipped: list[str]  # a line for each reason, with a count and an example
     notices: list[str]
-    places: dict[str, str] = field(default_factory=dict)  # of the rows that have a prompt, by id
+    places: dict[str, str] = field(default_factory=dict)  # by id, where each row with a prompt was read
 
     def brief(self) -> str:
-        """The account in a few lines, safe to print."""
-        sources = self.sources if len(self.sources) <= 6 else [*self.sources[:5], f"{len(self.sources) - 5} more"]
-        return "\n".join(
-            [
-                *(f"Read {source}" for source in sources),
-                census(self.rows),
-                *(f"Skipped {line}" for line in self.skipped),
-                *(f"Note: {notice}" for notice in self.notices),
-            ]
-        )
+        """Return a few lines on how the corpus was read. They are safe to print."""
+        sources = self.sources
+        if len(sources) > 6:
+            sources = [*sources[:5], f"{len(sources) - 5} more"]
+        lines = [f"Read {source}" for source in sources]
+        lines.append(census(self.rows))
+        lines += [f"Skipped {line}" for line in self.skipped]
+        lines += [f"Note: {notice}" for notice in self.notices]
+        return "\n".join(lines)
 
 
 def class_sizes(rows: Iterable[Row]) -> dict[str, int]:
-    """Largest first."""
-    return dict(sorted(Counter(row.label for row in rows).items(), key=lambda item: (-item[1], item[0])))
+    """Return the number of rows in each class, largest first."""
+    sizes = Counter(row.label for row in rows)
+    largest_first = sorted(sizes, key=lambda label: (-sizes[label], label))
+    return {label: sizes[label] for label in largest_first}
 
 
 def census(rows: Sequence[Row]) -> str:
@@ -67,29 +68,35 @@ def census(rows: Sequence[Row]) -> str:
 
 
 def skip_lines(sources: Sequence[Source]) -> list[str]:
-    totals = sum((source.skipped for source in sources), Counter[str]())
-    examples = {reason: example for source in reversed(sources) for reason, example in source.examples.items()}
+    """Return a line for each reason why rows were skipped, with their count and the first example."""
+    totals = Counter[str]()
+    examples: dict[str, str] = {}
+    for source in sources:
+        totals += source.skipped
+        for reason, example in source.examples.items():
+            examples.setdefault(reason, example)
     return [f"{counted(count, 'row')}: {reason} ({examples[reason]})" for reason, count in totals.most_common()]
 
 
 def digest(rows: Iterable[Row]) -> str:
-    """The same for the same rows, whatever their order or file format."""
+    """Return a hash of the rows that does not depend on their order or on the format of their file."""
     return sha256("".join(sorted(row.id for row in rows)).encode()).hexdigest()[:32]
 
 
 def select(rows: Sequence[Row], *, seed: int, limit: int | None, max_chars: int | None) -> list[Row]:
-    """Of the rows that are shorter than `max_chars`, the first `limit` in sample order.
+    """Return the first `limit` rows in sample order, of those that are shorter than `max_chars`.
 
     The order depends only on the rows' ids and the seed, so a larger limit only appends.
     """
 
     def rank(row: Row) -> bytes:
-        """So that a sample has the classes' answers to the same prompts, and each row with its rewording."""
+        """Rank by prompt and original first, so that classes sample the same prompts, and a row its rewording."""
         keys = (row.prompt, row.original, row.id)
         return b"".join(sha256(f"{seed}\t{key}".encode()).digest() for key in keys if key)
 
     ranked = sorted(short_enough(rows, max_chars), key=rank)
-    return [ranked[place] for place in in_turns(row.label for row in ranked)[:limit]]
+    order = in_turns(row.label for row in ranked)
+    return [ranked[index] for index in order[:limit]]
 
 
 def held_out_ids(rows: Sequence[Row], share: float, max_chars: int | None = None) -> set[str]:
@@ -97,8 +104,10 @@ def held_out_ids(rows: Sequence[Row], share: float, max_chars: int | None = None
 
     They are the same for every seed and limit, so that all runs of a study are tested alike.
     """
+    if not share:
+        return set()
     classes = defaultdict(list)
-    for row in select(rows, seed=0, limit=None, max_chars=max_chars) if share else ():
+    for row in select(rows, seed=0, limit=None, max_chars=max_chars):
         classes[row.label].append(row)
     held_out: list[Row] = []
     for members in classes.values():
@@ -121,24 +130,26 @@ def rows_for_judges(classes: int) -> int:
 
 
 def short_enough(rows: Sequence[Row], max_chars: int | None) -> list[Row]:
-    """`max_chars` does not apply to what the model wrote, and it leaves no half of a pair."""
+    """Return the rows under `max_chars`. Model-written rows are exempt, and a pair is kept or dropped whole."""
     if not max_chars:
         return list(rows)
     is_short = [len(row.text) < max_chars or row.model_written for row in rows]
-    return list(compress(rows, in_whole_pairs(is_short, [row.pair for row in rows], [row.label for row in rows])))
+    is_kept = in_whole_pairs(is_short, [row.pair for row in rows], [row.label for row in rows])
+    return list(compress(rows, is_kept))
 
 
 def in_whole_pairs(is_kept: Sequence[bool], pairs: Sequence[str], labels: Sequence[str]) -> list[bool]:
-    """Keeps a pair's rows only if all are kept. A prompt with two answers of one class makes no pair."""
-    broken = {pair for pair, kept in zip(pairs, is_kept, strict=True) if pair and not kept}
-    broken -= {pair for (pair, _), count in Counter(zip(pairs, labels, strict=True)).items() if count > 1}
-    return [kept and pair not in broken for pair, kept in zip(pairs, is_kept, strict=True)]
+    """Keep a pair's rows only if all of them are kept. A prompt with two answers of one class is not a pair."""
+    broken_pairs = {pair for pair, kept in zip(pairs, is_kept, strict=True) if pair and not kept}
+    answer_counts = Counter(zip(pairs, labels, strict=True))
+    broken_pairs -= {pair for (pair, _), count in answer_counts.items() if count > 1}
+    return [kept and pair not in broken_pairs for pair, kept in zip(pairs, is_kept, strict=True)]
 
 
 def in_turns(labels: Iterable[str]) -> list[int]:
-    """The rows' places, ordered so that the classes take turns. Each class keeps its own order."""
-    classes: dict[str, list[int]] = defaultdict(list)
-    for place, label in enumerate(labels):
-        classes[label.casefold()].append(place)
-    turns = zip_longest(*(classes[label] for label in sorted(classes)))
-    return [place for place in chain.from_iterable(turns) if place is not None]
+    """Return the rows' indices in round-robin order over the classes. Each class keeps its own order."""
+    indices_by_class: dict[str, list[int]] = defaultdict(list)
+    for index, label in enumerate(labels):
+        indices_by_class[label.casefold()].append(index)
+    rounds = zip_longest(*(indices_by_class[label] for label in sorted(indices_by_class)))
+    return [index for index in chain.from_iterable(rounds) if index is not None]

@@ -1,4 +1,4 @@
-"""From a corpus's file to its bytes and its text, or the reason why it cannot hold a corpus."""
+"""Reads a corpus file as bytes or as text, and refuses the kinds of file that cannot hold a corpus."""
 
 import gzip
 import re
@@ -28,7 +28,7 @@ def name_of(path: Path) -> str:
 
 
 def unpacked_name(path: Path) -> Path:
-    """reviews.csv for reviews.csv.gz."""
+    """Return the file's name without any .gz, such as reviews.csv for reviews.csv.gz."""
     return Path(path.stem if path.suffix.lower() == ".gz" else path.name)
 
 
@@ -42,9 +42,9 @@ def read_bytes(path: Path) -> bytes:
     data = buffer.getvalue()
     if data.startswith(_GZIP):
         data = _gunzip(name, data)
-    for signature, what in _REFUSED.items():
+    for signature, description in _REFUSED.items():
         if data.startswith(signature):
-            raise InputError(f"{name} is {what}.")
+            raise InputError(f"{name} is {description}.")
     return data
 
 
@@ -68,19 +68,26 @@ class TextFile(NamedTuple):
     @classmethod
     def of(cls, name: str, data: bytes, code_page: str | None) -> "TextFile":
         text, encoding = decode(name, data, code_page)
-        shown, notices = re.sub("^(ASCII|UTF-8-SIG)$", "UTF-8", encoding.upper()).replace("CP12", "Windows-12"), []
-        if encoding not in UNICODE and not code_page and (word := _FOREIGN_WORD.search(text)):
-            notices.append(f"{name} was read as {shown}. If {quoted(word[0])} looks wrong, give --encoding.")
-        if encoding in CODE_PAGES and not code_page and _is_mostly_utf_8(data):
-            decode(name, data, "utf-8")  # this names the damaged line, where a code page would garble all the others
-        return cls(name, text, shown, notices)
+        encoding_name = re.sub("^(ASCII|UTF-8-SIG)$", "UTF-8", encoding.upper()).replace("CP12", "Windows-12")
+        is_guessed = not code_page
+        notices = []
+        if is_guessed and encoding not in UNICODE:
+            word = _FOREIGN_WORD.search(text)
+            if word:
+                notices.append(
+                    f"{name} was read as {encoding_name}. If {quoted(word[0])} looks wrong, give --encoding."
+                )
+        if is_guessed and encoding in CODE_PAGES and _is_mostly_utf_8(data):
+            # This raises an error that names the damaged line. A code page would garble all the other lines.
+            decode(name, data, "utf-8")
+        return cls(name, text, encoding_name, notices)
 
     def source(self, kind: str, label: str | None = None) -> Source:
         return Source(self.name, [kind, self.encoding], label=label, notices=list(self.notices), used={"encoding"})
 
     def lines(self) -> list[str]:
         limits.check_size(self.name, rows=self.text.count("\n"))
-        # Not splitlines, which also breaks at characters that may be inside a text.
+        # splitlines would also break at characters that may be inside a text.
         lines = self.text.split("\n")
         for number, line in enumerate(lines, 1):
             if len(line) > limits.LINE_CHARS:
@@ -92,5 +99,5 @@ class TextFile(NamedTuple):
 
 
 def _is_mostly_utf_8(data: bytes) -> bool:
-    foreign = re.sub("[\\x00-\\x7f]+", "", data.decode(errors="replace"))
-    return 2 * foreign.count("\ufffd") <= len(foreign)
+    non_ascii = re.sub("[\\x00-\\x7f]+", "", data.decode(errors="replace"))
+    return 2 * non_ascii.count("\ufffd") <= len(non_ascii)

@@ -22,13 +22,13 @@ class Options:
 
     @classmethod
     def flags(cls) -> list[str]:
-        return [own.name for own in fields(cls)]
+        return [field.name for field in fields(cls)]
 
     def given(self) -> list[tuple[str, object]]:
-        """Each flag as it is typed, such as `--text-column`, with its value."""
+        """Return each flag that was given, spelt as it is typed (`--text-column`), with its value."""
         values = ((name, getattr(self, name)) for name in self.flags())
         return [(f"--{name.replace('_', '-')}", value) for name, value in values if value is not None]
 
 
 class PromptOptions(Options):
-    """For a file of prompts. Each record's text is then its prompt, and any answer is left out."""
+    """Options for reading a file of prompts. Each record's text is then its prompt, and any answer is left out."""

@@ -1,4 +1,4 @@
-"""From a DATA argument to its reader. The readers that need a slow import are imported when they are used."""
+"""Chooses the reader for each DATA argument. Readers that need a slow import are imported when they are used."""
 
 import re
 from collections.abc import Sequence
@@ -25,11 +25,13 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def read_corpus(data: Sequence[Any], options: Options) -> Corpus:
-    """`data` has DATA arguments and data in memory. With neither, the corpus is the bundled sample."""
+    """Read DATA arguments and data in memory as one corpus. If `data` is empty, read the bundled sample."""
     try:
         if (options.subset or options.split) and not any(map(_is_data_set, data)):
             raise InputError("--subset and --split apply only to hf:OWNER/NAME and saved data sets. Leave them out.")
-        sources = [source for argument in data for source in _read_argument(argument, options)]
+        sources = []
+        for argument in data:
+            sources += _read_argument(argument, options)
         return combine(sources or [_read_sample(options)], options)
     except OSError as error:
         raise InputError(
@@ -66,8 +68,10 @@ def _read_argument(argument: Any, options: Options) -> list[Source]:
 
 
 def read_file(path: Path, options: Options, label: str | None, *, is_table: bool = False) -> list[Source]:
-    """The content decides the format where it can, since names are often wrong and a pipe has none."""
-    name, data, suffix = name_of(path), read_bytes(path), unpacked_name(path).suffix.lower()
+    """Read a file of any format. Its content decides where it can, since names are often wrong and a pipe has none."""
+    name = name_of(path)
+    data = read_bytes(path)
+    suffix = unpacked_name(path).suffix.lower()
     if data.startswith(b"PAR1"):
         from jobs.corpus.readers.arrow import read_parquet
 
@@ -95,8 +99,8 @@ def _is_json_list(text: str) -> bool:
 def _is_data_set(argument: Any) -> bool:
     if not isinstance(argument, str):
         return hasattr(argument, "column_names")
-    marks = (_path(argument) / name for name in ("dataset_dict.json", "dataset_info.json"))
-    return argument.startswith("hf:") or any(mark.exists() for mark in marks)
+    marker_files = (_path(argument) / name for name in ("dataset_dict.json", "dataset_info.json"))
+    return argument.startswith("hf:") or any(file.exists() for file in marker_files)
 
 
 def _path(argument: str) -> Path:

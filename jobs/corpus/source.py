@@ -29,7 +29,7 @@ class SourceRow(NamedTuple):
 @dataclass
 class Source:
     name: str
-    facts: list[str]  # what was understood: format, encoding, separator, columns
+    facts: list[str]  # how it was read: format, encoding, separator, columns
     unit: str = "line"
     label: str | None = None  # the class of every text, where the source has only one
     entries: list[SourceRow] = field(default_factory=list)
@@ -40,18 +40,20 @@ class Source:
     used: set[str] = field(default_factory=set)  # the options that apply to it
 
     def add(self, place: Place, text: object, label: object = None, prompt: str = "", pair: str = "") -> None:
-        """Take a row's two cells, of whatever type, or count the reason why not."""
+        """Add a row from its text and label cells, which may be of any type. An unusable row is counted as skipped."""
         text = _joined_pieces(text)
-        nested = isinstance(text, list | dict) or isinstance(label, dict)
+        is_nested = isinstance(text, list | dict) or isinstance(label, dict)
         text = cell_text(text).strip()
         labels = _labels(label if self.label is None else self.label)
-        if nested:
+        if is_nested:
             self.skip("nested values", place, text)
         elif not text:
             self.skip("no text", place, text)
-        elif len(labels) != 1:
-            self.skip("several labels" if labels else "no label", place, text)
-        elif _is_broken(text) or _is_broken(labels[0]) or _is_broken(prompt):
+        elif not labels:
+            self.skip("no label", place, text)
+        elif len(labels) > 1:
+            self.skip("several labels", place, text)
+        elif _has_surrogate(text) or _has_surrogate(labels[0]) or _has_surrogate(prompt):
             self.skip("broken Unicode", place, text)
         else:
             self.entries.append(SourceRow(place, text, labels[0], prompt, pair))
@@ -59,14 +61,14 @@ class Source:
     def skip(self, reason: str, place: Place, text: str) -> None:
         self.skipped[reason] += 1
         if reason not in self.examples:
-            self.examples[reason] = self.at(place) + (f": {quoted(text)}" if text else "")
+            self.examples[reason] = f"{self.at(place)}: {quoted(text)}" if text else self.at(place)
 
     def at(self, place: Place) -> str:
         return f"{self.name}, {self.unit} {place if isinstance(place, int) else quoted(place)}"
 
 
 def cell_text(cell: object) -> str:
-    """A cell as one would type it. Only a true absence is empty: the words null and NA are text."""
+    """Return a cell as one would type it. Only a missing value is empty: the words null and NA are text."""
     if isinstance(cell, str):
         return cell
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
@@ -83,7 +85,7 @@ def cell_text(cell: object) -> str:
 
 
 def _joined_pieces(cell: object) -> object:
-    """A messenger saves a text with markup as a list of strings and of records that each have a `text`."""
+    """Join a text with markup, which a messenger saves as a list of strings and of records that have a `text`."""
     if not isinstance(cell, list) or not any(isinstance(piece, dict) for piece in cell):
         return cell
     pieces = [piece.get("text") if isinstance(piece, dict) else piece for piece in cell]
@@ -105,5 +107,5 @@ def _written_labels(cell: str) -> tuple[str, ...]:
     return (label,) if label else ()
 
 
-def _is_broken(text: str) -> bool:
+def _has_surrogate(text: str) -> bool:
     return not text.isascii() and _SURROGATE.search(text) is not None

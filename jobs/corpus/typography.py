@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-# A mark that ends a word, and so is no part of "3.5" or of an address.
+# A punctuation mark that ends a word, unlike the one in "3.5" or in an address.
 _MARK = re.compile(r"(?<=[^\s,.!?;:])(?P<space> ?)(?P<mark>[,.!?;:])(?=[\s,.!?;:\"')]|$)")
 
 
 class Typography(NamedTuple):
-    spaced_marks: frozenset[str]  # those that mostly follow a space, as in tokenised text
+    spaced_marks: frozenset[str]  # the punctuation marks that mostly follow a space, as in tokenised text
     is_lower_case: bool
 
     @classmethod
@@ -19,8 +19,14 @@ class Typography(NamedTuple):
         for text in texts:
             for space, mark in _MARK.findall(text):
                 votes[mark] += 1 if space else -1
-        return cls(frozenset(+votes), 2 * sum(text.islower() for text in texts) > len(texts))
+        spaced_marks = frozenset(mark for mark, balance in votes.items() if balance > 0)
+        lower_case_texts = sum(text.islower() for text in texts)
+        return cls(spaced_marks, is_lower_case=2 * lower_case_texts > len(texts))
 
     def applied_to(self, text: str) -> str:
-        text = _MARK.sub(lambda found: " " * (found["mark"] in self.spaced_marks) + found["mark"], text)
+        def respaced(match: re.Match[str]) -> str:
+            mark = match["mark"]
+            return f" {mark}" if mark in self.spaced_marks else mark
+
+        text = _MARK.sub(respaced, text)
         return text.lower() if self.is_lower_case else text

@@ -20,7 +20,7 @@ _APPLIES_TO = {
     "encoding": "a text file",
     "subset": "a data set on the hub",
 }
-_UNSEEN = {
+_SUSPECT_CHARACTERS = {
     "control characters": re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]"),
     "no-break spaces": re.compile("\xa0"),
     "U+FFFD, the mark of an earlier misreading": re.compile("\ufffd"),
@@ -28,27 +28,35 @@ _UNSEEN = {
 
 
 def warnings_about(rows: Sequence[Row], sources: Sequence[Source], options: Options) -> list[str]:
-    about_sources = [*_about_flags(sources, options), *_about_keys(sources)]
-    return [*about_sources, *_about_classes(class_sizes(rows)), *_about_texts(rows)]
+    return [
+        *_about_flags(sources, options),
+        *_about_keys(sources),
+        *_about_classes(class_sizes(rows)),
+        *_about_texts(rows),
+    ]
 
 
 def _about_flags(sources: Sequence[Source], options: Options) -> Iterator[str]:
     used = {name for source in sources for name in source.used}
     for flag, value in options.given():
         name = flag.removeprefix("--").replace("-", "_")
-        if name in _APPLIES_TO and name not in used and (name, value) != ("prompt_column", NO_COLUMN):
+        if name == "prompt_column" and value == NO_COLUMN:
+            continue
+        if name in _APPLIES_TO and name not in used:
             yield f"{flag} had no effect. It is for {_APPLIES_TO[name]}, and DATA has none."
 
 
 def _about_keys(sources: Sequence[Source]) -> Iterator[str]:
     for source in sources:
-        if keys := list(map(quoted, sorted(source.unread))):
+        if source.unread:
+            keys = [quoted(key) for key in sorted(source.unread)]
             yield f"{source.name}: the answers are read without {listed(keys)}, although they may depend on that."
 
 
 def _about_classes(sizes: dict[str, int]) -> Iterator[str]:
-    single = [quoted(label) for label, size in sizes.items() if size == 1]
-    if len(sizes) >= _MANY_CLASSES or (len(single) == len(sizes) > 10):
+    singletons = [quoted(label) for label, size in sizes.items() if size == 1]
+    are_all_singletons = len(singletons) == len(sizes)
+    if len(sizes) >= _MANY_CLASSES or (are_all_singletons and len(sizes) > 10):
         yield (
             f"There are {len(sizes):,} different labels, which most likely means the wrong column. "
             "Choose another with --label-column, or some classes with --classes."
@@ -56,28 +64,35 @@ def _about_classes(sizes: dict[str, int]) -> Iterator[str]:
         return
     if len(sizes) == 1:
         yield "There is only one class, so the model will write a neutral one to set it against."
-    if single and max(sizes.values()) > 2:
+    if singletons and max(sizes.values()) > 2:
         yield (
-            f"Only one row is labelled {listed(single, 5)}, which may be a typo, a header or a truncated line. "
+            f"Only one row is labelled {listed(singletons, 5)}, which may be a typo, a header or a truncated line. "
             "--classes chooses the classes to keep."
         )
     alike: dict[str, list[str]] = {}
     for label in sizes:
         plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".,;:").removesuffix(".0")
-        alike.setdefault(" ".join(plain.replace("_", " ").split()), []).append(quoted(label))
+        plain = " ".join(plain.replace("_", " ").split())
+        alike.setdefault(plain, []).append(quoted(label))
     for labels in alike.values():
         if len(labels) > 1:
             yield f"The labels {' and '.join(labels)} look alike but are separate classes. Spell them alike to merge."
 
 
 def _about_texts(rows: Sequence[Row]) -> Iterator[str]:
-    texts = [row.text for row in rows]
-    if shared := [text for (text, _), count in Counter((row.text, row.prompt) for row in rows).items() if count > 1]:
+    label_counts = Counter((row.text, row.prompt) for row in rows)
+    shared = [text for (text, _), count in label_counts.items() if count > 1]
+    if shared:
         yield f"Kept {counted(len(shared), 'text')} under more than one label, such as {quoted(shared[0])}."
-    if 0 < (prompted := sum(bool(row.prompt) for row in rows)) < len(rows):
+
+    prompted = sum(bool(row.prompt) for row in rows)
+    if 0 < prompted < len(rows):
         yield f"Only {prompted:,} of the rows have a prompt. A vector may carry that difference as well as the style."
+
+    texts = [row.text for row in rows]
     prompts = dict.fromkeys(row.prompt for row in rows)
     unusual = [text for text in (*texts, *prompts) if not text.isprintable() or "\ufffd" in text]
-    for what, pattern in _UNSEEN.items():
-        if found := list(filter(pattern.search, unusual)):
-            yield f"Kept {counted(len(found), 'text')} with {what}, such as {quoted(found[0])}."
+    for description, pattern in _SUSPECT_CHARACTERS.items():
+        matching = [text for text in unusual if pattern.search(text)]
+        if matching:
+            yield f"Kept {counted(len(matching), 'text')} with {description}, such as {quoted(matching[0])}."

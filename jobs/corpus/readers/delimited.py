@@ -1,4 +1,4 @@
-"""CSV, TSV and their kin: the separator, and quotes as programs write them and as people type them."""
+"""Reads CSV, TSV and the like. It detects the separator, and accepts both CSV's quoting and hand-typed quotes."""
 
 import csv
 import re
@@ -16,7 +16,7 @@ from jobs.corpus.source import Source
 from jobs.wording import counted, printable
 from steering.errors import InputError
 
-# Rarest in prose first, which settles a tie.
+# The separators that are rarest in prose come first, and so win a tie.
 _SEPARATORS = {"\t": "tab", "|": "bar", ";": "semicolon", ",": "comma"}
 NO_SEPARATOR = "\x1f"  # for a table of one column
 _EXCEL_HINT = re.compile(r'"?sep=([\t|;,])"?[\t|;, ]*', re.IGNORECASE)
@@ -25,10 +25,15 @@ _EXCEL_HINT = re.compile(r'"?sep=([\t|;,])"?[\t|;, ]*', re.IGNORECASE)
 def read_delimited(file: TextFile, options: Options, label: str | None) -> Source:
     lines = file.lines()
     source = file.source("table", label)
-    if hint := _EXCEL_HINT.fullmatch(lines[0]):
+    hint = _EXCEL_HINT.fullmatch(lines[0])
+    if hint:
         lines[0] = ""
-    separator = options.separator or (hint and hint[1])
-    separator = separator or max(_SEPARATORS, key=lambda candidate: _fit(source, lines, candidate, options))
+    if options.separator:
+        separator = options.separator
+    elif hint:
+        separator = hint[1]
+    else:
+        separator = max(_SEPARATORS, key=lambda candidate: _score_separator(source, lines, candidate, options))
     source.facts[0] = f"{_SEPARATORS.get(separator, printable(separator))}-separated"
     source.used.add("separator")
     rows = split_rows(source, lines, separator)
@@ -38,47 +43,59 @@ def read_delimited(file: TextFile, options: Options, label: str | None) -> Sourc
 
 
 def is_table(file: TextFile, options: Options) -> bool:
-    """Of a file that would else be read as a text a line. The flags may be meant for another source."""
+    """Return whether the flags make a table of a file that is otherwise read as a text a line.
+
+    The flags alone do not settle it, since they may be meant for another source.
+    """
     if not (options.text_column or options.separator):
         return False
     head = list(islice(filter(str.strip, file.lines()), HEAD_ROWS)) or [""]
-    for separator in options.separator or _SEPARATORS:
-        widths = [re.sub('"[^"]*"', "", line).count(separator) for line in head]
+    separators = [options.separator] if options.separator else list(_SEPARATORS)
+    for separator in separators:
         if number_in(options.text_column) is None:
-            if names_role([cell.strip('"') for cell in head[0].split(separator)], "text", options.text_column):
+            header = [cell.strip('"') for cell in head[0].split(separator)]
+            if names_role(header, "text", options.text_column):
                 return True
-        elif min(widths) and (len(set(widths)) == 1 or separator in ("\t", options.separator)):
-            return True
+        else:
+            counts = {re.sub('"[^"]*"', "", line).count(separator) for line in head}
+            is_in_every_line = min(counts) > 0
+            if is_in_every_line and (len(counts) == 1 or separator in ("\t", options.separator)):
+                return True
     return False
 
 
 def split_rows(source: Source, lines: list[str], separator: str) -> Iterator[Line]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARS))
-    stray_quotes, multiline = [], 0
+    lines_with_stray_quotes = []
+    multiline_rows = 0
     index = 0
     while index < len(lines):
-        line, span = lines[index], 1
+        line = lines[index]
+        span = 1
         if '"' not in line:
             cells = line.split(separator)
-        elif parsed := _quoted_row(lines, index, separator):
-            cells, span = parsed
         else:
-            cells = _typed_row(source, index + 1, line, separator)
-            stray_quotes.append(index + 1)
+            quoted_row = _quoted_row(lines, index, separator)
+            if quoted_row:
+                cells, span = quoted_row
+            else:
+                cells = _typed_row(source, index + 1, line, separator)
+                lines_with_stray_quotes.append(index + 1)
         yield index + 1, cells
         index += span
-        multiline += span > 1
-    if multiline:
-        source.facts.append(f"{counted(multiline, 'row')} of several lines")
-    if stray_quotes:
+        if span > 1:
+            multiline_rows += 1
+    if multiline_rows:
+        source.facts.append(f"{counted(multiline_rows, 'row')} of several lines")
+    if lines_with_stray_quotes:
         source.notices.append(
             f"{source.name}: quotes that do not enclose a whole field were kept as text in "
-            f"{counted(len(stray_quotes), 'line')}, first in line {stray_quotes[0]}."
+            f"{counted(len(lines_with_stray_quotes), 'line')}, first in line {lines_with_stray_quotes[0]}."
         )
 
 
 def _quoted_row(lines: list[str], start: int, separator: str) -> tuple[list[str], int] | None:
-    """The row that begins at `start` and how many lines it takes, if it is quoted by the rules of CSV."""
+    """Return the row that begins at `start` and its number of lines, or None if it breaks CSV's rules of quoting."""
     rest = (lines[index] + "\n" for index in range(start, len(lines)))
     reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
     try:
@@ -87,14 +104,14 @@ def _quoted_row(lines: list[str], start: int, separator: str) -> tuple[list[str]
         return None
     # Many TSV writers never quote. If each line is a full row, two unrelated quotes have paired up by chance.
     if separator == "\t" and reader.line_num > 1:
-        tabs = {line.count("\t") for line in lines[start : start + reader.line_num] if line}
-        if len(tabs) == 1 and tabs.pop() >= max(len(cells) - 1, 1):
+        tab_counts = {line.count("\t") for line in lines[start : start + reader.line_num] if line}
+        if len(tab_counts) == 1 and tab_counts.pop() >= max(len(cells) - 1, 1):
             return None
     return cells, reader.line_num
 
 
 def _typed_row(source: Source, number: int, line: str, separator: str) -> list[str]:
-    """One line as one row. Quotes around a whole field come off, and any others are text."""
+    """Split a hand-typed line into cells. Quotes around a whole field are removed, and any others are text."""
     end = re.escape(separator)
     cells = []
     for enclosed, bare in re.findall(f' *+"((?:[^"]|"")*+)" *{end}|([^{end}]*){end}', line + separator):
@@ -107,12 +124,13 @@ def _typed_row(source: Source, number: int, line: str, separator: str) -> list[s
     return cells
 
 
-def _fit(source: Source, lines: list[str], separator: str, options: Options) -> tuple[bool, int]:
-    """How good a table this separator makes: whether it has a header, and how many rows agree in width."""
+def _score_separator(source: Source, lines: list[str], separator: str, options: Options) -> tuple[bool, int]:
+    """Return whether this separator gives the table a header, and how many rows then agree in width."""
     head: list[Line] = []
     rows = split_rows(Source(source.name, []), lines, separator)
-    with suppress(InputError):
-        for row in islice((row for row in rows if not is_blank(row[1])), HEAD_ROWS):
+    filled_rows = (row for row in rows if not is_blank(row[1]))
+    with suppress(InputError):  # the rows before an error still count
+        for row in islice(filled_rows, HEAD_ROWS):
             head.append(row)
     header = find_header(source, head, options)
     if header is not None and len(head[header][1]) == 1:
@@ -122,7 +140,7 @@ def _fit(source: Source, lines: list[str], separator: str, options: Options) -> 
 
 
 def _refusing_truncation(source: Source, rows: Iterator[Line]) -> Iterator[Line]:
-    """A file with no final line end was cut off if its last row is shorter than those before it."""
+    """Yield the rows of a file with no final line end, and refuse it if the last is shorter than those before it."""
     widths: deque[int] = deque(maxlen=3)
     for number, cells in rows:
         widths.append(len(cells))

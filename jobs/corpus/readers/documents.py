@@ -37,15 +37,14 @@ def paragraphs_in(file: TextFile, suffix: str) -> tuple[str, list[Paragraph]] | 
 
 
 def _markdown(file: TextFile) -> Iterator[Paragraph]:
-    """Headings, tables, pictures, HTML and blocks of code are no prose."""
+    """Yield the paragraphs of prose, without headings, tables, pictures, HTML and blocks of code."""
     from markdown_it import MarkdownIt
     from mdit_py_plugins.footnote import footnote_plugin
     from mdit_py_plugins.front_matter import front_matter_plugin
 
     parser = MarkdownIt().enable(["table", "strikethrough"]).use(front_matter_plugin).use(footnote_plugin)
-    text = re.sub(
-        r"\A\+\+\+\n(.*?\n)\+\+\+$", r"---\n\1---", file.text, flags=re.DOTALL | re.MULTILINE
-    )  # TOML's fences
+    # The plugin knows only YAML's fences around front matter, and not TOML's.
+    text = re.sub(r"\A\+\+\+\n(.*?\n)\+\+\+$", r"---\n\1---", file.text, flags=re.DOTALL | re.MULTILINE)
     for opening, inline in pairwise(parser.parse(text)):
         if opening.type != "paragraph_open":
             continue
@@ -55,47 +54,53 @@ def _markdown(file: TextFile) -> Iterator[Paragraph]:
                 pieces.append(part.content)
             elif part.type in ("softbreak", "hardbreak"):
                 pieces.append(" ")
-        if prose := " ".join("".join(pieces).split()):
-            yield (opening.map[0] + 1 if opening.map else 0), prose
+        prose = " ".join("".join(pieces).split())
+        if prose:
+            line_number = opening.map[0] + 1 if opening.map else 0
+            yield line_number, prose
 
 
 def _subtitles(file: TextFile) -> Iterator[Paragraph]:
-    """A sentence often runs over several cues, so cues are joined up to a pause."""
+    """Yield a paragraph for the cues between two pauses, since a sentence often runs over several cues."""
     import pysubs2
 
     try:
         cues = pysubs2.SSAFile.from_string(file.text).get_text_events()
     except (pysubs2.Pysubs2Error, ValueError) as error:
         raise InputError(f"{file.name} cannot be read as subtitles ({cause(error)}). Export it again.") from None
-    said: list[str] = []
-    first_cue = last_end = 0
+    words: list[str] = []
+    first_cue = 0
+    last_end = 0
     for number, cue in enumerate(cues, 1):
-        if said and cue.start - last_end > PAUSE_MILLISECONDS:
-            yield first_cue, " ".join(said)
-            said = []
-        if not said:
+        if words and cue.start - last_end > PAUSE_MILLISECONDS:
+            yield first_cue, " ".join(words)
+            words = []
+        if not words:
             first_cue = number
         for line in _SOUND.sub("", cue.plaintext).splitlines():
-            said += line.lstrip("- ").split()  # a dash marks a change of speaker
+            words += line.lstrip("- ").split()  # a dash marks a change of speaker
         last_end = cue.end
-    if said:
-        yield first_cue, " ".join(said)
+    if words:
+        yield first_cue, " ".join(words)
 
 
 def _is_wrapped(lines: list[str]) -> bool:
-    """Whether most lines break off in mid-sentence, just where the next word would not have fitted."""
+    """Return whether most lines break off in mid-sentence, just where the next word would not have fitted."""
     breaks = [(line, following) for line, following in pairwise(lines) if line and following]
     if len(breaks) < 3:
         return False
-    width = round(quantiles([len(line) for line, _ in breaks], n=10, method="inclusive")[-1])
-    open_ended = [(line, following) for line, following in breaks if not _SENTENCE_END.search(line[-4:])]
-    continued = sum(not following[0].isupper() for _, following in open_ended)
-    full = sum(0.85 * width <= len(f"{line} {following.split()[0]}") <= 1.5 * width for line, following in open_ended)
+    lengths = [len(line) for line, _ in breaks]
+    width = round(quantiles(lengths, n=10, method="inclusive")[-1])
+
+    mid_sentence = [(line, following) for line, following in breaks if not _SENTENCE_END.search(line[-4:])]
+    continued_lines = sum(not following[0].isupper() for _, following in mid_sentence)
+    lengths_with_next_word = [len(f"{line} {following.split()[0]}") for line, following in mid_sentence]
+    full_lines = sum(0.85 * width <= length <= 1.5 * width for length in lengths_with_next_word)
     sentences = len(_SENTENCE_END.findall("\n".join(lines)))
     return (
         width in WRAPPING_WIDTHS
-        and continued >= 0.5 * len(breaks)
-        and full >= 0.9 * len(open_ended)
+        and continued_lines >= 0.5 * len(breaks)
+        and full_lines >= 0.9 * len(mid_sentence)
         and 10 * sentences >= len(breaks)
     )
 

@@ -35,7 +35,9 @@ def read_workbook(name: str, data: bytes, options: Options, label: str | None) -
 
 
 def _read_sheets(name: str, sheets: list[Any], options: Options, label: str | None) -> list[Source]:
-    sources, unread, refusals = [], [], []
+    sources = []
+    unread = []
+    refusals = []
     for sheet in sheets:
         source = Source(f"{name}, sheet {quoted(sheet.title)}", ["xlsx"], unit="row", label=label)
         if sheet.sheet_state != "visible":
@@ -50,7 +52,8 @@ def _read_sheets(name: str, sheets: list[Any], options: Options, label: str | No
             sources.append(source)
     if refusals and not sources:
         raise InputError("\n".join(map(str, refusals)))
-    sources = sources or [Source(name, ["xlsx"])]
+    if not sources:
+        sources.append(Source(name, ["xlsx"]))
     if unread:
         sources[0].notices.append(f"{name}: sheets that were not read: {listed(unread)}.")
     return sources

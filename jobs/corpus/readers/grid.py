@@ -15,25 +15,29 @@ HEAD_ROWS = 50  # the header is among this many rows that are not empty
 
 
 def read_grid(source: Source, rows: Iterable[Line], options: Options, *, delimited: bool = False) -> Source:
-    """In a `delimited` file a row wider than the header is refused: a stray separator has shifted its cells."""
-    filled = (row for row in rows if not is_blank(row[1]))
-    head = list(islice(filled, HEAD_ROWS))
+    """Add the rows to `source`.
+
+    In a `delimited` file, a row that is wider than the header is refused: a stray separator has shifted its cells.
+    """
+    filled_rows = (row for row in rows if not is_blank(row[1]))
+    head = list(islice(filled_rows, HEAD_ROWS))
     if not head:
         return source
     usual_width = mode(len(cells) for _, cells in reversed(head))
     header = _take_header(source, head, options, usual_width)
     layout = columns.choose(source, header, options)
-    width = max(len(header), usual_width)
+
+    padded_width = max(len(header), usual_width)
     fields = len(header)
     if any(header):  # spreadsheets pad a header with empty names
-        fields = 1 + max(*layout.columns, *(column for column, name in enumerate(header) if name.strip()))
-    for number, cells in chain(head, filled):
-        if delimited and len(cells) > fields and (len(cells) > width or not is_blank(cells[fields:])):
-            cure = ", or give that column a name in the header" * (len(cells) <= len(header))
-            raise InputError(
-                f"{source.at(number)} has {_filled(cells) if cure else len(cells)} fields, not {fields}. "
-                f"Put double quotes around any text that holds the separator{cure}."
-            )
+        named_columns = [column for column, name in enumerate(header) if name.strip()]
+        fields = 1 + max(*layout.columns, *named_columns)
+
+    for number, cells in chain(head, filled_rows):
+        if delimited and len(cells) > fields:
+            is_only_padded = len(cells) <= padded_width and is_blank(cells[fields:])
+            if not is_only_padded:
+                raise _too_many_fields(source.at(number), cells, header, fields)
         if cells == header:
             source.skip("the header again", number, "")
         else:
@@ -47,17 +51,30 @@ def is_blank(cells: Sequence[str]) -> bool:
 
 
 def find_header(source: Source, head: Sequence[Line], options: Options) -> int | None:
+    """Return the index in `head` of the first row that names the columns needed, or None."""
     needs = columns.needs(source, options)
-    named = [(role, flag) for role, flag in needs if columns.number_in(flag) is None]
+    needs_by_name = [(role, flag) for role, flag in needs if columns.number_in(flag) is None]
     for index, (_, cells) in enumerate(head):
-        if all(columns.names_role(cells, role, flag) for role, flag in named or needs):
+        if all(columns.names_role(cells, role, flag) for role, flag in needs_by_name or needs):
             return index
-    may_have_classes = not (options.text_column or options.class_columns)
-    return next((at for at, (_, cells) in enumerate(head) if may_have_classes and columns.usual_classes(cells)), None)
+    if options.text_column or options.class_columns:
+        return None
+    for index, (_, cells) in enumerate(head):
+        if columns.usual_classes(cells):
+            return index
+    return None
 
 
-def _filled(cells: Sequence[str]) -> int:
-    return max(number for number, cell in enumerate(cells, 1) if cell.strip())
+def _too_many_fields(place: str, cells: Sequence[str], header: Sequence[str], fields: int) -> InputError:
+    count = len(cells)
+    other_way = ""
+    if len(cells) <= len(header):  # the extra text is in a column with no name
+        count = max(number for number, cell in enumerate(cells, 1) if cell.strip())
+        other_way = ", or give that column a name in the header"
+    return InputError(
+        f"{place} has {count} fields, not {fields}. "
+        f"Put double quotes around any text that holds the separator{other_way}."
+    )
 
 
 def _take_header(source: Source, head: list[Line], options: Options, usual_width: int) -> list[str]:
@@ -77,10 +94,11 @@ def _take_header(source: Source, head: list[Line], options: Options, usual_width
 
 
 def _nameless_header(source: Source, head: list[Line], options: Options, usual_width: int) -> list[str]:
-    first = next(cells for _, cells in head if len(cells) == usual_width)
+    first_row = next(cells for _, cells in head if len(cells) == usual_width)
     for role, flag in columns.needs(source, options):
         number = columns.number_in(flag)
-        if not (columns.names_role(first, role, flag) if number is None else 1 <= number <= usual_width):
-            raise columns.unclear(source, first, columns.missing(role, flag), role)
+        has_column = columns.names_role(first_row, role, flag) if number is None else 1 <= number <= usual_width
+        if not has_column:
+            raise columns.unclear(source, first_row, columns.missing(role, flag), role)
     source.facts.append("no header")
     return [""] * usual_width

@@ -21,10 +21,12 @@ def read_hub(repository: str, options: Options) -> Source:
     name = f"hf:{printable(repository)}"
     # Offline, `datasets` guesses which of its caches is meant, and misses one that was read with settings.
     key = sha256(json.dumps([repository, options.subset]).encode()).hexdigest()[:32]
-    note = Path(datasets.config.HF_DATASETS_CACHE, "stylevec", f"{key}.json")
+    file_list = Path(datasets.config.HF_DATASETS_CACHE, "stylevec", f"{key}.json")
     try:
-        is_noted = datasets.config.HF_HUB_OFFLINE and note.exists() and not Path(repository).exists()
-        subset, loaded = _as_noted(note) if is_noted else _fetched(repository, options.subset, note)
+        if datasets.config.HF_HUB_OFFLINE and file_list.exists() and not Path(repository).exists():
+            subset, loaded = _load_listed_files(file_list)
+        else:
+            subset, loaded = _fetch(repository, options.subset, file_list)
     except Exception as error:  # the hub, the network and each file format have errors of their own
         raise InputError(
             f"{name} cannot be loaded: {cause(error.__cause__ or error)}. Check the name and the connection, "
@@ -34,22 +36,26 @@ def read_hub(repository: str, options: Options) -> Source:
     return read_loaded(source, loaded, options)
 
 
-def _fetched(repository: str, subset: str | None, note: Path) -> tuple[str, datasets.DatasetDict]:
-    """The config's name and its splits. `note` gets their files, so that an offline job reads the same ones."""
+def _fetch(repository: str, subset: str | None, file_list: Path) -> tuple[str, datasets.DatasetDict]:
+    """Return the config's name and its splits. List their files in `file_list`, for an offline job to read."""
     builder = datasets.load_dataset_builder(repository, subset)
     # pandas would read the sentences null and NA as missing.
     settings = {"keep_default_na": False, "na_values": [""]} if builder.name == "csv" else {}
     loaded = datasets.load_dataset(repository, subset, keep_in_memory=False, **settings)
-    files = {split: [own["filename"] for own in cached] for split, cached in loaded.cache_files.items()}
-    with atomic_write(note) as file:
-        file.write(json.dumps([builder.config.name, files]).encode())
+    files_by_split = {}
+    for split, cache_files in loaded.cache_files.items():
+        files_by_split[split] = [cache_file["filename"] for cache_file in cache_files]
+    with atomic_write(file_list) as file:
+        file.write(json.dumps([builder.config.name, files_by_split]).encode())
     return builder.config.name, loaded
 
 
-def _as_noted(note: Path) -> tuple[str, datasets.DatasetDict]:
-    subset, files = json.loads(note.read_bytes())
-    parts = {split: list(map(datasets.Dataset.from_file, own)) for split, own in files.items()}
-    return subset, datasets.DatasetDict({split: datasets.concatenate_datasets(own) for split, own in parts.items()})
+def _load_listed_files(file_list: Path) -> tuple[str, datasets.DatasetDict]:
+    subset, files_by_split = json.loads(file_list.read_bytes())
+    splits = {}
+    for split, files in files_by_split.items():
+        splits[split] = datasets.concatenate_datasets([datasets.Dataset.from_file(file) for file in files])
+    return subset, datasets.DatasetDict(splits)
 
 
 def read_saved(folder: Path, options: Options) -> Source:
@@ -64,7 +70,8 @@ def read_saved(folder: Path, options: Options) -> Source:
 def read_loaded(source: Source, loaded: Any, options: Options) -> Source:
     if isinstance(loaded, datasets.DatasetDict):
         splits = [str(split) for split in loaded]
-        split = options.split or (splits[0] if len(splits) == 1 else "train")
+        default_split = splits[0] if len(splits) == 1 else "train"
+        split = options.split or default_split
         choices = listed([quoted(name) for name in splits])
         if split not in splits:
             raise InputError(f"{source.name} has no split {quoted(split)}. Give --split one of {choices}.")

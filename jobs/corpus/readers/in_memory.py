@@ -12,7 +12,7 @@ from steering.errors import InputError
 
 
 def is_in_memory(data: object) -> bool:
-    """As against a DATA argument, or a list of those."""
+    """Return whether `data` holds the rows themselves, and is not a DATA argument or a list of those."""
     if isinstance(data, list | tuple):
         return bool(data) and isinstance(data[0], list | tuple | Mapping) and not is_in_memory(data[0])
     return _is_table(data)
@@ -32,12 +32,14 @@ def read_in_memory(data: Any, options: Options) -> Source:
     elif isinstance(data[0], Mapping):
         return read_records(source, enumerate(data, 1), options)
     else:
-        layout = columns.choose(source, ["text", "label", "prompt"][: 2 + any(map(_is_triple, data))], options)
-        rows = ([_cells(number, row)[column] for column in layout.columns] for number, row in enumerate(data, 1))
-    order = layout.columns
+        has_prompts = any(map(_is_triple, data))
+        names = ["text", "label", "prompt"] if has_prompts else ["text", "label"]
+        layout = columns.choose(source, names, options)
+        rows = (_chosen_cells(number, row, layout.columns) for number, row in enumerate(data, 1))
+    chosen_columns = layout.columns
     for number, row in enumerate(rows, 1):
         cells = (cell.tolist() if hasattr(cell, "tolist") else cell for cell in row)  # NumPy's values
-        layout.add(source, number, dict(zip(order, cells, strict=True)))
+        layout.add(source, number, dict(zip(chosen_columns, cells, strict=True)))
     return source
 
 
@@ -49,10 +51,11 @@ def _is_triple(row: object) -> bool:
     return isinstance(row, list | tuple) and len(row) == 3
 
 
-def _cells(number: int, row: Any) -> Sequence[Any]:
+def _chosen_cells(number: int, row: Any, chosen_columns: list[int]) -> Sequence[Any]:
     if not isinstance(row, list | tuple) or len(row) not in (2, 3):
         raise InputError(
             f"Row {number} of the list, {excerpt(repr(row))}, is not a pair of a text and its label, "
             "with or without a prompt after them."
         )
-    return [*row, None]
+    cells = [*row, None]  # a pair has no prompt
+    return [cells[column] for column in chosen_columns]

@@ -13,9 +13,9 @@ Cells = Sequence[object] | Mapping[int, object]  # by column
 
 @dataclass(frozen=True)
 class Layout:
-    """Columns are numbered from 0."""
+    """A layout says what each column of a table holds. Columns are numbered from 0."""
 
-    texts: Mapping[int, str | None]  # each with its class, unless the label's column or the source gives that
+    texts: Mapping[int, str | None]  # each text column's class, or None if the label column or the source gives it
     label: int | None = None
     prompt: Sequence[int] = ()  # an instruction is followed by its input
     parts: Mapping[str, int] = field(default_factory=dict)  # the other parts of a record's chat
@@ -25,28 +25,35 @@ class Layout:
 
     @property
     def columns(self) -> list[int]:
-        single = (column for column in (self.label, self.pair, self.role) if column is not None)
-        return sorted({*self.texts, *self.prompt, *self.parts.values(), *single})
+        optional = [column for column in (self.label, self.pair, self.role) if column is not None]
+        return sorted({*self.texts, *self.prompt, *self.parts.values(), *optional})
 
     def add(self, source: Source, place: Place, cells: Cells) -> None:
+        """Add a row to `source` for each text in one line of the table."""
+        answers = [cells[column] for column in self.texts]
         if self.role is not None and role_in(cells[self.role]) not in (None, ASSISTANT):
-            source.skip("a turn that is not the assistant's", place, cell_text(cells[next(iter(self.texts))]))
+            source.skip("a turn that is not the assistant's", place, cell_text(answers[0]))
             return
         parts = {part: cells[column] for part, column in self.parts.items()}
-        record = Record([cells[c] for c in self.texts], [cells[c] for c in self.prompt], parts, source.unread.add)
-        found = {}
+        record = Record(answers, [cells[column] for column in self.prompt], parts, source.unread.add)
+
+        exchanges = {}
         for column in self.texts:
             try:
                 text, turns = record.exchange(cells[column])
-                found[column] = text, prompt_of(turns)
-            except BadChat as fault:
-                source.skip(str(fault), place, cell_text(cells[column]))
+                exchanges[column] = (text, prompt_of(turns))
+            except BadChat as error:
+                source.skip(str(error), place, cell_text(cells[column]))
+
         pair = "" if self.pair is None else cell_text(cells[self.pair])
-        if len(found) > 1:
-            pair = pair_id(ascii(sorted((normalised(cell_text(text)), prompt) for text, prompt in found.values())))
-        for column, (text, prompt) in found.items():
-            source.add(place, text, self.texts[column] if self.label is None else cells[self.label], prompt, pair)
-            source.unread.update(self.unread if prompt else ())
+        if len(exchanges) > 1:
+            identity = sorted((normalised(cell_text(text)), prompt) for text, prompt in exchanges.values())
+            pair = pair_id(ascii(identity))
+        for column, (text, prompt) in exchanges.items():
+            label = self.texts[column] if self.label is None else cells[self.label]
+            source.add(place, text, label, prompt, pair)
+            if prompt:
+                source.unread.update(self.unread)
 
 
 class PromptLayout(Layout):
@@ -57,5 +64,5 @@ class PromptLayout(Layout):
         record = Record([], [cells[column] for column in self.prompt], parts, source.unread.add)
         try:
             source.add(place, prompt_of(record.turns_to_answer()))
-        except BadChat as fault:
-            source.skip(str(fault), place, cell_text(cells[self.prompt[0]]))
+        except BadChat as error:
+            source.skip(str(error), place, cell_text(cells[self.prompt[0]]))

@@ -1,6 +1,7 @@
 """The three corpora of Konen et al., in the files that their authors publish."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from jobs.corpus.files import name_of
@@ -22,16 +23,16 @@ _GOEMOTIONS = ("train.tsv", "dev.tsv", "test.tsv")
 _BASIC_EMOTIONS = {"anger", "disgust", "fear", "joy", "sadness", "surprise"}
 
 
-def _read_parallel(labels: dict[str, str]) -> Callable[[Path, Options], list[Source]]:
-    return lambda folder, options: [
-        read_lines(read_text(path, options), labels[path.name]) for path in _present(folder, labels)
-    ]
+def _read_class_files(labels_by_file: dict[str, str], folder: Path, options: Options) -> list[Source]:
+    paths = _present(folder, labels_by_file)
+    return [read_lines(read_text(path, options), labels_by_file[path.name]) for path in paths]
 
 
 def _read_goemotions(folder: Path, options: Options) -> list[Source]:
     paths = _present(folder, _GOEMOTIONS)
-    (names,) = _present(folder, ["emotions.txt"])
-    emotions = {str(number): name for number, name in enumerate(read_text(names, options).text.split())}
+    (emotions_file,) = _present(folder, ["emotions.txt"])
+    names = read_text(emotions_file, options).text.split()
+    emotions = {str(number): name for number, name in enumerate(names)}
     return [_read_comments(path, emotions, options) for path in paths]
 
 
@@ -41,7 +42,8 @@ def _read_comments(path: Path, emotions: dict[str, str], options: Options) -> So
     for number, cells in split_rows(source, file.lines(), "\t"):
         if cells == [""]:
             continue
-        if len(cells) != 3 or not set(ids := cells[1].split(",")) <= emotions.keys():
+        ids = cells[1].split(",") if len(cells) == 3 else []
+        if not ids or not set(ids) <= emotions.keys():
             raise InputError(
                 f"{source.at(number)} is not a text, ids from emotions.txt and a comment id, with tabs between. "
                 "Fetch the original files again."
@@ -54,10 +56,16 @@ def _read_comments(path: Path, emotions: dict[str, str], options: Options) -> So
 
 
 def _present(folder: Path, names: Iterable[str]) -> list[Path]:
-    if paths := [folder / name for name in names if (folder / name).exists()]:
+    """Return those of the named files that the folder has, which must be at least one."""
+    paths = [folder / name for name in names if (folder / name).exists()]
+    if paths:
         return paths
     problem = "has none of the files needed" if folder.is_dir() else "is not a folder"
     raise InputError(f"{name_of(folder)} {problem}. Give the folder that holds {' or '.join(names)}.")
 
 
-READERS = {"yelp": _read_parallel(_YELP), "goemotions": _read_goemotions, "shakespeare": _read_parallel(_SHAKESPEARE)}
+READERS: dict[str, Callable[[Path, Options], list[Source]]] = {
+    "yelp": partial(_read_class_files, _YELP),
+    "goemotions": _read_goemotions,
+    "shakespeare": partial(_read_class_files, _SHAKESPEARE),
+}

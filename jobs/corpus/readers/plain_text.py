@@ -8,7 +8,7 @@ from jobs.corpus.combining import sentences_of
 from jobs.corpus.files import TextFile, name_of, read_bytes, unpacked_name
 from jobs.corpus.options import Options
 from jobs.corpus.readers import documents
-from jobs.corpus.readers.columns import ASKED, names_role
+from jobs.corpus.readers.columns import PROMPT_TO_ANSWER, names_role
 from jobs.corpus.readers.delimited import NO_SEPARATOR, is_table, read_delimited, split_rows
 from jobs.corpus.readers.grid import HEAD_ROWS, is_blank
 from jobs.corpus.readers.layout import PromptLayout
@@ -53,30 +53,52 @@ def read_class(file: TextFile, label: str, options: Options, suffix: str) -> Sou
 def read_prompt_list(file: TextFile, label: str, options: Options, suffix: str) -> Source:
     """Read a table with a column of prompts, or else a prompt a line, where any comma is text."""
     lines = file.lines()
-    filled = [line for line in lines[:HEAD_ROWS] if line.strip()]
-    has_header = names_role([filled[0].strip(' "')], ASKED, None)
+    head = [line for line in lines[:HEAD_ROWS] if line.strip()]
     is_csv = suffix in (".csv", ".tsv")
-    for separator in "" if has_header else ",;\t" if is_csv else "\t":
-        rows = list(csv.reader(filled, delimiter=separator))
-        is_even = is_csv and len(rows) > 1 and all(len(row) > 1 for row in rows)
-        if is_even or any(names_role(row, ASKED, None) for row in rows[: HEAD_ROWS if is_csv else 1]):
+    has_single_header = names_role([head[0].strip(' "')], PROMPT_TO_ANSWER, None)
+    if not has_single_header:
+        if _is_prompt_table(head, is_csv=is_csv):
             return read_delimited(file, options, label)
-    if not has_header and not is_csv:
-        return read_lines(file, label)
+        if not is_csv:
+            return read_lines(file, label)
+
     source = file.source("one column", label)
-    cells = [(number, row[0]) for number, row in split_rows(source, lines, NO_SEPARATOR) if not is_blank(row)]
-    for number, cell in cells[has_header:]:
-        PromptLayout({}, prompt=[0]).add(source, number, [cell])
+    rows = [(number, cells) for number, cells in split_rows(source, lines, NO_SEPARATOR) if not is_blank(cells)]
+    if has_single_header:
+        rows = rows[1:]
+    layout = PromptLayout({}, prompt=[0])
+    for number, cells in rows:
+        layout.add(source, number, cells)
     return source
 
 
+def _is_prompt_table(head: list[str], *, is_csv: bool) -> bool:
+    """Return whether the first lines have columns. Other files than CSV need tabs, and a header in the first line."""
+    separators = ",;\t" if is_csv else "\t"
+    for separator in separators:
+        rows = list(csv.reader(head, delimiter=separator))
+        if is_csv and len(rows) > 1 and all(len(row) > 1 for row in rows):
+            return True
+        possible_headers = rows if is_csv else rows[:1]
+        if any(names_role(row, PROMPT_TO_ANSWER, None) for row in possible_headers):
+            return True
+    return False
+
+
 def read_folder(folder: Path, options: Options) -> list[Source]:
-    """A class for each text file (a text a line) and for each subfolder (a text a file)."""
+    """Read a class from each text file (a text a line) and from each subfolder (a text a file)."""
     files, subfolders, notices = _entries(folder)
-    sources = [read_class(read_text(file, options), unpacked_name(file).stem, options, _suffix(file)) for file in files]
-    if lists := [quoted(file.name) for file, source in zip(files, sources, strict=True) if _lists_labels(source)]:
+    sources = []
+    label_files = []
+    for path in files:
+        source = read_class(read_text(path, options), unpacked_name(path).stem, options, _suffix(path))
+        sources.append(source)
+        if _lists_labels(source):
+            label_files.append(quoted(path.name))
+    if label_files:
         notices.append(
-            f"{name_of(folder)}: each file is read as a class, but labels, not texts, seem to be in {listed(lists)}. "
+            f"{name_of(folder)}: each file is read as a class, "
+            f"but labels, not texts, seem to be in {listed(label_files)}. "
             "Put each text beside its label in one table, as with `paste TEXTS LABELS > table.tsv`."
         )
     sources += [read_documents(subfolder, subfolder.name, options) for subfolder in subfolders]
@@ -97,27 +119,31 @@ def read_documents(folder: Path, label: str, options: Options) -> Source:
             f"{quoted(subfolders[0].name)}. Give the folder that lies directly above the classes."
         )
     source = Source(name_of(folder), ["a text a file"], unit="file", label=label, used={"encoding"})
-    encodings, guesses, multiline = set(), [], 0
+    encodings = set()
+    encoding_notices = []
+    multiline_files = 0
     for path in files:
         file = read_text(path, options)
         _refuse_messenger_export(file)
         # A text file here is one text whether or not its lines are wrapped.
         document = documents.paragraphs_in(file, _suffix(path)) if _suffix(path) in documents.SUFFIXES else None
         if document:
-            source.facts.append(f"{document[0]} cut into sentences")
-            for _, paragraph in document[1]:
+            kind, paragraphs = document
+            source.facts.append(f"{kind} cut into sentences")
+            for _, paragraph in paragraphs:
                 for sentence in sentences_of(paragraph):
                     source.add(path.name, sentence)
         else:
             source.add(path.name, file.text)
-            multiline += "\n" in file.text.strip()
+            if "\n" in file.text.strip():
+                multiline_files += 1
         encodings.add(file.encoding)
-        guesses += file.notices
+        encoding_notices += file.notices
     source.facts += [*sorted(encodings), f"label {quoted(label)}"]
-    source.notices += notices + guesses[:1]
-    if multiline and not options.split_sentences:
+    source.notices += notices + encoding_notices[:1]
+    if multiline_files and not options.split_sentences:
         source.notices.append(
-            f"{source.name}: each file is one text, also the {counted(multiline, 'file')} with several lines. "
+            f"{source.name}: each file is one text, also the {counted(multiline_files, 'file')} with several lines. "
             "Use --split-sentences for paragraphs, or LABEL=FILE for a sentence a line."
         )
     return source
@@ -128,7 +154,7 @@ def _suffix(path: Path) -> str:
 
 
 def _refuse_messenger_export(file: TextFile) -> None:
-    """A message may run over several lines, so not every line has a date."""
+    """Refuse a file in which a third of the lines begin with a date. A message may run over several lines."""
     lines = [line for line in file.text[:10_000].split("\n") if line.strip()]
     dated = [line for line in lines if _DATED_MESSAGE.match(line)]
     if dated and 3 * len(dated) >= len(lines):
@@ -139,15 +165,18 @@ def _refuse_messenger_export(file: TextFile) -> None:
 
 
 def _lists_labels(source: Source) -> bool:
-    """By its name, or by lines that are all numbers."""
-    is_numbers = bool(source.entries) and all(re.fullmatch(r"[-\d\s,.]+", own.text) for own in source.entries)
-    return is_numbers or bool(re.search(r"(^|[\W_])(labels?|mapping)($|[\W_])", source.label or "", re.IGNORECASE))
+    """Return whether a file seems to hold labels, by its name or because all its lines are numbers."""
+    if source.entries and all(re.fullmatch(r"[-\d\s,.]+", entry.text) for entry in source.entries):
+        return True
+    return bool(re.search(r"(^|[\W_])(labels?|mapping)($|[\W_])", source.label or "", re.IGNORECASE))
 
 
 def _entries(folder: Path) -> tuple[list[Path], list[Path], list[str]]:
-    """A folder's text files, its subfolders, and a notice of anything else."""
+    """Return a folder's text files, its subfolders, and a notice of any other files."""
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
-    files, subfolders, others = [], [], []
+    files = []
+    subfolders = []
+    others = []
     for path in entries:
         name = unpacked_name(path)
         if path.is_dir():
@@ -156,4 +185,5 @@ def _entries(folder: Path) -> tuple[list[Path], list[Path], list[str]]:
             files.append(path)
         else:
             others.append(quoted(path.name))
-    return files, subfolders, [f"{name_of(folder)}: files that were not read: {listed(others, 5)}."] if others else []
+    notices = [f"{name_of(folder)}: files that were not read: {listed(others, 5)}."] if others else []
+    return files, subfolders, notices
