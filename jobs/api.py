@@ -92,18 +92,18 @@ class RunResult:
 
     @property
     def styles(self) -> dict[str, dict[str, "StyleVector"]]:
-        """The style vectors, by method and then by label."""
+        """Return the style vectors, by method and then by label."""
         from jobs.run.styles import read_styles
 
         return read_styles(self._folder)
 
     @property
     def history(self) -> list[Command]:
-        """Each command that changed the run, with its versions, device and SLURM job."""
+        """Return each command that changed the run, with its versions, device and SLURM job."""
         return history.read(Run.open(self._folder))
 
     def sentences(self, *, vectors: bool = False) -> "pd.DataFrame":
-        """A row for each of the run's sentences, in sample order, with `id`, `text`, `label` and `tokens`.
+        """Return a row for each of the run's sentences, in sample order, with `id`, `text`, `label` and `tokens`.
 
         If any row has them, there are also `prompt`, `pair`, `model_written`, `prompt_tokens`, and for a sentence of
         a long text the words `before` it. `influence` is a sentence's share of its class's style vector.
@@ -116,15 +116,18 @@ class RunResult:
         from jobs.run.influence import influences
 
         run = Run.open(self._folder)
-        ids, outcomes, shares = run.selection["id"].to_pylist(), run.sentences.refresh(), influences(run)
-        table = run.selection.append_column("influence", pa.array(list(map(shares.get, ids)), pa.float64()))
-        limit = run.manifest.loss_filter
-        for name in SentenceOutcome._fields if limit else ():
-            values = [getattr(outcomes[key], name) if key in outcomes else None for key in ids]
-            table = table.append_column(name, pa.array(values, SENTENCE_COLUMNS.field(name).type))
+        ids = run.selection["id"].to_pylist()
+        outcomes = run.sentences.refresh()
+        shares = influences(run)
+        table = run.selection.append_column("influence", pa.array([shares.get(id_) for id_ in ids], pa.float64()))
+        max_loss = run.manifest.loss_filter
+        if max_loss:
+            for name in SentenceOutcome._fields:
+                values = [getattr(outcomes[id_], name) if id_ in outcomes else None for id_ in ids]
+                table = table.append_column(name, pa.array(values, SENTENCE_COLUMNS.field(name).type))
         frame = table.to_pandas()
-        if limit:
-            frame["kept"] = frame["loss"] < limit
+        if max_loss:
+            frame["kept"] = frame["loss"] < max_loss
         if vectors and run.stages:
             frame["vector"] = _vectors_in(run.table(run.stages[0]), ids)
         if vectors and run.manifest.pooling:
@@ -134,17 +137,17 @@ class RunResult:
 
 def _vectors_in(table: VectorTable, ids: list[str]) -> list[Any]:
     stored = table.refresh()
-    found = table.vectors(key for key in ids if key in stored)
-    return [found.get(key) for key in ids]
+    vectors = table.vectors(id_ for id_ in ids if id_ in stored)
+    return [vectors.get(id_) for id_ in ids]
 
 
 def _listed(value: Any) -> Any:
-    """Each run of a grid reads the keywords again, and would find an iterator spent."""
+    """Turn an iterator into a list, since each run of a grid reads the keywords again."""
     return list(value) if isinstance(value, Iterator) else value
 
 
 def _command(kind: type[Settings]) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Give a function the errors that all share, and its settings' names and help for `help()` and completion."""
+    """Give a function the commands' error handling, and its settings' names and help for `help()` and completion."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @wraps(function)
@@ -153,17 +156,30 @@ def _command(kind: type[Settings]) -> Callable[[Callable[P, T]], Callable[P, T]]
             with calling_own_handler(), explaining_file_errors():
                 return function(*map(_listed, args), **keywords)
 
-        signature, lines = inspect.signature(function), [f"    {name}: {f.help}" for name, f in kind.flags().items()]
-        named = {name: own for name, own in signature.parameters.items() if own.kind != own.VAR_KEYWORD}
-        others = (own for name, own in inspect.signature(kind).parameters.items() if name not in named)
-        lines += ["    config: a TOML file of settings; the keywords win. With a [grid], the result is a list"] * (
-            "config" in named
-        )
-        vars(command)["__signature__"] = signature.replace(parameters=[*named.values(), *others])
-        command.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Args:", *lines])
+        vars(command)["__signature__"] = _signature_with_settings(function, kind)
+        command.__doc__ = _docstring_with_settings(function, kind)
         return command
 
     return decorate
+
+
+def _signature_with_settings(function: Callable[..., Any], kind: type[Settings]) -> inspect.Signature:
+    """Return the function's signature with the settings' fields in the place of `**flags`."""
+    signature = inspect.signature(function)
+    parameters = {
+        name: parameter for name, parameter in signature.parameters.items() if parameter.kind != parameter.VAR_KEYWORD
+    }
+    for name, parameter in inspect.signature(kind).parameters.items():
+        parameters.setdefault(name, parameter)
+    return signature.replace(parameters=list(parameters.values()))
+
+
+def _docstring_with_settings(function: Callable[..., Any], kind: type[Settings]) -> str:
+    lines = [inspect.getdoc(function) or "", "", "Args:"]
+    lines += [f"    {name}: {flag.help}" for name, flag in kind.flags().items()]
+    if "config" in inspect.signature(function).parameters:
+        lines.append("    config: a TOML file of settings; the keywords win. With a [grid], the result is a list")
+    return "\n".join(lines)
 
 
 @_command(TrainSettings)
@@ -173,13 +189,13 @@ def train(data: Any = None, *, config: str | Path | None = None, **flags: Any) -
     `data` may also be a pandas DataFrame, a `datasets.Dataset`, or a list of dicts, of (text, label) or of
     (text, label, prompt).
     """
-    return _one_or_grid(TrainSettings, config, data=data, **flags)
+    return _run_single_or_grid(TrainSettings, config, data=data, **flags)
 
 
 @_command(ActivationSettings)
 def activations(data: Any = None, *, config: str | Path | None = None, **flags: Any) -> RunResult | list[RunResult]:
     """Average the model's activations into style vectors. With no `data`, those of an existing run's sentences."""
-    return _one_or_grid(ActivationSettings, config, data=data, **flags)
+    return _run_single_or_grid(ActivationSettings, config, data=data, **flags)
 
 
 @_command(AggregateSettings)
@@ -189,12 +205,13 @@ def aggregate(run: str | os.PathLike[str], **flags: Any) -> RunResult:
 
     settings = AggregateSettings.of({"run": run, **flags})
     folder = Run.open(settings.run)
-    before = styles.versions(folder)
+    versions_before = styles.versions(folder)
     if settings.max_loss:
         styles.set_filter(folder, settings.max_loss)
     if settings.methods:
         styles.add_methods(folder, settings.methods)
-    if styles.versions(folder := styles.aggregate(folder)) != before:
+    folder = styles.aggregate(folder)
+    if styles.versions(folder) != versions_before:
         history.note(folder, settings)
     return RunResult(folder, aggregated=True, is_last=True)
 
@@ -205,7 +222,7 @@ def refine(run: Any = None, *, config: str | Path | None = None, **flags: Any) -
 
     With `out` it makes a run there, from `describe`, or from data in the place of `run`.
     """
-    return _one(settings_from(RefineSettings, config, **{"data": run, **flags}))
+    return _run_single(settings_from(RefineSettings, config, **{"data": run, **flags}))
 
 
 @_command(CompareSettings)
@@ -220,18 +237,20 @@ def compare(
     from jobs.compare.outside import compare_files
 
     settings = settings_from(CompareSettings, config, run=run, **flags)
-    return compare_files(settings) if settings.run is None else _one(settings).comparison
+    if settings.run is None:
+        return compare_files(settings)
+    return _run_single(settings).comparison
 
 
 @_command(RunSettings)
 def run(data: Any = None, *, config: str | Path | None = None, **flags: Any) -> RunResult | list[RunResult]:
     """`train`, `activations`, on a chat model `refine`, and `compare`. The same call resumes."""
-    return _one_or_grid(RunSettings, config, data=data, **flags)
+    return _run_single_or_grid(RunSettings, config, data=data, **flags)
 
 
 @_command(StatusSettings)
 def status(run: str | os.PathLike[str]) -> Status:
-    """How far a run has come: its stages, counts by class, and the time left."""
+    """Return how far a run has come: its stages, counts by class, and the time left."""
     folder = Run.open(StatusSettings.of({"run": run}).run)
     warn_of_skipped(folder)
     return status_of(folder, states(folder))
@@ -242,7 +261,7 @@ def results(folder: str | os.PathLike[str], *, out: None = None) -> "pd.DataFram
 @overload
 def results(folder: str | os.PathLike[str], *, out: str | os.PathLike[str]) -> "Study": ...
 def results(folder: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None) -> "pd.DataFrame | Study":
-    """A row for each run, method and class, with a column for each setting that differs among the runs.
+    """Return a row for each run, method and class, with a column for each setting that differs among the runs.
 
     Args:
         folder: A grid's `out`, or any folder with runs in it.
@@ -259,13 +278,16 @@ def results(folder: str | os.PathLike[str], *, out: str | os.PathLike[str] | Non
         return write_study(runs, StatusSettings.of({"run": out}).run)
 
 
-def _one_or_grid(kind: type[JobSettings], config: str | Path | None, /, **flags: Any) -> RunResult | list[RunResult]:
-    if cells := grid_from(kind, config, **flags):
-        return run_grid(cells, _one)
-    return _one(settings_from(kind, config, **flags))
+def _run_single_or_grid(
+    kind: type[JobSettings], config: str | Path | None, /, **flags: Any
+) -> RunResult | list[RunResult]:
+    cells = grid_from(kind, config, **flags)
+    if cells:
+        return run_grid(cells, _run_single)
+    return _run_single(settings_from(kind, config, **flags))
 
 
-def _one(settings: JobSettings | CompareSettings) -> RunResult:
+def _run_single(settings: JobSettings | CompareSettings) -> RunResult:
     from jobs.work.running import run_job
 
     with noting_failure(settings):

@@ -11,7 +11,10 @@ from steering.errors import InputError
 
 @dataclass(frozen=True)
 class Flag:
-    """A value from TOML or Python is read as the text that one would type, so all three ways check it alike."""
+    """A flag says how a setting is parsed and shown.
+
+    A value from TOML or Python is first turned into the text that one would type, so it is checked like a flag's.
+    """
 
     parse: Callable[[str], Any] | None  # None for a switch
     metavar: str | None
@@ -23,7 +26,7 @@ class Flag:
     positional: bool = False
     optional: bool = False  # for a positional one
     in_files: bool = True  # False where a settings file's key of this name is meant for other commands
-    keeps: Callable[[object], bool] = lambda _: False  # tells the values that have no text, such as a DataFrame
+    keeps: Callable[[object], bool] = lambda _: False  # true of a value that is not parsed, such as a DataFrame
 
     def checked(self, value: Any) -> Any:
         if self.parse is None:
@@ -62,25 +65,28 @@ class Settings:
     command: ClassVar[str] = "stylevec"
 
     def __post_init__(self) -> None:
-        for own in fields(self):
-            if (value := getattr(self, own.name)) is not None:
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            if value is not None:
                 try:
-                    value = own.metadata["flag"].checked(value)
+                    value = spec.metadata["flag"].checked(value)
                 except ValueError as error:
-                    raise InputError(f"There is a bad value for {own.name}: {error}.") from None
-            is_left_out = value is None or value is False or value == ()
-            object.__setattr__(self, own.name, own.default if is_left_out else value)
+                    raise InputError(f"There is a bad value for {spec.name}: {error}.") from None
+            object.__setattr__(self, spec.name, spec.default if _is_left_out(value) else value)
 
     @classmethod
     def flags(cls) -> dict[str, Flag]:
-        return {own.name: own.metadata["flag"] for own in fields(cls)}
+        return {spec.name: spec.metadata["flag"] for spec in fields(cls)}
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         values = {"from_" if name == "from" else name: value for name, value in values.items()}
-        for name in values.keys() - cls.flags().keys():
-            close = "".join(f" Did you mean {other}?" for other in get_close_matches(name, cls.flags(), 1))
-            raise InputError(f"{cls.command} has no setting {name!r}.{close}")
+        flags = cls.flags()
+        for name in values:
+            if name not in flags:
+                close_names = get_close_matches(name, flags, 1)
+                suggestion = f" Did you mean {close_names[0]}?" if close_names else ""
+                raise InputError(f"{cls.command} has no setting {name!r}.{suggestion}")
         return cls(**values)
 
     @classmethod
@@ -93,7 +99,7 @@ class Settings:
         typed: dict[str, Any] = {}
         for name, flag in self.flags().items():
             value = getattr(self, name)
-            if value is None or value is False or value == () or name == "data":
+            if _is_left_out(value) or name == "data":
                 continue
             if flag.many:
                 typed[name] = [flag.text(item) for item in value]
@@ -102,23 +108,33 @@ class Settings:
         return typed
 
     def command_line(self) -> list[list[str]]:
-        """The words that give these settings: the command with its arguments, and then a list for each flag."""
-        lines, last = [[self.command]], []
-        for own in fields(self):
-            flag, value, name = own.metadata["flag"], getattr(self, own.name), flag_name(own.name)
-            if value == own.default:
+        """Return the words that give these settings: the command with its arguments, and then a list for each flag."""
+        command = [self.command]
+        flag_lines = []
+        escaped_arguments = []
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            if value == spec.default:
                 continue
-            words = [flag.text(item) for item in (value if flag.many else [value])] if flag.parse else []
-            is_like_a_flag = any(word.startswith("-") for word in words)
-            if flag.positional and is_like_a_flag:
-                last.append(["--", *words])
+            flag = spec.metadata["flag"]
+            name = flag_name(spec.name)
+            items = value if flag.many else [value]
+            words = [flag.text(item) for item in items] if flag.parse else []
+            looks_like_a_flag = any(word.startswith("-") for word in words)
+            if flag.positional and looks_like_a_flag:
+                escaped_arguments.append(["--", *words])
             elif flag.positional:
-                lines[0] += words
-            elif is_like_a_flag and not flag.many:
-                lines.append([f"{name}={words[0]}"])
+                command += words
+            elif looks_like_a_flag and not flag.many:
+                flag_lines.append([f"{name}={words[0]}"])
             else:
-                lines.append([name, *(f"./{word}" if word.startswith("-") else word for word in words)])
-        return lines + last
+                words = [f"./{word}" if word.startswith("-") else word for word in words]
+                flag_lines.append([name, *words])
+        return [command, *flag_lines, *escaped_arguments]
+
+
+def _is_left_out(value: object) -> bool:
+    return value is None or value is False or value == ()
 
 
 def _is_list(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""The settings of each command that works on a run."""
+"""The settings of each command that works on a run. Each settings class's docstring is its heading in --help."""
 
 import unicodedata
 from collections.abc import Collection
@@ -32,11 +32,13 @@ class SentenceStage(Enum):
 
 
 def stages_for(methods: Collection[str]) -> list[SentenceStage]:
-    """Both, unless --methods names only one."""
+    """Return the stages that --methods needs, which is both unless it names only one."""
     if set(methods) & set(ON_REQUEST):
         methods = [*methods, SentenceStage.RECORDING.value]
     named = [stage for stage in SentenceStage if stage.value in methods]
-    return named if named and "activation-matched" not in methods else list(SentenceStage)
+    if not named or "activation-matched" in methods:
+        return list(SentenceStage)
+    return named
 
 
 def _requested_methods(text: str) -> tuple[str, ...]:
@@ -92,12 +94,14 @@ class JobSettings(TrackingSettings, WorkerSettings, ModelSettings, SampleSetting
 
     @property
     def descriptions(self) -> dict[str, str]:
-        """By label."""
-        parts = (unicodedata.normalize("NFC", own).strip().partition("=") for own in self.describe)
-        described = {label.strip(): text.strip() for label, _, text in parts}
-        if not all([*described, *described.values()]):
+        """Return each class's description from --describe, sorted by label."""
+        by_label = {}
+        for assignment in self.describe:
+            label, _, text = unicodedata.normalize("NFC", assignment).partition("=")
+            by_label[label.strip()] = text.strip()
+        if not all(label and text for label, text in by_label.items()):
             raise InputError('--describe takes a label and a description, as in "pirate=Answer like a pirate."')
-        return dict(sorted(described.items()))
+        return dict(sorted(by_label.items()))
 
     @property
     def held_out_share(self) -> float:
@@ -167,7 +171,9 @@ class RunSettings(TeacherSettings, ComparisonSettings, ActivationSettings, Train
         if self.refine and self.zero3:
             raise InputError("A sharded model is not refined. Go on afterwards with `refine RUN --device-map auto`.")
         for stage, names in STAGE_SETTINGS.items():
-            for flag in (flag_name(name) for name in names if stage not in self.stages and getattr(self, name)):
+            names_in_use = [name for name in names if getattr(self, name)]
+            if names_in_use and stage not in self.stages:
+                flag = flag_name(names_in_use[0])
                 raise InputError(f"{flag} is for the {stage.value} method. Add that to --methods, or leave {flag} out.")
 
     @property
@@ -175,9 +181,9 @@ class RunSettings(TeacherSettings, ComparisonSettings, ActivationSettings, Train
         return stages_for(self.methods or ())
 
     def compares(self, method: str) -> bool:
-        """The names of stages choose what is made, and all that is made is compared."""
-        named = set(BASELINES) & set(self.methods or ())
-        return method not in BASELINES or method in named or not named
+        """Every vector that is made is compared. So is every baseline, unless --methods names some."""
+        named_baselines = set(BASELINES) & set(self.methods or ())
+        return method not in BASELINES or method in named_baselines or not named_baselines
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -232,11 +238,14 @@ class CompareSettings(OutsideSettings, TrackingSettings, WorkerSettings, Compari
         super().__post_init__()
         if self.run is None and not (self.vector and self.out):
             raise InputError("Name a run's folder, or give --vector LABEL=FILE and --out DIR.")
-        for_a_run = ["classes", "against", "pairs", "contrast", "track", "workers", "shard"]
-        misplaced = list(OutsideSettings.flags()) if self.run else for_a_run
+        if self.run:
+            misplaced = list(OutsideSettings.flags())
+            use = "vectors with no run"
+        else:
+            misplaced = ["classes", "against", "pairs", "contrast", "track", "workers", "shard"]
+            use = "a run"
         for name in misplaced:
             if getattr(self, name):
-                use = "vectors with no run" if self.run else "a run"
                 raise InputError(f"{flag_name(name)} is for comparing {use}. Leave it out.")
 
     @property
@@ -279,13 +288,13 @@ class RefineSettings(TeacherSettings, JobSettings):
 
     @classmethod
     def as_meant(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """With no --out, the one argument is a run. What a settings file says of making a run is then left out."""
+        """Take a single argument with no --out as a run, and then ignore a settings file's keys for making a run."""
         data = given.get("data", ())
         arguments = data if isinstance(data, list | tuple) else [data]
         if "out" in given or "describe" in given or len(arguments) != 1:
             return given
-        of_a_new_run = JobSettings.flags().keys() - WorkerSettings.flags().keys()
-        return dict.fromkeys(of_a_new_run) | given | {"data": None, "out": arguments[0]}
+        new_run_flags = JobSettings.flags().keys() - WorkerSettings.flags().keys()
+        return dict.fromkeys(new_run_flags) | given | {"data": None, "out": arguments[0]}
 
 
 @dataclass(frozen=True, kw_only=True)

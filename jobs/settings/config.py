@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from steering.text_files import read_text
 
 S = TypeVar("S", bound=Settings)
 
-# Of the commands that read no such file. A file may name them, to no effect.
+# The flags of the commands that read no settings file. A file may name them, to no effect.
 OTHER_FLAGS = """
     account apptainer array checkpoint config dry_run examples file folder from gguf gpus gpus_per_node gres help json
     jsonl label lora max_requeues mem no_answer_only nodes ntasks ntasks_per_node output partition prompt
@@ -23,15 +23,18 @@ OTHER_FLAGS = """
 """.split()  # noqa: SIM905
 
 
-def settings_from(kind: type[S], config: str | Path | None = None, **given: Any) -> S:
+def settings_from(kind: type[S], config: str | Path | None = None, **keywords: Any) -> S:
     for name in ("data", "prompts"):  # an empty list must not stand for the bundled ones
-        if isinstance(value := given.get(name), list | tuple) and not value:
+        value = keywords.get(name)
+        if isinstance(value, list | tuple) and not value:
             raise InputError(f"The list of {name} is empty. Put something in it, or leave it out.")
-    given = {name: value for name, value in given.items() if value is not None or name not in kind.flags()}
-    given = kind.as_meant(given)
+    # An unknown name is kept even if its value is None, so that it is reported.
+    keywords = {name: value for name, value in keywords.items() if value is not None or name not in kind.flags()}
+    keywords = kind.as_meant(keywords)
     if config is None:
-        return kind.of(given)
-    return kind.of(without_skipped_stages(read_config(config_path(config), kind, given) | given))
+        return kind.of(keywords)
+    from_file = read_config(config_path(config), kind, keywords)
+    return kind.of(without_skipped_stages(from_file | keywords))
 
 
 def config_path(config: object) -> Path:
@@ -40,21 +43,29 @@ def config_path(config: object) -> Path:
     return Path(with_home(os.fspath(config)))
 
 
-def read_config(path: Path, kind: type[Settings], given: Iterable[str] = ()) -> dict[str, Any]:
-    """The file's checked values for this kind of settings. Other commands' keys are ignored, so one file serves all."""
-    flags, found = {name: flag for name, flag in kind.flags().items() if flag.in_files}, {}
+def read_config(path: Path, kind: type[Settings], overridden: Container[str] = ()) -> dict[str, Any]:
+    """Return the file's checked values for this kind of settings.
+
+    Other commands' keys are ignored, so that one file serves all. The caller must override whatever a grid varies.
+    """
+    flags = {name: flag for name, flag in kind.flags().items() if flag.in_files}
+    values = {}
     for key, value in read_table(path).items():
-        name = key.replace("-", "_") + "_" * (key == "from")
+        name = "from_" if key == "from" else key.replace("-", "_")
         if name == "grid" and isinstance(value, dict):
-            for own in {own.replace("-", "_") for own in value} & flags.keys() - set(given):
-                raise InputError(f"The grid in {path} varies {own}, so {kind.command} needs {flag_name(own)}.")
+            for grid_key in value:
+                varied = grid_key.replace("-", "_")
+                if varied in flags and varied not in overridden:
+                    raise InputError(
+                        f"The grid in {path} varies {varied}, so {kind.command} needs {flag_name(varied)}."
+                    )
         elif name == "vector" and isinstance(value, str) and "=" not in value:
-            continue  # `generate`'s flag of that name
+            continue  # this is meant for `generate`'s flag of that name
         elif name in flags:
-            found[name] = checked_value(path, key, flags[name], value)
+            values[name] = checked_value(path, key, flags[name], value)
         elif name.rstrip("_") not in (*RunSettings.flags(), *OTHER_FLAGS, "grid"):
             raise InputError(f"{path} sets {key!r}, which is no flag. `stylevec run --help` lists the names.")
-    return found
+    return values
 
 
 def read_table(path: Path) -> dict[str, Any]:
@@ -75,7 +86,10 @@ def checked_value(path: Path, key: str, flag: Flag, value: Any) -> Any:
 
 
 def without_skipped_stages(values: Mapping[str, Any]) -> dict[str, Any]:
-    """One file serves every command, so its settings for a stage that --methods leaves out are no mistake."""
+    """Drop the settings of the stages that --methods leaves out. They are no mistake in a file for all commands."""
     stages = stages_for(values.get("methods") or ())
-    skipped = [name for stage, names in STAGE_SETTINGS.items() if stage not in stages for name in names]
+    skipped: list[str] = []
+    for stage, names in STAGE_SETTINGS.items():
+        if stage not in stages:
+            skipped += names
     return {name: value for name, value in values.items() if name not in skipped}

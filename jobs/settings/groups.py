@@ -66,7 +66,7 @@ class DataSettings(Settings):
         return Options(**{name: getattr(self, name) for name in Options.flags()})
 
     def with_data(self, data: Any, **changes: Any) -> Self:
-        """The same with other data, to which the reading flags do not apply."""
+        """Return these settings with other data, and without the reading flags, which do not apply to it."""
         return replace(self, data=data, **dict.fromkeys(Options.flags()), **changes)
 
     def read_corpus(self) -> Corpus:
@@ -141,7 +141,7 @@ class PromptSettings(Settings):
     thinking: bool = setting(None, None, "let a model reason before it answers, if its template has the choice", False)
 
 
-ON_REQUEST = ("pca", "probe")  # are made from the activations once --methods has named them
+ON_REQUEST = ("pca", "probe")  # these are made from the activations once --methods has named them
 VECTORS = ("trained", "activation", "activation-matched", *ON_REQUEST, "refined")
 BASELINES = ("contrast", "prompted", "vector-and-prompt", "random", "unsteered")
 

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from steering.model.dtype_names import DTYPE_NAMES, dtype_name
@@ -23,22 +24,23 @@ def positive_int(text: str) -> int:
 
 
 def finite_float(text: str) -> float:
-    try:
-        if math.isfinite(value := float(text)):
+    with suppress(ValueError):
+        value = float(text)
+        if math.isfinite(value):
             return value
-    except ValueError:
-        pass
     raise ValueError(f"{text!r} is not a finite number")
 
 
 def positive_float(text: str) -> float:
-    if (value := finite_float(text)) <= 0:
+    value = finite_float(text)
+    if value <= 0:
         raise ValueError(f"{text!r} is not above 0")
     return value
 
 
 def share_held_out(text: str) -> float:
-    if not 0 <= (value := finite_float(text)) <= 0.5:
+    value = finite_float(text)
+    if not 0 <= value <= 0.5:
         raise ValueError(f"{text!r} is not a share from 0 to 0.5")
     return value
 
@@ -53,14 +55,14 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def words(text: str) -> str:
-    """Text that a model will read. Python passes on the bytes of an argument that is not UTF-8 as surrogates."""
+    """Check text that a model will read. Python turns the bytes of an argument that is not UTF-8 into surrogates."""
     if any("\ud800" <= char <= "\udfff" for char in text):
         raise ValueError(f"{text!r} is not UTF-8")
     return text
 
 
 def with_home(text: str) -> str:
-    """No shell expands the ~ in a TOML file, in Python, or in --out=~/run."""
+    """Expand a leading ~, which no shell does in a TOML file, in Python, or in --out=~/run."""
     return os.path.expanduser(text)  # noqa: PTH111, since Path's raises for an unknown user and rewrites hub names
 
 
@@ -72,7 +74,8 @@ def path(text: str) -> Path:
 
 def model_name(text: str) -> str:
     """A folder's name is made absolute, so that its runs and vectors work from anywhere."""
-    return str(folder.resolve()) if (folder := path(text)).exists() else text
+    folder = path(text)
+    return str(folder.resolve()) if folder.exists() else text
 
 
 def judge(text: str) -> str:
@@ -82,9 +85,12 @@ def judge(text: str) -> str:
 
 
 def dtype(text: str) -> str | None:
-    if text != "auto" and dtype_name(text) not in DTYPE_NAMES.values():
+    if text == "auto":
+        return None
+    name = dtype_name(text)
+    if name not in DTYPE_NAMES.values():
         raise ValueError(f"{text!r} is not one of {', '.join(DTYPE_NAMES)}")
-    return None if text == "auto" else dtype_name(text)
+    return name
 
 
 def encoding(text: str) -> str:
@@ -96,13 +102,16 @@ def encoding(text: str) -> str:
 
 
 def separator(text: str) -> str:
-    if len(text := "\t" if text in ("tab", "\\t") else text) != 1 or text in '"\r\n ':
+    if text in ("tab", "\\t"):
+        return "\t"
+    if len(text) != 1 or text in '"\r\n ':
         raise ValueError(f"{text!r} is not `tab`, or one character other than a space or a double quote")
     return text
 
 
 def class_columns(text: str) -> str:
-    if len(names := text.split(",")) < 2 or not all(map(str.strip, names)):
+    names = text.split(",")
+    if len(names) < 2 or not all(name.strip() for name in names):
         raise ValueError(f"{text!r} is not two or more columns, such as formal,casual")
     return text
 
@@ -122,7 +131,7 @@ def shard(text: str) -> tuple[int, int]:
 
 
 def strengths(text: str) -> tuple[float | str, ...]:
-    """A share of the residual stays a text, such as "5%"."""
+    """Return the distinct strengths other than 0. A share of the residual stays a text, such as "5%"."""
     parts = [part.strip() for part in text.split(",")]
     factors = {finite_float(part) for part in parts if not part.endswith("%")} - {0}
     shares = {finite_float(part[:-1]) for part in parts if part.endswith("%")} - {0}
@@ -132,18 +141,20 @@ def strengths(text: str) -> tuple[float | str, ...]:
 
 
 def assignment(text: str) -> str:
-    """CLASS=TEXT. It is split once the classes are known, since either side may hold an equals sign."""
+    """Check CLASS=TEXT. It is split once the classes are known, since either side may hold an equals sign."""
     if "=" not in text.strip()[1:-1]:
         raise ValueError(f"{text!r} names no class. Write CLASS=..., once for each class, with spaces between")
     return label(words(text))
 
 
 def request(text: str) -> str:
-    """CLASS=TEXT, or CLASS=@FILE. The file is read at once, so that a job that starts later has the same words."""
+    """Read CLASS=TEXT or CLASS=@FILE. The file is read at once, so that a job that starts later has the same words."""
     name, _, value = assignment(text).partition("=")
     if value.startswith("@"):
-        if not (from_file := read_text(path(value[1:])).strip()):
-            raise ValueError(f"{value[1:]} is empty")
+        file_name = value.removeprefix("@")
+        from_file = read_text(path(file_name)).strip()
+        if not from_file:
+            raise ValueError(f"{file_name} is empty")
         return f"{name}= {from_file}"  # with the space, a text that begins with @ names no file when it is read again
     if Path(value).suffix and os.path.isfile(with_home(value)):  # noqa: PTH113, since Path's raises for a long text
         raise ValueError(f"{value} is a file. To take the words from it, write {name}=@{value}")
