@@ -13,7 +13,8 @@ from steering.errors import InputError
 
 
 def checked_image(image: str) -> Path:
-    if not (path := Path(image).expanduser().absolute()).exists():
+    path = Path(image).expanduser().absolute()
+    if not path.exists():
         raise InputError(
             f"There is no image {image}. Name a file that the compute nodes can read, such as one from "
             "`apptainer build stylevec.sif stylevec.def` or `apptainer pull`."
@@ -22,26 +23,42 @@ def checked_image(image: str) -> Path:
 
 
 def mounts(runs: Sequence[Submittable], others: Iterable[Path]) -> list[str]:
-    """Values for `--mount`, which unlike `--bind` takes a path with a comma or a colon. Paths stay as they are."""
-    named = [*others, *(path for settings in runs for path in _named_by(settings))]
+    """Return the values for `--mount`, which unlike `--bind` takes a path with a comma or a colon.
+
+    Each path is the same inside the image as outside it.
+    """
+    named = list(others)
+    for settings in runs:
+        named += _named_by(settings)
+
     # A link's target is bound too, such as each file of a model's folder that leads into a cache.
-    links = [
-        child for path in named if path.is_dir() for child in path.iterdir() if child.is_symlink() and child.exists()
-    ]
-    paths = {own for path in (*named, *links) for own in (*_spellings(path), path.resolve())} - {Path("/")}
-    return [_mount(path) for path in sorted(paths) if paths.isdisjoint(path.parents)]
+    links = []
+    for path in named:
+        if path.is_dir():
+            links += [child for child in path.iterdir() if child.is_symlink() and child.exists()]
+
+    paths: set[Path] = set()
+    for path in (*named, *links):
+        paths.update(_spellings(path))
+        paths.add(path.resolve())
+    paths.discard(Path("/"))
+    outermost = [path for path in sorted(paths) if paths.isdisjoint(path.parents)]
+    return [_mount(path) for path in outermost]
 
 
 def _spellings(path: Path) -> Iterator[Path]:
-    """The path, and what it becomes as each link is followed. In the image, every one of them must exist."""
-    yield (path := Path(os.path.normpath(path.absolute())))
+    """Yield the path, and what it becomes as each link is followed. In the image, every one of them must exist."""
+    path = Path(os.path.normpath(path.absolute()))
+    yield path
     for link in filter(Path.is_symlink, (path, *path.parents)):
-        if (further := Path(os.path.normpath(link.parent / link.readlink() / path.relative_to(link)))).exists():
-            yield from _spellings(further)
+        target = link.parent / link.readlink()
+        followed = Path(os.path.normpath(target / path.relative_to(link)))
+        if followed.exists():
+            yield from _spellings(followed)
 
 
 def _named_by(settings: Submittable) -> list[Path]:
-    """Every file and folder that the command names, and the model of a run that exists."""
+    """Return every file and folder that the command names, and the run's model if the run exists."""
     words = [word for line in settings.command_line() for word in line[1:]]
     if (settings.folder / manifest.NAME).exists():
         words.append(manifest.Manifest.read(settings.folder).model)
@@ -49,5 +66,6 @@ def _named_by(settings: Submittable) -> list[Path]:
 
 
 def _mount(path: Path) -> str:
-    csv.writer(text := io.StringIO(), lineterminator="").writerow(["type=bind", f"src={path}", f"dst={path}"])
+    text = io.StringIO()
+    csv.writer(text, lineterminator="").writerow(["type=bind", f"src={path}", f"dst={path}"])
     return text.getvalue()

@@ -1,5 +1,6 @@
 """The options of sbatch that stylevec must understand. Any other is passed on unread."""
 
+import math
 import os
 import re
 import signal
@@ -14,7 +15,7 @@ from steering.errors import InputError
 
 Submittable = JobSettings | CompareSettings
 
-WARNINGS = ("USR1", "USR2")
+WARNING_SIGNALS = ("USR1", "USR2")
 LEAD_SECONDS = 120
 SHORTEST_ROUND_SECONDS = 120  # the warning may come a minute early, and a model must load
 
@@ -29,7 +30,7 @@ class WarningSignal(NamedTuple):
     lead_seconds: int
 
 
-DEFAULT_WARNING = WarningSignal(WARNINGS[0], LEAD_SECONDS)
+DEFAULT_WARNING = WarningSignal(WARNING_SIGNALS[0], LEAD_SECONDS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,44 +56,53 @@ class SlurmSettings:
     apptainer: str | None = None
 
     def __post_init__(self) -> None:
-        limit, lead = limit_seconds(self.time or ""), self.signal.lead_seconds
-        if limit and limit < lead + SHORTEST_ROUND_SECONDS:
+        limit = limit_seconds(self.time or "")
+        lead = self.signal.lead_seconds
+        shortest_limit = lead + SHORTEST_ROUND_SECONDS
+        if limit and limit < shortest_limit:
             raise InputError(
                 f"--time {self.time} leaves no time to work: the job stops to save {duration(lead)} before its limit. "
-                f"Give --time {-(-(lead + SHORTEST_ROUND_SECONDS) // 60)} or more, or a later warning with --signal."
+                f"Give --time {math.ceil(shortest_limit / 60)} or more, or a later warning with --signal."
             )
 
     def option(self, name: str) -> str | None:
-        """The value of any of sbatch's options. sbatch prefers its own variables to a script's lines."""
+        """Return the value of any of sbatch's options. As in sbatch, an SBATCH_ variable wins over the script."""
         value = getattr(self, name.replace("-", "_"), None)
+        has_short_form = name == "cpus-per-task"
         for word, following in pairwise([*self.passed_on, ""]):
-            if word == f"--{name}" or (name, word) == ("cpus-per-task", "-c"):
+            if word == f"--{name}" or (has_short_form and word == "-c"):
                 value = following
-            elif word.startswith(f"--{name}=") or (name == "cpus-per-task" and re.fullmatch(r"-c\d+", word)):
+            elif word.startswith(f"--{name}=") or (has_short_form and re.fullmatch(r"-c\d+", word)):
                 value = word.partition("=")[2] or word[2:]
-        variable = "mem-per-node" if name == "mem" else name
-        return os.environ.get(f"SBATCH_{variable.upper().replace('-', '_')}") or value
+        variable = "MEM_PER_NODE" if name == "mem" else name.upper().replace("-", "_")
+        return os.environ.get(f"SBATCH_{variable}") or value
 
 
 def array(text: str) -> Array:
     match = re.fullmatch(r"(\d+)-(\d+)(%[1-9]\d*)?", text)
     if not match or int(match[1]) > int(match[2]):
         raise ValueError(f"{text!r} is no plain range. Give an index for each shard, such as 0-7 or 0-7%2")
-    return Array(int(match[2]) - int(match[1]) + 1, match[3] or "")
+    first, last, at_once = match.groups(default="")
+    return Array(int(last) - int(first) + 1, at_once)
 
 
 def warning_signal(text: str) -> WarningSignal:
     name, _, lead = text.upper().removeprefix("B:").removeprefix("SIG").partition("@")
-    name = {str(getattr(signal, f"SIG{known}").value): known for known in WARNINGS}.get(name, name)
-    if name not in WARNINGS or (lead and not lead.isdecimal()):
+    names_by_number = {str(getattr(signal, f"SIG{known}").value): known for known in WARNING_SIGNALS}
+    name = names_by_number.get(name, name)
+    if name not in WARNING_SIGNALS or (lead and not lead.isdecimal()):
         raise ValueError(f"{text!r} is not USR1 or USR2 with its seconds, such as USR2@300. TERM only saves")
     return WarningSignal(name, int(lead or LEAD_SECONDS))
 
 
 def limit_seconds(time: str) -> int | None:
-    """sbatch's time formats. None is no limit, or a value that is left to sbatch to refuse."""
-    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
+    """Parse a time in any of sbatch's formats. Return None for no limit, or for a value that sbatch is to refuse."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)
+    if not match:
         return None
-    numbers = [int(number) for number in match[2].split(":")]
-    units = (3600, 60, 1) if match[1] or len(numbers) == 3 else (60, 1)
-    return 86400 * int(match[1] or 0) + sum(n * unit for n, unit in zip(numbers, units, strict=False)) or None
+    days, clock = match.groups()
+    numbers = [int(number) for number in clock.split(":")]
+    starts_with_hours = days or len(numbers) == 3
+    units = (3600, 60, 1) if starts_with_hours else (60, 1)
+    seconds = 86400 * int(days or 0) + sum(number * unit for number, unit in zip(numbers, units, strict=False))
+    return seconds or None

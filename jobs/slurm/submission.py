@@ -20,11 +20,7 @@ from jobs.compare.protocol import models_needed
 from jobs.run.folder import Run
 from jobs.run.status import tally
 from jobs.run.vector_table import MERGED_BYTES
-from jobs.settings import (
-    CompareSettings,
-    JobSettings,
-    SentenceStage,
-)
+from jobs.settings import CompareSettings, JobSettings, SentenceStage
 from jobs.settings.grid import Cell
 from jobs.slurm import script
 from jobs.slurm.options import Array, SlurmSettings, Submittable
@@ -52,73 +48,81 @@ def dry_run(slurm: SlurmSettings, job: Submittable | Grid) -> str:
     """Check the job, and return its script."""
     folder, runs = _runs(slurm, job)
     text = _script(slurm, folder, runs, is_grid=isinstance(job, list))
-    _checked(runs)
-    if fault := _why_no_cuda(slurm, runs):
-        log.warning("%s", fault)
+    _check_runs(runs)
+    cuda_problem = _why_no_cuda(slurm, runs)
+    if cuda_problem:
+        log.warning("%s", cuda_problem)
     return text
 
 
 def submit(slurm: SlurmSettings, job: Submittable | Grid) -> str:
-    """Returns the job's id."""
+    """Check the job, fetch its models, submit it, and return its id."""
     folder, runs = _runs(slurm, job)
     text = _script(slurm, folder, runs, is_grid=isinstance(job, list))
-    if fault := _why_no_cuda(slurm, runs):
-        raise InputError(fault)
+    cuda_problem = _why_no_cuda(slurm, runs)
+    if cuda_problem:
+        raise InputError(cuda_problem)
     slurm_client.call("sbatch", "--test-only", stdin=text)
-    models = _checked(runs)
+    models = _check_runs(runs)
 
     log.info("Fetching what the job needs, since compute nodes may be offline.")
     for name, revision, trust_remote_code in models:
         fetch_model(name, revision, trust_remote_code=trust_remote_code)
     if isinstance(job, list):
         write_grid(job)
-        for own in runs:  # a run with a folder stays listed when a narrower grid is given
-            own.folder.mkdir(exist_ok=True)
+        for settings in runs:  # a run with a folder stays listed when a narrower grid is given
+            settings.folder.mkdir(exist_ok=True)
     path = script.save(text, folder.absolute() / "slurm", runs[0].command)
-    number = slurm_client.call("sbatch", "--parsable", str(path)).strip().partition(";")[0]
-    following = shlex.join(["stylevec", "results" if isinstance(job, list) else "status", str(folder)])
-    log.info("The script is %s. Follow the job with: %s", path, following)
-    return number
+    job_id = slurm_client.call("sbatch", "--parsable", str(path)).strip().partition(";")[0]
+    follow_command = shlex.join(["stylevec", "results" if isinstance(job, list) else "status", str(folder)])
+    log.info("The script is %s. Follow the job with: %s", path, follow_command)
+    return job_id
 
 
 def _runs(slurm: SlurmSettings, job: Submittable | Grid) -> tuple[Path, list[Submittable]]:
-    """With GPUs the device is named, so that a node whose CUDA fails cannot begin the run on its CPU."""
+    """Return the job's folder, and the settings of each of its runs."""
     runs: list[Submittable] = [cell.settings for cell in job] if isinstance(job, list) else [job]
     if Gpus.asked_by(slurm):
-        runs = [replace(own, device="cuda") if own.device in (None, "auto") else own for own in runs]
+        # The device is named, so that a node whose CUDA fails cannot begin the run on its CPU.
+        runs = [replace(run, device="cuda") if run.device in (None, "auto") else run for run in runs]
     warn_of_unused_gpus(slurm, runs[0])
-    return grid_folder(job) if isinstance(job, list) else runs[0].folder, runs
+    folder = grid_folder(job) if isinstance(job, list) else runs[0].folder
+    return folder, runs
 
 
 def _script(slurm: SlurmSettings, folder: Path, runs: list[Submittable], *, is_grid: bool) -> str:
     for settings in runs:
-        _require_fit(slurm, settings)
-    if len({(getattr(own, "workers", 1), getattr(own, "zero3", 0), own.device_map) for own in runs}) > 1:
+        _require_submittable(slurm, settings)
+    task_layouts = {(getattr(run, "workers", 1), getattr(run, "zero3", 0), run.device_map) for run in runs}
+    if len(task_layouts) > 1:
         raise InputError(
             "The runs of one array get the same tasks. Take workers, zero3 and device-map out of the grid."
         )
     if is_grid:
         array = slurm.array or Array(len(runs), "")
         slurm = replace(slurm, array=array._replace(shards=min(array.shards, len(runs))))
-    if slurm.array and (most := slurm_client.largest_array()) and (asked := slurm.array.shards) > most:
-        outcome = "some do several runs in turn" if is_grid else f"the run gets {most} shards, not {asked}"
-        log.warning("An array may have %d tasks here, so %s.", most, outcome)
-        slurm = replace(slurm, array=slurm.array._replace(shards=most))
+    if slurm.array:
+        shards = slurm.array.shards
+        max_tasks = slurm_client.largest_array()
+        if max_tasks and shards > max_tasks:
+            outcome = "some do several runs in turn" if is_grid else f"the run gets {max_tasks} shards, not {shards}"
+            log.warning("An array may have %d tasks here, so %s.", max_tasks, outcome)
+            slurm = replace(slurm, array=slurm.array._replace(shards=max_tasks))
     return script.render(slurm, runs, folder.absolute() / "slurm", is_grid=is_grid)
 
 
 def _why_no_cuda(slurm: SlurmSettings, runs: list[Submittable]) -> str | None:
-    """A login node has no GPU, but its torch is the job's, unless the job has an image."""
-    if (
-        slurm.apptainer
-        or torch.backends.cuda.is_built()
-        or not any((own.device or "").startswith("cuda") for own in runs)
-    ):
+    """Return why the job could not use CUDA, or None.
+
+    A login node has no GPU to try, but its torch is the job's, unless the job has an image.
+    """
+    needs_cuda = any((run.device or "").startswith("cuda") for run in runs)
+    if not needs_cuda or slurm.apptainer or torch.backends.cuda.is_built():
         return None
     return f"The job is for GPUs, but torch {torch.__version__} here was built without CUDA. Install a CUDA build."
 
 
-def _require_fit(slurm: SlurmSettings, settings: Submittable) -> None:
+def _require_submittable(slurm: SlurmSettings, settings: Submittable) -> None:
     if isinstance(settings, CompareSettings) and settings.run is None:
         raise InputError("`submit` follows a run. Start a check of vectors with no run under srun or sbatch.")
     if slurm.array and settings.shard:
@@ -127,11 +131,12 @@ def _require_fit(slurm: SlurmSettings, settings: Submittable) -> None:
         require_deepspeed()
 
 
-def _checked(runs: list[Submittable]) -> list[tuple[str, str | None, bool]]:
-    """Check data and settings as the job will. Returns the models to fetch: name, revision, and whether to trust it."""
+def _check_runs(runs: list[Submittable]) -> list[tuple[str, str | None, bool]]:
+    """Check data and settings as the job will. Return the models to fetch: name, revision, and whether to trust it."""
     previews = [_preview(settings) for settings in runs]
-    if filled := [(preview.run, preview.stages) for preview in previews if preview.stages]:
-        require_room(filled)
+    runs_with_stages = [(preview.run, preview.stages) for preview in previews if preview.stages]
+    if runs_with_stages:
+        require_room(runs_with_stages)
     models = []
     for preview, settings in zip(previews, runs, strict=True):
         models.append((preview.run.manifest.model, preview.run.manifest.revision, settings.trust_remote_code))
@@ -152,18 +157,31 @@ def _preview(settings: Submittable) -> _Preview:
     if request.corpus and request.corpus.rows:
         log.info("%s", request.corpus.brief())
     run = request.preview()
-    with_judges = [orders.comparison, *(refining_settings(run, asked) for asked in orders.refining.values())]
-    return _Preview(run, request.stages, [name for own in with_judges if own for name in models_needed(own)])
+    refinings = [refining_settings(run, asked) for asked in orders.refining.values()]
+    judges: list[str] = []
+    for stage_settings in (orders.comparison, *refinings):
+        if stage_settings:
+            judges += models_needed(stage_settings)
+    return _Preview(run, request.stages, judges)
 
 
 def require_room(runs: Sequence[tuple[Run, Sequence[SentenceStage]]]) -> None:
-    """Refuses a job that the disk has no room for. The runs are in one folder, each with the stages to do."""
-    left = [(run.manifest, (own := tally(run, stage)).total - own.done) for run, stages in runs for stage in stages]
-    vectors = sum(count for _, count in left)
-    growth = sum(count * (4 * len(manifest.layers) * manifest.width + ROW_BYTES) for manifest, count in left)
+    """Refuse a job that the disk has no room for. The runs are in one folder, each with the stages to do."""
+    vectors = 0
+    growth = 0
+    for run, stages in runs:
+        bytes_per_vector = 4 * len(run.manifest.layers) * run.manifest.width + ROW_BYTES
+        for stage in stages:
+            counts = tally(run, stage)
+            remaining = counts.total - counts.done
+            vectors += remaining
+            growth += remaining * bytes_per_vector
     spare = min(growth, MERGED_BYTES)
-    path = runs[0][0].path.absolute()
-    free = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+
+    first_run, _ = runs[0]
+    path = first_run.path.absolute()
+    existing_folder = next(folder for folder in (path, *path.parents) if folder.exists())
+    free = shutil.disk_usage(existing_folder).free
     text = f"The job adds {vectors:,} vectors, about {_size(growth)}, and needs {_size(spare)} more to merge files"
     if growth + spare > free:
         raise InputError(f"{text}, but {_size(free)} is free. Make room, lower --limit, or give another --out.")
@@ -175,9 +193,9 @@ def _size(count: int) -> str:
 
 
 def fetch_model(name: str, revision: str | None = None, *, trust_remote_code: bool = False) -> None:
-    """It loads nothing, since a login node has little memory. For a folder, it checks that no file is missing."""
+    """Download a model, or check that a folder has all its files. Load no weights: a login node has little memory."""
 
-    def fetched(file: str) -> Path | None:
+    def fetch(file: str) -> Path | None:
         if Path(name).is_dir():
             return Path(name, file) if Path(name, file).is_file() else None
         with suppress(EntryNotFoundError):
@@ -190,10 +208,15 @@ def fetch_model(name: str, revision: str | None = None, *, trust_remote_code: bo
         if trust_remote_code:
             with torch.device("meta"):  # this fetches the model's code
                 architecture.auto_class(config, name).from_config(config, trust_remote_code=True)
-        fetched("generation_config.json")
-        weights = next(filter(None, map(fetched, WEIGHTS)), None)
-        shards = json.loads(weights.read_bytes())["weight_map"] if weights and weights.suffix == ".json" else {}
-        missing = [shard for shard in sorted(set(shards.values())) if not fetched(shard)]
+        fetch("generation_config.json")
+        for file in WEIGHTS:
+            weights = fetch(file)
+            if weights:
+                break
+        missing = []
+        if weights and weights.suffix == ".json":
+            shards = set(json.loads(weights.read_bytes())["weight_map"].values())
+            missing = [shard for shard in sorted(shards) if not fetch(shard)]
     if missing or not weights:
         raise InputError(
             f"{name} lacks {missing[0] if missing else WEIGHTS[0]}. Check that the model's files are whole, and for a "
