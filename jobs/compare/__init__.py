@@ -1,1 +1,1 @@
-"""A run's comparison: what is measured, how that resumes, and the files and the report that show it."""
+"""The comparison of steering methods: its measurements, its cache, its result files and its report."""

@@ -1,4 +1,4 @@
-"""`compare-cache.json`: the slow results so far, each under a digest of what decides it. It is safe to delete.
+"""`compare-cache.json` holds the slow results so far, each keyed by a digest of its inputs. It is safe to delete.
 
 While a comparison goes on, each worker keeps its new results in a file of its own in `comparing/`.
 """
@@ -62,14 +62,14 @@ class _CacheFile:
 
 class ComparisonCache:
     def __init__(self, folder: Path, owner: str | None, require_current: Callable[[], None] = lambda: None) -> None:
-        """`owner` names the run, or with no run the model. Another's results are not read."""
+        """`owner` identifies the run, or the model if there is no run. Results of another owner are ignored."""
         self._folder = folder
         self._require_current = require_current
         self._part = folder / COMPARISON_PARTS / f"{uuid.uuid4().hex}.json"
         self._new = _CacheFile(owner)
         self._known = _CacheFile(owner)
         self._borrowed = _CacheFile(owner)  # from other runs, and not stored again
-        self._read_times: dict[Path, int] = {}
+        self._modified_at: dict[Path, int] = {}  # of each file, when it was last read
         self.swept: set[str] = set()
         self._read(folder / COMPARISON_CACHE)
         self.read_parts()
@@ -82,9 +82,9 @@ class ComparisonCache:
 
     @classmethod
     def of_run(cls, run: Run) -> Self:
-        """It also reads the answers of the grid's other runs."""
+        """Return the run's cache, which also reads the answers of the other runs of its grid."""
         cache = cls(run.path, run.identity.id, run.identity.require_current)
-        for other in _of_the_same_grid(run):
+        for other in _sibling_caches(run):
             cache._borrowed.replies.update(other.replies)
             cache._borrowed.scores.update(other.scores)
         return cache
@@ -101,16 +101,17 @@ class ComparisonCache:
         self._write(self._part, self._new)
 
     def read_parts(self) -> None:
-        """Take in what other workers have saved, and what any stopped ones left."""
+        """Read the results that other workers have saved, including workers that have stopped."""
         for path in sorted(self._part.parent.glob("*.json")):
             if path != self._part:
                 self._read(path)
 
     def merge(self) -> None:
-        """Put all results into the one file."""
+        """Write all results to `compare-cache.json`, and delete the workers' files that were read."""
+        merged_file = self._folder / COMPARISON_CACHE
         self._known.take_results_of(self._new)
-        self._write(self._folder / COMPARISON_CACHE, self._known)
-        for path in {*self._read_times, self._part} - {self._folder / COMPARISON_CACHE}:
+        self._write(merged_file, self._known)
+        for path in {*self._modified_at, self._part} - {merged_file}:
             path.unlink(missing_ok=True)
         with suppress(OSError):
             self._part.parent.rmdir()
@@ -120,12 +121,12 @@ class ComparisonCache:
 
     def _read(self, path: Path) -> None:
         with unless_gone():
-            changed = path.stat().st_mtime_ns
-            if self._read_times.get(path) == changed:
+            modified_at = path.stat().st_mtime_ns
+            if self._modified_at.get(path) == modified_at:
                 return
-            self._read_times[path] = changed
+            self._modified_at[path] = modified_at
             try:
-                stored = _decoded(path, self._new.run)
+                stored = _read_cache_file(path, self._new.run)
             except ValueError:
                 log.warning("%s is damaged, so its work is done again.", path)
                 return
@@ -138,15 +139,17 @@ class ComparisonCache:
             file.write(msgspec.json.encode(content))
 
 
-def _decoded(path: Path, owner: str | None) -> _CacheFile:
+def _read_cache_file(path: Path, owner: str | None) -> _CacheFile:
     """Return the file's results, or none if they are of another owner or format."""
     values = msgspec.json.decode(path.read_bytes(), type=dict)
     stored = msgspec.convert(upgrade.comparison_cache(values), _CacheFile)
-    return stored if (stored.format, stored.run) == (FORMAT, owner) else _CacheFile(owner)
+    if stored.format != FORMAT or stored.run != owner:
+        return _CacheFile(owner)
+    return stored
 
 
-def _of_the_same_grid(run: Run) -> Iterator[_CacheFile]:
-    """Yield the caches of the grid's other runs on the same model. An answer's key has all else that decides it."""
+def _sibling_caches(run: Run) -> Iterator[_CacheFile]:
+    """Yield the caches of the grid's other runs on the same model. An answer's key covers all its other inputs."""
     folder = run.path.resolve()
     model = (run.manifest.model_fingerprint, run.manifest.dtype)
     if not (folder.parent / GRID).exists() or not run.manifest.model_fingerprint:
@@ -155,4 +158,4 @@ def _of_the_same_grid(run: Run) -> Iterator[_CacheFile]:
         with suppress(OSError, ValueError):
             other = Run.open(path.parent)
             if path.parent != folder and (other.manifest.model_fingerprint, other.manifest.dtype) == model:
-                yield _decoded(path, other.identity.id)
+                yield _read_cache_file(path, other.identity.id)

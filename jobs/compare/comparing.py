@@ -16,7 +16,7 @@ from jobs.compare.candidates import (
 )
 from jobs.compare.comparison import Comparison, Protocol
 from jobs.compare.contest import Contest, StyleSources
-from jobs.compare.diagnostics import losses, probe_run, strongest_influences, written_samples
+from jobs.compare.diagnostics import loss_histogram, probe_run, strongest_influences, written_samples
 from jobs.compare.held_out import JudgeRows, judge_rows
 from jobs.compare.notes import NO_PAIRS, notes_on_run
 from jobs.compare.pairs import held_out_pairs, pair_shifts
@@ -41,15 +41,16 @@ log = logging.getLogger(__name__)
 
 
 class RunComparison:
-    def __init__(self, run: Run, settings: ComparisonSettings, loaded: Callable[[], LanguageModel]) -> None:
+    def __init__(self, run: Run, settings: ComparisonSettings, load_lm: Callable[[], LanguageModel]) -> None:
         """Check the settings, and only then load the model. Nothing is answered yet."""
         self._run = run
         self._settings = settings
-        self._protocol = protocol = checked_protocol(run, settings)
-        stored = _stored(run, settings, protocol)
+        protocol = checked_protocol(run, settings)
+        self._protocol = protocol
+        stored = _stored_candidates(run, settings, protocol)
         self._pairs = held_out_pairs(run, protocol.labels, settings.pairs)
-        self._lm = loaded()
-        self._candidates = stored + _added(run, settings, protocol, self._lm)
+        self._lm = load_lm()
+        self._candidates = stored + _candidates_needing_model(run, settings, protocol, self._lm)
         if not any(candidate.styles for candidate in self._candidates):
             raise InputError(
                 f"{run.path} has no style vector to compare. Check --methods, or train with a higher --max-loss."
@@ -59,13 +60,17 @@ class RunComparison:
         self.contest = Contest(self._lm, self._candidates, protocol, settings, sources, self.cache)
 
     def finish(self) -> Comparison:
-        """Answer what no worker has, and store the verdict and the recommended strengths."""
-        run, manifest, cache = self._run, self._run.manifest, self.cache
+        """Generate the answers that no worker has cached, and store the verdict and the recommended strengths."""
+        run = self._run
+        manifest = run.manifest
+        cache = self.cache
         cache.read_parts()
-        comparison, bench = self.contest.hold(manifest.revision)
-        shifts, changes = pair_shifts(run, self._pairs, comparison, bench, cache, bool(self._protocol.strengths))
+        comparison, bench = self.contest.compare(manifest.revision)
+        has_fixed_strengths = bool(self._protocol.strengths)
+        shifts, changes = pair_shifts(run, self._pairs, comparison, bench, cache, has_fixed_strengths)
         notes = [*notes_on_run(run), *comparison.notes]
-        if not shifts and (self._settings.pairs or run.has("pair")) and not manifest.descriptions:
+        expects_pairs = self._settings.pairs or run.has("pair")
+        if expects_pairs and not shifts and not manifest.descriptions:
             notes.append(NO_PAIRS)
         comparison = replace(
             comparison,
@@ -78,7 +83,7 @@ class RunComparison:
             pair_changes=changes,
         )
         if run.stages:
-            comparison = self._with_sentences(comparison)
+            comparison = self._with_diagnostics(comparison)
 
         cache.merge()
         if self._protocol.mode == ADD:  # a stored strength is one at which to add the vector
@@ -88,9 +93,10 @@ class RunComparison:
             log.warning("%s", note)
         return comparison
 
-    def _with_sentences(self, comparison: Comparison) -> Comparison:
+    def _with_diagnostics(self, comparison: Comparison) -> Comparison:
         """Add what the run's sentence vectors and activations show."""
-        run, protocol = self._run, self._protocol
+        run = self._run
+        protocol = self._protocol
         probing = probe_run(run, self._candidates, protocol.labels, self._lm, self.cache)
         return replace(
             comparison,
@@ -99,26 +105,31 @@ class RunComparison:
             roc=probing.roc,
             written=written_samples(run),
             influences=strongest_influences(run, protocol.toward, self.cache),
-            losses=losses(run),
+            losses=loss_histogram(run),
         )
 
 
-def _stored(run: Run, settings: ComparisonSettings, protocol: Protocol) -> list[Candidate]:
+def _stored_candidates(run: Run, settings: ComparisonSettings, protocol: Protocol) -> list[Candidate]:
     """Return the vectors of this run and of those of --against."""
-    candidates = stored_candidates(run, other_runs(run, settings.against, protocol.labels), protocol.toward)
-    has_vectors = any(candidate.styles for candidate in candidates if candidate.is_own)
+    others = other_runs(run, settings.against, protocol.labels)
+    candidates = stored_candidates(run, others, protocol.toward)
+    has_vectors = any(candidate.styles for candidate in candidates if candidate.is_from_this_run)
     if not has_vectors and not tally(run, SentenceStage.TRAINING).complete:
         raise InputError(
             f"{run.path} is unfinished and has no style vectors yet. Resume it, or make them from what it has with "
             "`stylevec aggregate`."
         )
-    return [candidate for candidate in candidates if not candidate.is_own or settings.compares(candidate.name)]
+    return [
+        candidate for candidate in candidates if not candidate.is_from_this_run or settings.compares(candidate.name)
+    ]
 
 
-def _added(run: Run, settings: ComparisonSettings, protocol: Protocol, lm: LanguageModel) -> list[Candidate]:
-    """Return the vectors that need the model: those of --vector, which it measures, and the contrast."""
-    given = by_label("--vector", settings.vector, known_classes(run), protocol.toward)
-    by_method = other_vectors(given, model_of(run), settings)
+def _candidates_needing_model(
+    run: Run, settings: ComparisonSettings, protocol: Protocol, lm: LanguageModel
+) -> list[Candidate]:
+    """Return the vectors that need the model: those of --vector, for their residual share, and the contrast."""
+    labelled_files = by_label("--vector", settings.vector, known_classes(run), protocol.toward)
+    by_method = other_vectors(labelled_files, model_of(run), settings)
     candidates = [file_candidate(name, files, lm) for name, files in by_method.items()]
     if protocol.contrast and settings.compares(CONTRAST) and run.stages:
         candidates.append(contrast_candidate(run, lm, protocol.contrast, protocol.toward))
@@ -126,12 +137,15 @@ def _added(run: Run, settings: ComparisonSettings, protocol: Protocol, lm: Langu
 
 
 def _style_sources(run: Run, protocol: Protocol, candidates: Sequence[Candidate]) -> StyleSources:
-    """The rows of a described run are the model's own, and fresh whole answers show the same styles better."""
-    if descriptions := run.manifest.descriptions:
-        return StyleSources(JudgeRows({}), {label: descriptions.get(label, "") for label in protocol.labels})
-    rivals = [candidate.run for candidate in candidates if candidate.run and not candidate.is_own]
-    unwritten = {run.neutral: ""} if run.neutral and run.lacks_written_rows else {}
-    return StyleSources(judge_rows(run, protocol.labels, rivals), unwritten)
+    """Return the rows and requests from which the judges learn each style."""
+    descriptions = run.manifest.descriptions
+    if descriptions:
+        # The model wrote this run's rows, and fresh whole answers show the same styles better.
+        requests = {label: descriptions.get(label, "") for label in protocol.labels}
+        return StyleSources(JudgeRows({}), requests)
+    rivals = [candidate.run for candidate in candidates if candidate.run and not candidate.is_from_this_run]
+    requests = {run.neutral: ""} if run.neutral and run.lacks_written_rows else {}
+    return StyleSources(judge_rows(run, protocol.labels, rivals), requests)
 
 
 def _learned_from(candidates: Sequence[Candidate]) -> dict[str, str]:
@@ -143,39 +157,45 @@ def _learned_from(candidates: Sequence[Candidate]) -> dict[str, str]:
 
 def _store_recommendations(run: Run, candidates: Sequence[Candidate], comparison: Comparison) -> None:
     """Write each chosen strength into its vector's file. Files from outside the run stay as they are."""
-    by_name = {candidate.name: candidate for candidate in candidates if candidate.is_own}
-    contrasts = read_styles(run.path, CONTRAST).get(CONTRAST, {})
-    for row in comparison.best:
-        if candidate := by_name.get(row.method):
-            style, path = candidate.styles[row.label], style_path(run.path, row.method, row.label)
-            earlier = contrasts.get(row.label)
-            if row.method == CONTRAST and not (
-                earlier and "text" in earlier.extra and earlier.run in (None, style.run)
-            ):
+    by_name = {candidate.name: candidate for candidate in candidates if candidate.is_from_this_run}
+    stored_contrasts = read_styles(run.path, CONTRAST).get(CONTRAST, {})
+    for best in comparison.best:
+        if best.method not in by_name:
+            continue
+        style = by_name[best.method].styles[best.label]
+        path = style_path(run.path, best.method, best.label)
+        if best.method == CONTRAST:
+            earlier = stored_contrasts.get(best.label)
+            is_replaceable = earlier and "text" in earlier.extra and earlier.run in (None, style.run)
+            if not is_replaceable:
                 make_room(path, "is not what this run wrote there")
-            # The file is read again, since `aggregate` may have replaced the vector meanwhile.
-            if row.method == CONTRAST or (path.exists() and is_same(StyleVector.load(path), style)):
-                recommended = replace(
-                    style,
-                    model=run.manifest.model,
-                    recommended_strength=row.strength if row.is_usable else None,
-                    strength_from=None,
-                    answer_only=row.within_budget and comparison.protocol.answer_only,
-                    usable=row.is_usable,
-                    scores=_scores(comparison, row.same_as or row.method, row.label) if row.within_budget else None,
-                )
-                save_with_private_facts(run.path, recommended, path)
+        elif not path.exists() or not is_same(StyleVector.load(path), style):
+            continue  # `aggregate` may have replaced the vector during the comparison
+
+        scores = None
+        if best.within_budget:
+            scores = _held_out_scores(comparison, best.same_as or best.method, best.label)
+        recommended = replace(
+            style,
+            model=run.manifest.model,
+            recommended_strength=best.strength if best.is_usable else None,
+            strength_from=None,
+            answer_only=best.within_budget and comparison.protocol.answer_only,
+            usable=best.is_usable,
+            scores=scores,
+        )
+        save_with_private_facts(run.path, recommended, path)
 
 
-def _scores(comparison: Comparison, method: str, label: str) -> HeldOutScores:
+def _held_out_scores(comparison: Comparison, method: str, label: str) -> HeldOutScores:
     kind = comparison.protocol.kinds[0]
     rows = {row.method: row for row in comparison.results if (row.label, row.kind) == (label, kind)}
-    own = rows[method]
+    steered = rows[method]
     return HeldOutScores(
         judge=shared_name(comparison.judges[0].name.removeprefix(CHAT)),
-        prompts=own.answers,
-        good=own.good,
+        prompts=steered.answers,
+        good=steered.good,
         good_asked=rows[PROMPTED].good if PROMPTED in rows else None,
         good_unsteered=rows[UNSTEERED].good,
-        facts_kept=own.facts_kept,
+        facts_kept=steered.facts_kept,
     )

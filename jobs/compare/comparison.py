@@ -29,35 +29,37 @@ from steering.evaluation.scores import Budget, Setting
 from steering.evaluation.verdict import harm_in_words
 from steering.files import atomic_write
 from steering.model.edits import ADD
+from steering.model.prompts import Prompt
 
 FORMAT = 1
-RESULTS_FILE, ANSWERS_FILE = "compare.json", "answers.json"
+RESULTS_FILE = "compare.json"
+ANSWERS_FILE = "answers.json"
 DRAWN_CLASSES = 12
-WEAK_JUDGE = 0.3  # of the way from chance to no mistakes
+WEAK_JUDGE = 0.3  # a judge is weak if its accuracy is less than this share of the way from chance to 1
 
 Outcomes = dict[tuple[str, str], list[bool]]  # by method and label, whether the answer to each test prompt is good
 
 
 @dataclass(frozen=True)
 class Protocol:
-    prompts: list[PromptSet]
-    own_test_prompts: int  # of the kind that decides, those that are from the user's rows
+    prompts: list[PromptSet]  # one set for each kind of prompt. The first decides the verdict
+    own_test_prompts: int  # how many test prompts of the first set are from the user's rows
     facts: FactSet
-    exercises: FactSet  # of the other skills
+    exercises: FactSet  # questions that test skills other than recalling facts
     budget: Budget
-    contrast: dict[str, str]  # these three by label. Without words for every class, this one is empty
-    ask: dict[str, str]
-    judge_labels: dict[str, str]
+    contrast: dict[str, str]  # by label. It is empty unless every class has words
+    ask: dict[str, str]  # by label
+    judge_labels: dict[str, str]  # by label
     toward: list[str]  # the labels to steer toward. The judges know the others too
     strengths: tuple[float, ...] | None
-    shares: tuple[float, ...] | None  # of the residual, to sweep as well
+    shares: tuple[float, ...] | None  # further strengths to sweep, as shares of the residual
     answer_only: bool
     max_new_tokens: int
     system: str | None
     prompt_template: str | None
     embedding_model: str
     thinking: bool = False
-    mode: str = ADD  # in any other, a good answer is one without the style
+    mode: str = ADD  # in any other mode, a good answer is one without the style
 
     @property
     def labels(self) -> list[str]:
@@ -66,6 +68,14 @@ class Protocol:
     @property
     def kinds(self) -> list[str]:
         return [prompts.kind for prompts in self.prompts]
+
+    def prompts_and_questions(self) -> list[Prompt]:
+        """Return every prompt and every question of fact, from both the sweep and the test."""
+        prompts: list[Prompt] = []
+        for prompt_set in self.prompts:
+            prompts += prompt_set.sweep + prompt_set.test
+        questions = [fact.question for fact in self.facts.sweep + self.facts.test]
+        return [*prompts, *questions]
 
 
 @dataclass(frozen=True)
@@ -77,7 +87,10 @@ class JudgeAccuracy:
     from_the_run: int
 
     def is_weak(self, classes: int) -> bool:
-        return self.accuracy is not None and self.accuracy < 1 / classes + WEAK_JUDGE * (1 - 1 / classes)
+        if self.accuracy is None:
+            return False
+        chance = 1 / classes
+        return self.accuracy < chance + WEAK_JUDGE * (1 - chance)
 
 
 @dataclass(frozen=True)
@@ -186,7 +199,7 @@ class Comparison(Evaluation):
     revision: str | None
     dtype: str
     layers: list[int]
-    recipe: str | None = None  # None with no run, and all that follows the notes is then empty
+    recipe: str | None = None  # None if there is no run. The fields after `notes` are then empty
     labels: list[str]
     methods: list[str]
     protocol: Protocol = field(repr=False)
@@ -217,9 +230,10 @@ class Comparison(Evaluation):
         if not (folder / RESULTS_FILE).exists():
             return None
         stored: dict[str, Any] = {}
-        for path in filter(Path.exists, (folder / RESULTS_FILE, folder / ANSWERS_FILE)):
-            with _explaining_damage(path):
-                stored |= json.loads(path.read_bytes())
+        for path in (folder / RESULTS_FILE, folder / ANSWERS_FILE):
+            if path.exists():
+                with _explaining_damage(path):
+                    stored |= json.loads(path.read_bytes())
         with _explaining_damage(folder / RESULTS_FILE):
             stored = upgrade.comparison(stored, folder)
             for row in stored["results"] + stored["sweep"]:
@@ -227,13 +241,13 @@ class Comparison(Evaluation):
             return msgspec.convert(stored, cls)
 
     def outcomes(self) -> Outcomes:
-        """Return the outcomes on the test prompts of the kind that decides."""
+        """Return the outcomes on the test prompts that decide the verdict."""
         outcomes: Outcomes = defaultdict(list)
         for answer in self.answers:
             if (answer.stage, answer.kind) == (TEST, self.protocol.kinds[0]):
                 outcomes[answer.setting.method, answer.setting.label].append(not answer.failure)
         for vector in self.best:
-            if (vector.same_as, vector.label) in outcomes and vector.same_as:  # equal vectors were tested once
+            if vector.same_as and (vector.same_as, vector.label) in outcomes:  # equal vectors were tested once
                 outcomes[vector.method, vector.label] = outcomes[vector.same_as, vector.label]
         return dict(outcomes)
 
@@ -243,8 +257,11 @@ class Comparison(Evaluation):
         vectors = {row.method: row for row in self.best if row.label == label}
         rows = []
         for method in self.methods:
-            if result := results.get((method, self.protocol.kinds[0])):
-                rows.append(MethodRow(result, results.get((method, CHATS)), _remark(result, vectors.get(method))))
+            result = results.get((method, self.protocol.kinds[0]))
+            if result:
+                in_chats = results.get((method, CHATS))
+                remark = _remark(result, vectors.get(method))
+                rows.append(MethodRow(result, in_chats, remark))
         return rows
 
     @property
@@ -253,24 +270,26 @@ class Comparison(Evaluation):
 
     @property
     def chosen_pairs(self) -> list[PairShift]:
-        """At the strengths that were tested, in the order of the classes and methods."""
+        """Return the pair shifts at the tested strengths, in the order of the classes and methods."""
         tested = {(row.method, row.label, row.strength) for row in self.results}
         rows = (row for row in self.pairs if (row.method, row.label, row.strength) in tested)
         return sorted(rows, key=lambda row: (self.labels.index(row.label), self.methods.index(row.method)))
 
     @property
     def on_refining(self) -> str:
-        sentences = [f"Toward {label}, `refined` learned from {own}." for label, own in self.learned_from.items()]
+        sentences = [
+            f"Toward {label}, `refined` learned from {sources}." for label, sources in self.learned_from.items()
+        ]
         return " ".join(sentences)
 
     @property
     def drawn_labels(self) -> list[str]:
-        """The classes that the page has room for in its figures and its answers."""
+        """Return the classes that the page has room for in its figures and its answers."""
         return self.labels[:DRAWN_CLASSES]
 
 
 def rounded(value: Any) -> Any:
-    """Return the value as JSON holds it: with five digits, and null for what is not finite."""
+    """Return the value as JSON holds it: with five significant digits, and null for what is not finite."""
     if isinstance(value, Estimate):
         value = value._asdict()
     elif is_dataclass(value):
@@ -301,22 +320,25 @@ def _restore_result(row: dict[str, Any]) -> None:
 
 
 def generate_command(file: str, verdict: Verdict, comparison: Comparison) -> str:
-    """With the prompt's settings, since the strength was chosen under them."""
+    """Return the command that steers as the verdict advises, with the prompt settings that the comparison used."""
     protocol = comparison.protocol
-    is_removed = protocol.mode != ADD
-    is_outside = Path(verdict.file).is_absolute()
-    holds_advice = not is_outside and not is_removed  # whether the file has what the comparison found
+    removes_style = protocol.mode != ADD
+    is_outside_run = Path(verdict.file).is_absolute()
+    file_has_recommendation = not is_outside_run and not removes_style
     options = {
         "--vector": file,
-        "--mode": is_removed and protocol.mode,
-        "--strength": not holds_advice and f"{verdict.strength:g}",
-        "--model": is_outside and comparison.model,
+        "--mode": protocol.mode if removes_style else None,
+        "--strength": None if file_has_recommendation else f"{verdict.strength:g}",
+        "--model": comparison.model if is_outside_run else None,
         "--prompt-template": protocol.prompt_template,
         "--system": protocol.system,
     }
-    words = [word for flag, value in options.items() if value for word in (flag, str(value))]
+    words = ["stylevec", "generate", EXAMPLE_PROMPT]
+    for flag, value in options.items():
+        if value:
+            words += [flag, str(value)]
     if protocol.thinking:
         words.append("--thinking")
-    if not holds_advice and protocol.answer_only:
+    if protocol.answer_only and not file_has_recommendation:
         words.append("--answer-only")
-    return shlex.join(["stylevec", "generate", EXAMPLE_PROMPT, *words])
+    return shlex.join(words)

@@ -12,7 +12,7 @@ from jobs.compare.comparison import Comparison, JudgeAccuracy, Protocol
 from jobs.compare.diagnostics import costs, geometry
 from jobs.compare.held_out import JudgeRows
 from jobs.compare.judges import answers_as_examples, load_judges
-from jobs.compare.notes import notes_on
+from jobs.compare.notes import notes_on_comparison
 from jobs.settings import ComparisonSettings
 from steering.errors import InputError
 from steering.evaluation.answering import Answerer
@@ -27,11 +27,11 @@ from steering.model.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
 
-USUAL_STRENGTHS = 4  # that a sweep tries for a vector
+USUAL_STRENGTHS = 4  # how many strengths a sweep usually tries for a vector
 
 
 class StyleSources(NamedTuple):
-    """What shows the judges each class."""
+    """The texts from which the judges learn each class's style."""
 
     rows: JudgeRows
     requests: Mapping[str, str]  # for the classes that have no rows. An empty one gives the model's plain answers
@@ -52,15 +52,18 @@ class Contest:
         self._settings = settings
         self._sources = sources
         self._cache = cache
-        possible = BASELINES if protocol.mode == ADD else [RANDOM]  # a request asks for the style
-        self._baselines = [name for name in possible if settings.compares(name)]
-        for candidate in candidates if protocol.mode == ADD else ():
+        # The other baselines ask for the style, so they do not apply when it is being removed.
+        baselines = BASELINES if protocol.mode == ADD else [RANDOM]
+        self._baselines = [name for name in baselines if settings.compares(name)]
+
+        layers: set[int] = set()
+        for candidate in candidates:
             for style in candidate.styles.values():
-                if style.mode != ADD:
+                if protocol.mode == ADD and style.mode != ADD:
                     raise InputError(
                         f"The direction {candidate.name} is meant to be taken out. Give --mode {style.mode}."
                     )
-        layers = {layer for candidate in candidates for style in candidate.styles.values() for layer in style.layers}
+                layers.update(style.layers)
         self._answerer = Answerer(
             lm,
             sorted(layers),
@@ -72,44 +75,46 @@ class Contest:
             settings.thinking,
         )
         self._protocol = self._with_readable_chats(protocol)
-        prompts = [prompt for kind in self._protocol.prompts for prompt in kind.sweep + kind.test]
-        questions = [fact.question for fact in protocol.facts.sweep + protocol.facts.test]
-        self._answerer.require_room([*prompts, *questions], protocol.ask.values())
+        self._answerer.require_room(self._protocol.prompts_and_questions(), protocol.ask.values())
         cache.expect(self._expected_answers())
 
     @property
     def vectors(self) -> list[Arm]:
-        """Each vector's method and label, with a class's vectors together."""
-        labels = self._protocol.toward
-        return [
-            (candidate.name, label) for label in labels for candidate in self._candidates if label in candidate.styles
-        ]
+        """Return each vector's method and label, with a class's vectors together."""
+        vectors = []
+        for label in self._protocol.toward:
+            vectors += [(candidate.name, label) for candidate in self._candidates if label in candidate.styles]
+        return vectors
 
     def sweep(self, vectors: Collection[Arm]) -> None:
-        """Answer all that these vectors need, so that `hold` finds it in the cache.
+        """Generate all the answers that these vectors need, so that `compare` finds them in the cache.
 
-        Some baselines go by a class's best vector, so they are answered only if every class here has all its vectors.
+        Some baselines depend on a class's best vector, so they are answered only if `vectors` has whole classes.
         """
         labels = {label for _, label in vectors}
-        has_whole_classes = all(vector in vectors for vector in self.vectors if vector[1] in labels)
+        has_whole_classes = all((method, label) in vectors for method, label in self.vectors if label in labels)
+        baselines = self._baselines if has_whole_classes else []
         bench, _ = self._bench_and_accuracies
         requests = {label: request for label, request in bench.requests.items() if label in labels}
-        entries = []
-        for entry in (candidate.entry() for candidate in self._candidates):
-            styles = {label: style for label, style in entry.styles.items() if (entry.name, label) in vectors}
-            entries.append(replace(entry, styles=styles))
-        self._evaluate(entries, replace(bench, requests=requests), self._baselines if has_whole_classes else [])
+        methods = []
+        for candidate in self._candidates:
+            styles = {label: style for label, style in candidate.styles.items() if (candidate.name, label) in vectors}
+            methods.append(replace(candidate.method_vectors(), styles=styles))
+        self._evaluate(methods, replace(bench, requests=requests), baselines)
 
-    def hold(self, revision: str | None) -> tuple[Comparison, Bench]:
+    def compare(self, revision: str | None) -> tuple[Comparison, Bench]:
         """Return the comparison, and the bench on which more can be measured."""
-        answerer, protocol, baselines = self._answerer, self._protocol, self._baselines
+        answerer = self._answerer
+        protocol = self._protocol
         lm = answerer.lm
         names = [candidate.name for candidate in self._candidates]
         bench, accuracies = self._bench_and_accuracies
-        evaluation = self._evaluate([candidate.entry() for candidate in self._candidates], bench, baselines)
+        methods = [candidate.method_vectors() for candidate in self._candidates]
+        evaluation = self._evaluate(methods, bench, self._baselines)
 
         tested = {row.method for row in evaluation.results}
-        notes = notes_on(self._candidates, lm.name, protocol, accuracies, evaluation)
+        tested_baselines = [name for name in self._baselines if name in tested]
+        notes = notes_on_comparison(self._candidates, lm.name, protocol, accuracies, evaluation)
         if answerer.ran_out:
             notes.append(STILL_REASONING)
         comparison = Comparison(
@@ -119,7 +124,7 @@ class Contest:
             dtype=dtype_name(lm.model.dtype),
             layers=list(answerer.layers),
             labels=protocol.toward,
-            methods=[*names, *(name for name in baselines if name in tested), UNSTEERED],
+            methods=[*names, *tested_baselines, UNSTEERED],
             protocol=protocol,
             judges=accuracies,
             cost=costs(self._candidates, [*evaluation.answers, *evaluation.fact_answers]),
@@ -130,7 +135,9 @@ class Contest:
 
     @cached_property
     def _bench_and_accuracies(self) -> tuple[Bench, list[JudgeAccuracy]]:
-        answerer, protocol, settings, sources = self._answerer, self._protocol, self._settings, self._sources
+        answerer = self._answerer
+        protocol = self._protocol
+        sources = self._sources
         lm = answerer.lm
         names = ", ".join(candidate.name for candidate in self._candidates)
         log.info("Comparing %s on %s (%s)", names, lm.device, dtype_name(lm.model.dtype))
@@ -138,8 +145,9 @@ class Contest:
         # Where a style is to be removed, the system prompt asks for it, and would leave the judge no plain answers.
         writer = answerer if protocol.mode == ADD else answerer.without_system()
         texts = sources.rows.texts | answers_as_examples(writer, protocol, sources.requests)
-        embed = load_embedder(settings.embedder, lm.device)
-        judges, accuracies = load_judges(sources.rows._replace(texts=texts), protocol, settings, embed, answerer)
+        embed = load_embedder(self._settings.embedder, lm.device)
+        rows = sources.rows._replace(texts=texts)
+        judges, accuracies = load_judges(rows, protocol, self._settings, embed, answerer)
         bench = Bench(
             answerer=answerer,
             prompts=protocol.prompts,
@@ -154,25 +162,29 @@ class Contest:
         )
         return bench, accuracies
 
-    def _evaluate(self, entries: Sequence[MethodVectors], bench: Bench, baselines: Collection[str]) -> Evaluation:
-        return evaluate(entries, bench, self._protocol.strengths or (), self._protocol.shares or (), baselines)
+    def _evaluate(self, methods: Sequence[MethodVectors], bench: Bench, baselines: Collection[str]) -> Evaluation:
+        return evaluate(methods, bench, self._protocol.strengths or (), self._protocol.shares or (), baselines)
 
     def _expected_answers(self) -> int:
+        """Estimate how many answers the whole comparison takes, for `status`."""
         protocol = self._protocol
-        strengths = len(protocol.strengths or ()) + len(protocol.shares or ()) or USUAL_STRENGTHS
-        in_sweep = len(protocol.prompts[0].sweep) + len(protocol.facts.sweep)
-        in_test = sum(len(kind.test) for kind in protocol.prompts) + len(protocol.facts.test)
+        fixed_strengths = len(protocol.strengths or ()) + len(protocol.shares or ())
+        strengths = fixed_strengths or USUAL_STRENGTHS
+        sweep_prompts = len(protocol.prompts[0].sweep) + len(protocol.facts.sweep)
+        test_prompts = sum(len(prompt_set.test) for prompt_set in protocol.prompts) + len(protocol.facts.test)
+        # The unsteered model is one more setting in each stage.
+        settings_swept = strengths * len(self.vectors) + 1
         settings_tested = len(self.vectors) + len(self._baselines) * len(protocol.toward) + 1
-        return (strengths * len(self.vectors) + 1) * in_sweep + settings_tested * in_test
+        return settings_swept * sweep_prompts + settings_tested * test_prompts
 
     def _with_readable_chats(self, protocol: Protocol) -> Protocol:
-        """The chats are ours, so one that the model cannot read is no mistake of the user's, and is left out."""
+        """Leave out the bundled chats that the model cannot read, since they are not the user's mistake."""
         deciding, *others = protocol.prompts
-        kinds = [deciding]
+        prompt_sets = [deciding]
         for prompts in others:
             if prompts.is_added_chats:
                 readable = [chat for chat in prompts.test if self._answerer.can_answer(chat, protocol.ask.values())]
                 prompts = replace(prompts, test=readable)
             if prompts.test:
-                kinds.append(prompts)
-        return replace(protocol, prompts=kinds)
+                prompt_sets.append(prompts)
+        return replace(protocol, prompts=prompt_sets)

@@ -43,11 +43,12 @@ from steering.evaluation.probes import TOO_FEW, Probe
 from steering.evaluation.prompt_sets import shuffled
 from steering.evaluation.scores import Answer, FactAnswer
 from steering.model.language_model import LanguageModel
+from steering.style import StyleVector
 
 log = logging.getLogger(__name__)
 
-STORED_SENTENCES = 2000
-EVERY_LAYER_SENTENCES = 600
+STORED_SENTENCES = 2000  # the most that a probe of stored vectors takes
+EVERY_LAYER_SENTENCES = 600  # the most that are recorded to probe every layer
 
 SMALL_RUN_ROWS = 2000
 
@@ -58,180 +59,241 @@ SAMPLES = 5
 def probe_run(
     run: Run, candidates: Sequence[Candidate], labels: Sequence[str], lm: LanguageModel, cache: ComparisonCache
 ) -> Probing:
-    found = []
-    for candidate in (candidate for candidate in candidates if _has_own_rows(candidate)):
-        if (key := f"{candidate.key} {_digest(labels)}") not in cache.probes:
-            cache.probes[key] = _stored(candidate, labels)
+    """Probe the stored vectors of each method, and the activations at every layer of the model."""
+    probings = []
+    for candidate in candidates:
+        # Methods that share the rows of `activation` are covered by the probe of every layer.
+        if candidate.method is None or candidate.method.rows is ACTIVATION.rows:
+            continue
+        key = f"{candidate.key} {_digest(labels)}"
+        if key not in cache.probes:
+            cache.probes[key] = _probe_stored_vectors(candidate, labels)
             cache.save()
-        found.append(cache.probes[key])
-    found.append(_every_layer(run, labels, lm, cache))
-    return Probing(**{name: [item for own in found for item in getattr(own, name)] for name in vars(Probing())})
+        probings.append(cache.probes[key])
+    probings.append(_probe_every_layer(run, labels, lm, cache))
+
+    combined = Probing()
+    for probing in probings:
+        combined.probe.extend(probing.probe)
+        combined.roc.extend(probing.roc)
+        combined.notes.extend(probing.notes)
+    return combined
 
 
-def _has_own_rows(candidate: Candidate) -> bool:
-    """The rows of `activation`, which other methods share, are probed at every layer."""
-    return candidate.method is not None and candidate.method.rows is not ACTIVATION.rows
-
-
-def _stored(candidate: Candidate, labels: Sequence[str]) -> Probing:
-    rows = _first(candidate.stored.rows, labels, STORED_SENTENCES)
+def _probe_stored_vectors(candidate: Candidate, labels: Sequence[str]) -> Probing:
+    rows = _sample(candidate.stored.rows, labels, STORED_SENTENCES)
     vectors = candidate.stored.table.vectors(rows["id"].to_pylist())
     present = [row for row in rows.sort_by("id").to_pylist() if row["id"] in vectors]
     stacked = torch.tensor(np.array([vectors[row["id"]] for row in present]))
-    probe = Probe([_twin(row["id"], row["text"]) for row in present], [row["label"] for row in present], stacked)
+    groups = [_fold_group(row["id"], row["text"]) for row in present]
+    probe = Probe(groups, [row["label"] for row in present], stacked)
     assert candidate.run
     layers = candidate.run.manifest.layers
-    return _findings(candidate.name, probe, rows, layers, layers[len(layers) // 2])
+    middle_layer = layers[len(layers) // 2]
+    return _probe_results(candidate.name, probe, rows, layers, middle_layer)
 
 
-def _every_layer(run: Run, labels: Sequence[str], lm: LanguageModel, cache: ComparisonCache) -> Probing:
-    manifest, rows = run.manifest, _first(run.activation_selection, labels, EVERY_LAYER_SENTENCES)
+def _probe_every_layer(run: Run, labels: Sequence[str], lm: LanguageModel, cache: ComparisonCache) -> Probing:
+    manifest = run.manifest
+    rows = _sample(run.activation_selection, labels, EVERY_LAYER_SENTENCES)
     pooling = manifest.pooling or "last"
     key = _digest((pooling, rows["id"].to_pylist()))
     if key not in cache.probes:
         log.info("Probing %d layers on %d sentences", lm.depth, len(rows))
         probe = Probe.of(layer_activations(lm, rows, manifest.start_ids, pooling))
-        middle = manifest.layers[len(manifest.layers) // 2]
-        cache.probes[key] = _findings(ACTIVATION.name, probe, rows, range(lm.depth), middle)
+        middle_layer = manifest.layers[len(manifest.layers) // 2]
+        cache.probes[key] = _probe_results(ACTIVATION.name, probe, rows, range(lm.depth), middle_layer)
         cache.save()
     return cache.probes[key]
 
 
 def layer_activations(lm: LanguageModel, rows: pa.Table, start_ids: Sequence[int], pooling: str) -> list[Activation]:
     """Return the activations at all of a model's layers. They are held in memory, so give it a bounded sample."""
-    sentences = (row._replace(text=_twin(row.id, row.text)) for row in sentences_of(rows, lm, start_ids))
-    found = chain.from_iterable(record_batches(lm, sentences, range(lm.depth), start_ids, pooling))
-    return sorted(found, key=lambda item: item.id)  # a probe's folds must not depend on how batches fell
+    sentences = (row._replace(text=_fold_group(row.id, row.text)) for row in sentences_of(rows, lm, start_ids))
+    activations = chain.from_iterable(record_batches(lm, sentences, range(lm.depth), start_ids, pooling))
+    return sorted(activations, key=lambda item: item.id)  # a probe's folds must not depend on the batching
 
 
-def _twin(key: str, text: str) -> str:
-    """A probe keeps equal texts in one fold, and the sentences of one long text belong in one too."""
-    return text if text_id(key) == key else text_id(key)
+def _fold_group(sentence_id: str, text: str) -> str:
+    """Return the string by which a probe groups sentences into one fold.
+
+    Equal texts belong in one fold, and so do the sentences of one long text.
+    """
+    is_whole_text = text_id(sentence_id) == sentence_id
+    return text if is_whole_text else text_id(sentence_id)
 
 
-def _first(rows: pa.Table, labels: Sequence[str], count: int) -> pa.Table:
-    return across_texts(rows.filter(pc.is_in(rows["label"], pa.array(labels))), count)
+def _sample(rows: pa.Table, labels: Sequence[str], count: int) -> pa.Table:
+    rows_of_classes = rows.filter(pc.is_in(rows["label"], pa.array(labels)))
+    return across_texts(rows_of_classes, count)
 
 
 def across_texts(rows: pa.Table, count: int) -> pa.Table:
-    """So many sentences, which the first texts give in turn. A few long ones would otherwise make up the sample."""
-    texts = [shuffled(ids) for _, ids in islice(groupby(rows["id"].to_numpy(), text_id), count)]
-    return among(rows, set(islice(filter(None, chain(*zip_longest(*texts))), count)))
+    """Return up to `count` sentences, taken from the first texts in turn, so that a few long texts do not dominate."""
+    texts = groupby(rows["id"].to_numpy(), text_id)
+    ids_by_text = [shuffled(ids) for _, ids in islice(texts, count)]
+    interleaved = chain(*zip_longest(*ids_by_text))  # padded with None where a text has run out
+    sentence_ids = (sentence_id for sentence_id in interleaved if sentence_id)
+    return among(rows, set(islice(sentence_ids, count)))
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
 
 
-def _findings(method: str, probe: Probe, rows: pa.Table, layers: Sequence[int], shown: int) -> Probing:
-    """The AUC at each of `layers`, and the whole curve at the one `shown`."""
+def _probe_results(method: str, probe: Probe, rows: pa.Table, layers: Sequence[int], roc_layer: int) -> Probing:
+    """Return the AUC at each of `layers`, and the ROC curve at `roc_layer`."""
     if not probe.is_possible:
         return Probing(notes=[f"Too few sentences to probe {method}: it has {len(rows)}, and {TOO_FEW}."])
-    left_out = printable(", ".join(sorted(set(rows["label"].to_pylist()) - set(probe.labels))))
-    roc = probe.roc(layers.index(shown))
-    return Probing(
-        [LayerProbe(method, probe.size, layer, probe.auc(index)) for index, layer in enumerate(layers)],
-        [RocCurve(method, probe.size, shown, *roc.auc, roc.shuffled_auc, roc.true_positive_rates)],
-        [f"The probe of {method} leaves out {left_out}, with too few sentences."] if left_out else [],
-    )
+    unprobed_labels = set(rows["label"].to_pylist()) - set(probe.labels)
+    left_out = printable(", ".join(sorted(unprobed_labels)))
+    notes = [f"The probe of {method} leaves out {left_out}, with too few sentences."] if left_out else []
+
+    roc = probe.roc(layers.index(roc_layer))
+    aucs = [LayerProbe(method, probe.size, layer, probe.auc(index)) for index, layer in enumerate(layers)]
+    curve = RocCurve(method, probe.size, roc_layer, *roc.auc, roc.shuffled_auc, roc.true_positive_rates)
+    return Probing(aucs, [curve], notes)
 
 
 def geometry(candidates: Sequence[Candidate], cache: ComparisonCache) -> Geometry:
-    vectors = []
+    sizes = []
     for candidate in candidates:
-        if candidate.method and candidate.key not in cache.halves:
+        sizes += _vector_sizes(candidate, cache)
+
+    between_methods = []
+    for first, second in combinations(candidates, 2):
+        for label, style in first.styles.items():
+            if label in second.styles:
+                similarity = cosine(style, second.styles[label])
+                between_methods.append(MethodCosine(label, first.name, second.name, similarity))
+
+    between_classes = []
+    for candidate in candidates:
+        for style, other in combinations(candidate.styles.values(), 2):
+            between_classes.append(ClassCosine(candidate.name, style.label, other.label, cosine(style, other)))
+    return Geometry(sizes, between_methods, between_classes)
+
+
+def _vector_sizes(candidate: Candidate, cache: ComparisonCache) -> list[VectorSize]:
+    halves_cosines: Cosines = {}
+    if candidate.method:
+        if candidate.key not in cache.halves:
             cache.halves[candidate.key] = _split_half_cosines(candidate, candidate.method)
-        agreements = cache.halves[candidate.key] if candidate.method else {}
-        for label, style in candidate.styles.items():
-            halves = agreements.get(label)
-            enough = sentences_to_settle(halves, style.count) if halves else None
-            vectors.append(VectorSize(candidate.name, label, style.count, style.residual_share, halves, enough))
-    between_methods = [
-        MethodCosine(label, first.name, second.name, cosine(style, second.styles[label]))
-        for first, second in combinations(candidates, 2)
-        for label, style in first.styles.items()
-        if label in second.styles
-    ]
-    between_classes = [
-        ClassCosine(candidate.name, first.label, second.label, cosine(first, second))
-        for candidate in candidates
-        for first, second in combinations(candidate.styles.values(), 2)
-    ]
-    return Geometry(vectors, between_methods, between_classes)
+        halves_cosines = cache.halves[candidate.key]
+
+    sizes = []
+    for label, style in candidate.styles.items():
+        halves_cosine = halves_cosines.get(label)
+        to_settle = sentences_to_settle(halves_cosine, style.count) if halves_cosine else None
+        sizes.append(VectorSize(candidate.name, label, style.count, style.residual_share, halves_cosine, to_settle))
+    return sizes
 
 
 def _split_half_cosines(candidate: Candidate, method: Method) -> Cosines:
-    """By label, the cosine between the style vectors of two halves.
+    """Return, by label, the cosine between the style vectors that two halves of the sentences give.
 
-    A large run is split as its files' sums are. In a small one each class's texts alternate, for even halves.
+    A large run is split in the same way as the sums in its files. In a small run each class's texts alternate between
+    the halves, so that the halves are of even size.
     """
-    stored, labels = candidate.stored, candidate.stored.rows["label"].to_numpy()
-    is_odd = np.array([half_of(key) for key in stored.rows["id"].to_numpy()], bool)
-    for label in set(labels) if len(labels) <= SMALL_RUN_ROWS else ():
-        texts = pa.array(map(text_id, stored.rows["id"].to_numpy()[labels == label]))
-        is_odd[labels == label] = texts.dictionary_encode().indices.to_numpy() % 2
-    halves = (
-        replace(stored, rows=stored.rows.filter(pa.array(side.tolist(), pa.bool_()))) for side in (is_odd, ~is_odd)
-    )
-    assert candidate.run
-    first, second = (method.reduce(half, candidate.name, candidate.run) for half in halves)
-    return {label: cosine(first[label], second[label]) for label in first.keys() & second.keys()}
+    stored = candidate.stored
+    labels = stored.rows["label"].to_numpy()
+    ids = stored.rows["id"].to_numpy()
+    is_odd = np.array([half_of(sentence_id) for sentence_id in ids], bool)
+    if len(labels) <= SMALL_RUN_ROWS:
+        for label in set(labels):
+            in_class = labels == label
+            text_ids = pa.array(map(text_id, ids[in_class]))
+            text_numbers = text_ids.dictionary_encode().indices.to_numpy()
+            is_odd[in_class] = text_numbers % 2
+
+    def styles_of(in_half: np.ndarray) -> dict[str, StyleVector]:
+        assert candidate.run
+        rows = stored.rows.filter(pa.array(in_half.tolist(), pa.bool_()))
+        return method.reduce(replace(stored, rows=rows), candidate.name, candidate.run)
+
+    odd = styles_of(is_odd)
+    even = styles_of(~is_odd)
+    return {label: cosine(odd[label], even[label]) for label in odd.keys() & even.keys()}
 
 
 def costs(candidates: Sequence[Candidate], answers: Sequence[Answer | FactAnswer]) -> list[Cost]:
-    making = [*(own.cost or _making(own) for own in candidates), *map(Cost, (*BASELINES, UNSTEERED))]
-    costs = [_with_answers(cost, answers) for cost in making]
-    return [cost for cost in costs if cost.answers or cost.method not in BASELINES]
+    """Return each method's cost of making its vectors and of answering. A baseline with no answers is left out."""
+    vector_costs = [candidate.cost or _cost_of_vectors(candidate) for candidate in candidates]
+    vector_costs += [Cost(name) for name in (*BASELINES, UNSTEERED)]
+    totals = [_with_cost_of_answers(cost, answers) for cost in vector_costs]
+    return [cost for cost in totals if cost.answers or cost.method not in BASELINES]
 
 
-def _making(candidate: Candidate) -> Cost:
-    """Training reads a sentence once for each step, kept or not. Recording's time is divided by tokens."""
-    run, stored = candidate.run, candidate.stored
+def _cost_of_vectors(candidate: Candidate) -> Cost:
+    run = candidate.run
+    stored = candidate.stored
     assert run
     if stored.table is run.sentences:
-        counts, outcomes = tally(run, SentenceStage.TRAINING), run.sentences.outcomes
+        # Training reads a sentence once for each step, whether or not the sentence is kept.
+        counts = tally(run, SentenceStage.TRAINING)
+        outcomes = run.sentences.outcomes
         steps = [outcomes[key].steps if key in outcomes else 0 for key in run.selection["id"].to_numpy()]
-        return Cost(candidate.name, counts.done, int(np.dot(steps, run.selection["tokens"].to_numpy())), counts.seconds)
-    counts, tokens = tally(run, SentenceStage.RECORDING), int(stored.rows["tokens"].to_numpy().sum())
-    return Cost(candidate.name, len(stored.rows), tokens, counts.seconds * tokens / max(counts.done_tokens, 1))
+        tokens = int(np.dot(steps, run.selection["tokens"].to_numpy()))
+        return Cost(candidate.name, counts.done, tokens, counts.seconds)
+
+    # A method is charged with a share of the time of recording, in proportion to its tokens.
+    counts = tally(run, SentenceStage.RECORDING)
+    tokens = int(stored.rows["tokens"].to_numpy().sum())
+    seconds = counts.seconds * tokens / max(counts.done_tokens, 1)
+    return Cost(candidate.name, len(stored.rows), tokens, seconds)
 
 
-def _with_answers(cost: Cost, answers: Sequence[Answer | FactAnswer]) -> Cost:
-    """A reply that several classes use counts once."""
-    replies = {own.reply.key: own.reply for own in answers if own.setting.method == cost.method}.values()
-    tokens, seconds = sum(len(reply.token_ids) for reply in replies), sum(reply.seconds for reply in replies)
+def _with_cost_of_answers(cost: Cost, answers: Sequence[Answer | FactAnswer]) -> Cost:
+    """Add the cost of the method's answers. A reply that several classes use counts once."""
+    replies = {answer.reply.key: answer.reply for answer in answers if answer.setting.method == cost.method}
+    tokens = sum(len(reply.token_ids) for reply in replies.values())
+    seconds = sum(reply.seconds for reply in replies.values())
     return replace(cost, answers=len(replies), answer_tokens=tokens, answer_seconds=seconds)
 
 
 def written_samples(run: Run) -> list[SampleAnswers]:
-    """The first rows of each class that the model wrote, in sample order, for a reader to check."""
-    rows = run.written
-    firsts = (_first(rows, [label], SAMPLES) for label in sorted(rows["label"].unique().to_pylist()))
-    return [SampleAnswers(row["label"], row["text"]) for own in firsts for row in own.to_pylist()]
+    """Return the first model-written rows of each class, in sample order, for a reader to check."""
+    written = run.written
+    samples = []
+    for label in sorted(written["label"].unique().to_pylist()):
+        for row in _sample(written, [label], SAMPLES).to_pylist():
+            samples.append(SampleAnswers(row["label"], row["text"]))
+    return samples
 
 
 def strongest_influences(run: Run, labels: Sequence[str], cache: ComparisonCache) -> list[Influence]:
-    """For each class, the sentences that push most toward it, and those that push least or against it."""
+    """Return the sentences that push most toward each class, and those that push least or against it."""
     method = methods_of(run)[0]
-    (stored := method.stored(run)).table.refresh()
-    if (key := _digest((method.name, stored.digest(), labels))) not in cache.influences:
-        shares, found = influences(run), []
-        rows = among(stored.rows, shares).select(["id", "label", "text"]).to_pylist()
-        for label in labels:
-            own = [Influence(method.name, label, r["text"], shares[r["id"]]) for r in rows if r["label"] == label]
-            own.sort(key=lambda row: -row.influence)
-            found += own[:SAMPLES] + own[SAMPLES:][-SAMPLES:]
-        cache.influences[key] = found
-    return cache.influences[key]
+    stored = method.stored(run)
+    stored.table.refresh()
+    key = _digest((method.name, stored.digest(), labels))
+    if key in cache.influences:
+        return cache.influences[key]
+
+    influence_by_id = influences(run)
+    rows = among(stored.rows, influence_by_id).select(["id", "label", "text"]).to_pylist()
+    extremes = []
+    for label in labels:
+        class_rows = [row for row in rows if row["label"] == label]
+        ranked = [Influence(method.name, label, row["text"], influence_by_id[row["id"]]) for row in class_rows]
+        ranked.sort(key=lambda sentence: -sentence.influence)
+        highest = ranked[:SAMPLES]
+        lowest = ranked[SAMPLES:][-SAMPLES:]  # a small class must not list a sentence twice
+        extremes += highest + lowest
+    cache.influences[key] = extremes
+    return extremes
 
 
-def losses(run: Run) -> LossHistogram | None:
-    """A histogram with the filter on an edge. The last bin takes all that lies beyond."""
+def loss_histogram(run: Run) -> LossHistogram | None:
+    """Return a histogram of the sentences' losses. The loss filter lies on a bin's edge, and the last bin is open."""
     outcomes = run.sentences.refresh()
-    values = np.array([outcomes[key].loss for key in run.selection["id"].to_numpy() if key in outcomes])
-    if not (limit := run.manifest.loss_filter) or not len(values):
+    losses = np.array([outcomes[key].loss for key in run.selection["id"].to_numpy() if key in outcomes])
+    limit = run.manifest.loss_filter
+    if not limit or not len(losses):
         return None
-    width = limit / BINS_UNDER_THE_LIMIT
-    bins = math.ceil(np.clip(values.max() / width, 1.2 * BINS_UNDER_THE_LIMIT, 3 * BINS_UNDER_THE_LIMIT))
-    counts = np.bincount(np.minimum(values / width, bins - 1).astype(int), minlength=bins)
-    return LossHistogram(limit, len(values), int((values < limit).sum()), width, counts.tolist())
+    bin_width = limit / BINS_UNDER_THE_LIMIT
+    bins = math.ceil(np.clip(losses.max() / bin_width, 1.2 * BINS_UNDER_THE_LIMIT, 3 * BINS_UNDER_THE_LIMIT))
+    bin_indices = np.minimum(losses / bin_width, bins - 1).astype(int)
+    counts = np.bincount(bin_indices, minlength=bins)
+    kept = int((losses < limit).sum())
+    return LossHistogram(limit, len(losses), kept, bin_width, counts.tolist())

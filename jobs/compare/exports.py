@@ -22,18 +22,21 @@ def write_facts(folder: Path, answers: Sequence[FactAnswer]) -> None:
     rows = []
     for answer in answers:
         fact = answer.fact
-        outcome = (answer.reply.text, int(answer.is_right), fact.skill)
-        rows.append((*answer.setting, answer.stage, fact.question, "|".join(fact.answers), *outcome))
+        expected = "|".join(fact.answers)
+        is_right = int(answer.is_right)
+        rows.append((*answer.setting, answer.stage, fact.question, expected, answer.reply.text, is_right, fact.skill))
     _write_csv(folder / "facts.csv", [header, *rows])
 
 
 def write_pairs(folder: Path, changes: Sequence[PairChange]) -> None:
     if changes:
-        _write_csv(folder / "pairs.csv", [vars(changes[0]), *(vars(change).values() for change in changes)])
+        header = list(vars(changes[0]))
+        rows = [vars(change).values() for change in changes]
+        _write_csv(folder / "pairs.csv", [header, *rows])
 
 
 def _answer_row(answer: Answer) -> dict[str, Any]:
-    """The first judge's columns are `style` and `good`, and another's have its name after a colon."""
+    """Return a row by column. The first judge has `style` and `good`, and the others `style:NAME` and `good:NAME`."""
     first, *others = answer.style
     suffixes = {first: ""} | {judge: f":{judge}" for judge in others}
     return {
@@ -55,4 +58,4 @@ def _answer_row(answer: Answer) -> dict[str, Any]:
 def _write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
     text = as_csv(map(rounded, row) for row in rows)
     with atomic_write(path) as file:
-        file.write(text.encode("utf-8-sig", "replace"))  # without the mark, Excel guesses the encoding
+        file.write(text.encode("utf-8-sig", "replace"))  # with no byte order mark, Excel guesses the encoding

@@ -21,8 +21,11 @@ def require_replaceable(path: Path) -> None:
 
 
 def write_heat_map(path: Path, label: str, texts: Sequence[ScoredText], total: int) -> None:
-    """The colours are centred on the median token, and are full for the twentieth that lie furthest from it."""
-    scores = np.array([value for _, _, values in texts for value in values] or [0.0])
+    """Write the page. Its colours are centred on the median score, and saturate for the furthest 5% of tokens."""
+    all_scores = []
+    for _, _, token_scores in texts:
+        all_scores += token_scores
+    scores = np.array(all_scores or [0.0])
     middle = float(np.median(scores))
     reach = max(float(np.quantile(abs(scores - middle), 0.95)), 1e-9)
     template = templates().get_template("heat_map.html")

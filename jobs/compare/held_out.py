@@ -1,4 +1,4 @@
-"""What a run has kept from its vectors: rows for the judges, and prompts for the sweep and the test."""
+"""The data that a run's vectors have not seen: rows for the judges, and prompts for the sweep and the test."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ LONGEST_PROMPT = 512  # tokens, and at most a quarter of the model's context
 
 class JudgeRows(NamedTuple):
     texts: dict[str, list[str]]  # by label
-    from_the_run: int = 0
+    from_the_run: int = 0  # how many of the texts the run's vectors were also made from
 
 
 def seen_rows(run: Run) -> pa.Table:
@@ -29,7 +29,10 @@ def seen_rows(run: Run) -> pa.Table:
 
 
 def judge_rows(run: Run, labels: Sequence[str], rivals: Iterable[Run] = ()) -> JudgeRows:
-    """Return rows that no vector of these runs has seen. Only a class that holds out none may have to borrow some."""
+    """Return rows for the judges that no vector of these runs has seen.
+
+    Only a class that holds out no rows may have to borrow some that its vectors were made from.
+    """
     # Only rows that pass --max-chars are reworded, and with the others a judge would learn to tell lengths apart.
     rows = run.short_rows if run.manifest.neutral_rows else run.corpus
     unseen = rows.filter(~_is_among(seen_rows(run)))
@@ -37,7 +40,9 @@ def judge_rows(run: Run, labels: Sequence[str], rivals: Iterable[Run] = ()) -> J
         unseen = unseen.filter(~_is_among(rival.used_rows))
     if run.has("held_out"):
         unseen = unseen.sort_by([("held_out", "descending")])
-    lendable = run.used_rows.filter(~_is_among(run.refining_rows)) if refinings(run) else run.used_rows
+    lendable = run.used_rows
+    if refinings(run):
+        lendable = lendable.filter(~_is_among(run.refining_rows))
     wanted = rows_for_judges(len(labels))
 
     texts = {}
@@ -46,8 +51,10 @@ def judge_rows(run: Run, labels: Sequence[str], rivals: Iterable[Run] = ()) -> J
         texts[label] = _texts(unseen, label)[:wanted].to_pylist()
         used = _texts(lendable, label)
         holds_some_out = bool(texts[label]) and len(_texts(run.held_out, label)) > 0
-        if not holds_some_out and len(texts[label]) < min(HELD_OUT_OF_A_CLASS, len(used)):
-            loan = used[::-1][: wanted - len(texts[label])].to_pylist()
+        has_too_few = len(texts[label]) < min(HELD_OUT_OF_A_CLASS, len(used))
+        if has_too_few and not holds_some_out:
+            missing = wanted - len(texts[label])
+            loan = used[::-1][:missing].to_pylist()
             texts[label] += loan
             borrowed += len(loan)
     return JudgeRows(texts, borrowed)
@@ -57,7 +64,9 @@ def own_prompts(run: Run) -> list[Prompt]:
     """Return the user's prompts that only held-out rows have, in an order that no seed affects."""
     if not run.has("prompt") or not run.has("held_out"):
         return []
-    longest = min(LONGEST_PROMPT, (run.manifest.context_tokens or 4 * LONGEST_PROMPT) // 4)
+    longest = LONGEST_PROMPT
+    if run.manifest.context_tokens:
+        longest = min(longest, run.manifest.context_tokens // 4)
     candidates = [
         row["prompt"]
         for row in run.held_out.to_pylist()
@@ -66,13 +75,14 @@ def own_prompts(run: Run) -> list[Prompt]:
         and not row.get("refusal")
         and row.get("prompt_tokens", 0) <= longest
     ]
-    others = run.corpus.filter(~pc.field("held_out"))["prompt"].unique().to_pylist()
-    taken = {prompt_key(messages_of(prompt)) for prompt in others}
+    training_prompts = run.corpus.filter(~pc.field("held_out"))["prompt"].unique().to_pylist()
+    taken = {prompt_key(messages_of(prompt)) for prompt in training_prompts}
 
     prompts: list[Prompt] = []
     for prompt in map(messages_of, shuffled(candidates)):
-        if prompt_key(prompt) not in taken:
-            taken.add(prompt_key(prompt))
+        key = prompt_key(prompt)
+        if key not in taken:
+            taken.add(key)
             prompts.append(prompt)
     return prompts
 

@@ -18,7 +18,7 @@ from steering.evaluation.prompt_sets import SWEEP_PROMPTS, bundled_set
 FOLDS = 5
 ENOUGH_TO_MEASURE = 200  # texts, after which no more folds are fitted
 READ_BY_A_CLASSIFIER = 500  # texts, to measure its accuracy
-ASKED_OF_A_CHAT_MODEL = 96  # questions, for the same
+ASKED_OF_A_CHAT_MODEL = 96  # questions, to measure its accuracy
 
 
 def answers_as_examples(answerer: Answerer, protocol: Protocol, requests: Mapping[str, str]) -> dict[str, list[str]]:
@@ -31,7 +31,9 @@ def answers_as_examples(answerer: Answerer, protocol: Protocol, requests: Mappin
     prompts = [prompt for prompt in prompts if answerer.can_answer(prompt, requests.values())][:SWEEP_PROMPTS]
 
     no_vector = torch.zeros(len(answerer.layers), answerer.lm.width)
-    questions = [question_in_use(prompt, no_vector, request) for request in requests.values() for prompt in prompts]
+    questions = []
+    for request in requests.values():
+        questions += [question_in_use(prompt, no_vector, request) for prompt in prompts]
     replies = iter(answerer.replies(questions))
     examples = {}
     for label in requests:
@@ -43,7 +45,7 @@ def load_judges(
     rows: JudgeRows, protocol: Protocol, settings: ComparisonSettings, embed: Reader, answerer: Answerer
 ) -> tuple[list[Judge | ChatJudge], list[JudgeAccuracy]]:
     names = list(dict.fromkeys(settings.judges))
-    examples = _in_turns(rows.texts)
+    examples = _interleaved(rows.texts)
     fitted_names = [name for name in names if name in FITTED]
     fitted = fitted_judges(fitted_names, embed, examples)
     cross_validated, measured_on = _cross_validated(fitted_names, embed, rows.texts)
@@ -58,26 +60,30 @@ def load_judges(
         judge: Judge | ChatJudge
         if name.startswith(CHAT):
             judge = _chat_judge(name, rows.texts, protocol, settings, answerer)
-            tested = examples[: max(ASKED_OF_A_CHAT_MODEL // len(judge.labels), len(judge.labels))]
+            classes = len(judge.labels)
+            tested = examples[: max(ASKED_OF_A_CHAT_MODEL // classes, classes)]
         else:
             judge = pretrained_judge(name, protocol.labels, protocol.judge_labels, answerer.lm.device)
             tested = examples[:READ_BY_A_CLASSIFIER]
         judges.append(judge)
-        accuracies.append(JudgeAccuracy(name, accuracy(judge.odds, judge.labels, tested), len(tested), 0, 0))
+        measured = accuracy(judge.odds, judge.labels, tested)
+        accuracies.append(JudgeAccuracy(name, measured, held_out=len(tested), fitted_on=0, from_the_run=0))
     return judges, accuracies
 
 
-def _in_turns(texts: Mapping[str, Sequence[str]]) -> list[tuple[str, str]]:
-    """Return each text with its label, so that any first part has all the classes."""
-    placed = [(place, text, label) for label, members in texts.items() for place, text in enumerate(members)]
+def _interleaved(texts: Mapping[str, Sequence[str]]) -> list[tuple[str, str]]:
+    """Return each text with its label. The classes take turns, so that a prefix of the list has all of them."""
+    placed = []
+    for label, members in texts.items():
+        placed += [(place, text, label) for place, text in enumerate(members)]
     return [(text, label) for _, text, label in sorted(placed)]
 
 
 def _cross_validated(
     names: Sequence[str], embed: Reader, texts: Mapping[str, Sequence[str]]
 ) -> tuple[dict[str, float | None], int]:
-    """Return each judge's accuracy on texts that it was not fitted on, and the count of those."""
-    found: dict[str, list[float]] = {name: [] for name in names}
+    """Return each judge's accuracy on texts that it was not fitted on, and the number of those texts."""
+    fold_accuracies: dict[str, list[float]] = {name: [] for name in names}
     count = 0
     for fold in range(FOLDS):
         fitting, tested = _split(texts, fold)
@@ -85,13 +91,15 @@ def _cross_validated(
             break
         count += len(tested)
         for name, judge in fitted_judges(names, embed, fitting).items():
-            found[name].append(accuracy(judge.odds, judge.labels, tested) or 0.0)
-    return {name: fmean(by_fold) if by_fold else None for name, by_fold in found.items()}, count
+            fold_accuracies[name].append(accuracy(judge.odds, judge.labels, tested) or 0.0)
+    means = {name: fmean(by_fold) if by_fold else None for name, by_fold in fold_accuracies.items()}
+    return means, count
 
 
 def _split(texts: Mapping[str, Sequence[str]], fold: int) -> tuple[Examples, Examples]:
     """Return the examples to fit on, and those of this fold. A class's only text is never tested."""
-    fitting, tested = [], []
+    fitting = []
+    tested = []
     for label, members in texts.items():
         for place, text in enumerate(members):
             if place % FOLDS == fold and len(members) > 1:
@@ -104,12 +112,16 @@ def _split(texts: Mapping[str, Sequence[str]], fold: int) -> tuple[Examples, Exa
 def _chat_judge(
     name: str, texts: Mapping[str, Sequence[str]], protocol: Protocol, settings: ComparisonSettings, answerer: Answerer
 ) -> ChatJudge:
-    """A class with no words is shown to it by examples."""
+    """Return a chat model as a judge. A class that has no request is described to it by examples."""
     lm = answerer.lm
-    if (model := name.removeprefix(CHAT)) != lm.name:
-        lm = load_model(settings, model, None, "float32" if lm.model.dtype == torch.float32 else "bfloat16")
-    requests = {
-        label: request or "Write in the style of these: " + " / ".join(text[:100] for text in texts[label][:3])
-        for label, request in protocol.ask.items()
-    }
+    model_name = name.removeprefix(CHAT)
+    if model_name != lm.name:
+        dtype = "float32" if lm.model.dtype == torch.float32 else "bfloat16"
+        lm = load_model(settings, model_name, None, dtype)
+
+    requests = dict(protocol.ask)
+    for label, request in protocol.ask.items():
+        if not request:
+            excerpts = [text[:100] for text in texts[label][:3]]
+            requests[label] = "Write in the style of these: " + " / ".join(excerpts)
     return ChatJudge(name, lm, requests, answerer.store)

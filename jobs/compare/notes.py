@@ -24,16 +24,22 @@ def notes_on_run(run: Run) -> list[str]:
     return [printable(note) for note in _on_run(run)]
 
 
-def notes_on(
-    candidates: Sequence[Candidate], model: str, protocol: Protocol, judges: Sequence[JudgeAccuracy], found: Evaluation
+def notes_on_comparison(
+    candidates: Sequence[Candidate],
+    model: str,
+    protocol: Protocol,
+    judges: Sequence[JudgeAccuracy],
+    evaluation: Evaluation,
 ) -> list[str]:
-    notes = [note for candidate in candidates for note in _on_vectors(candidate, model, protocol.toward)]
+    notes = []
     if protocol.mode != ADD:
-        notes.insert(
-            0, f"With --mode {protocol.mode} the style is removed, so an answer is `in style` if it is free of it."
+        notes.append(
+            f"With --mode {protocol.mode} the style is removed, so an answer is `in style` if it is free of it."
         )
-    notes += _on_prompts(protocol, found)
-    notes += _on_unmeasured(protocol, found)
+    for candidate in candidates:
+        notes += _on_vectors(candidate, model, protocol.toward)
+    notes += _on_prompts(protocol, evaluation)
+    notes += _on_unmeasured(protocol, evaluation)
     notes += _on_judges(judges, len(protocol.labels))
     if len(protocol.labels) > DRAWN_CLASSES:
         notes.append(
@@ -44,15 +50,19 @@ def notes_on(
 
 
 def _on_run(run: Run) -> Iterator[str]:
-    if written := run.written["label"].unique().to_pylist():
-        yield f"The rows of {listed(sorted(written))} are model-written. The report has samples of them."
+    written_labels = run.written["label"].unique().to_pylist()
+    if written_labels:
+        yield f"The rows of {listed(sorted(written_labels))} are model-written. The report has samples of them."
     if run.long_texts:
         yield on_long_texts(run.long_texts)
     if run.stages and not run.manifest.pooling:
         yield "The run has no activation vectors to compare with. `stylevec activations` adds them."
     for stage in run.stages:
-        if not (counts := tally(run, stage)).complete:
-            verb, command = ("trained", "train") if stage is SentenceStage.TRAINING else ("recorded", "activations")
+        counts = tally(run, stage)
+        if not counts.complete:
+            is_training = stage is SentenceStage.TRAINING
+            verb = "trained" if is_training else "recorded"
+            command = "train" if is_training else "activations"
             yield (
                 f"The run is unfinished: {counts.done:,} of its {counts.total:,} sentences are {verb}. "
                 f"`stylevec {command}` resumes it."
@@ -60,21 +70,27 @@ def _on_run(run: Run) -> Iterator[str]:
 
 
 def _on_vectors(candidate: Candidate, model: str, labels: Sequence[str]) -> Iterator[str]:
-    name, styles = candidate.name, candidate.styles.values()
-    if models := {style.model for style in styles if not candidate.run} - {"", model}:
-        yield f"{name} was made for {listed(sorted(map(shared_name, models)))}, and may not steer this model."
+    name = candidate.name
+    styles = candidate.styles.values()
+    other_models = {style.model for style in styles} - {"", model}
+    if other_models and not candidate.run:
+        model_names = sorted(map(shared_name, other_models))
+        yield f"{name} was made for {listed(model_names)}, and may not steer this model."
     if name == REFINED.name:
         yield from _on_refining(candidate)
     if not candidate.method:
         return
-    if missing := [label for label in labels if label not in candidate.styles]:
+    missing = [label for label in labels if label not in candidate.styles]
+    if missing:
         yield f"{name} has no style vector for {listed(missing)}."
     if not all(style.complete for style in styles):
         yield f"The vectors of {name} are of an unfinished run."
     stored = len(candidate.stored.rows)
     for used in {style.count + style.count_others for style in styles} - {stored}:
-        cure = " `stylevec aggregate` brings them up to date." * (stored > used)
-        yield f"The vectors of {name} are of {used:,} sentences, but its probe and cost are of {stored:,}.{cure}"
+        note = f"The vectors of {name} are of {used:,} sentences, but its probe and cost are of {stored:,}."
+        if stored > used:
+            note += " `stylevec aggregate` brings them up to date."
+        yield note
 
 
 def _on_refining(candidate: Candidate) -> Iterator[str]:
@@ -87,11 +103,12 @@ def _on_refining(candidate: Candidate) -> Iterator[str]:
                 yield f"For {label}, refining did not recommend its own vector, because {reason}."
             else:
                 yield f"For {label}, `refined` is the starting vector. The fitted one was not kept, because {reason}."
-    if stale := [label for label in stale_refinings(candidate.run) if label in styles]:
+    stale = [label for label in stale_refinings(candidate.run) if label in styles]
+    if stale:
         yield f"For {listed(stale)}, what refining began with has changed. `stylevec refine` begins anew."
 
 
-def _on_prompts(protocol: Protocol, found: Evaluation) -> Iterator[str]:
+def _on_prompts(protocol: Protocol, evaluation: Evaluation) -> Iterator[str]:
     for prompts in protocol.prompts:
         if prompts.test == prompts.sweep:
             yield f"The one {prompts.kind} prompt serves both sweep and test, so that test is not held out."
@@ -105,7 +122,7 @@ def _on_prompts(protocol: Protocol, found: Evaluation) -> Iterator[str]:
         )
     facts = {*protocol.facts.sweep, *protocol.facts.test}
     asked = len(facts)
-    known = len(facts & {answer.fact for answer in found.fact_answers})
+    known = len(facts & {answer.fact for answer in evaluation.fact_answers})
     if known < ENOUGH_FACTS:
         yield (
             f"The unsteered model gets {known} of {asked} questions of fact right, which is too few to show whether "
@@ -113,19 +130,23 @@ def _on_prompts(protocol: Protocol, found: Evaluation) -> Iterator[str]:
         )
 
 
-def _on_unmeasured(protocol: Protocol, found: Evaluation) -> Iterator[str]:
-    if labels := [label for label in protocol.toward if not protocol.ask[label]]:
+def _on_unmeasured(protocol: Protocol, evaluation: Evaluation) -> Iterator[str]:
+    without_request = [label for label in protocol.toward if not protocol.ask[label]]
+    if without_request:
         yield (
-            f"A model cannot tell a style from the name {listed(labels)}, so nothing is claimed against asking there. "
-            'Give words with --ask "CLASS=..." and --contrast.'
+            f"A model cannot tell a style from the name {listed(without_request)}, so nothing is claimed against "
+            'asking there. Give words with --ask "CLASS=..." and --contrast.'
         )
-    if found.not_english:
+    if evaluation.not_english:
         yield (
-            f"The texts of {listed(found.not_english)} are not in English. Refusals in their language are not "
+            f"The texts of {listed(evaluation.not_english)} are not in English. Refusals in their language are not "
             "measured, and of English questions of fact only those that a number answers are counted. --facts takes "
             "your own."
         )
-    if kinds := [kind for kind, own in found.standards.items() if not own.measures_relevance and kind != CHATS]:
+    kinds = [
+        kind for kind, standard in evaluation.standards.items() if not standard.measures_relevance and kind != CHATS
+    ]
+    if kinds:
         yield (
             f"Even unsteered answers to the {listed(kinds)} prompts cannot be matched to them, so whether an answer is "
             "on the subject is not measured there. Try another --embedding-model, or --judge chat:MODEL."
@@ -133,7 +154,8 @@ def _on_unmeasured(protocol: Protocol, found: Evaluation) -> Iterator[str]:
 
 
 def _on_judges(judges: Sequence[JudgeAccuracy], classes: int) -> Iterator[str]:
-    if borrowed := max(judge.from_the_run for judge in judges):
+    borrowed = max(judge.from_the_run for judge in judges)
+    if borrowed:
         yield (
             f"The run holds out too few rows, so the judges share {borrowed:,} with the vectors, and may flatter "
             "them. A new run avoids that, if it has five rows of each class and no `--hold-out 0`."

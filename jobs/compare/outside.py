@@ -29,29 +29,32 @@ log = logging.getLogger(__name__)
 
 
 def compare_files(settings: CompareSettings) -> Comparison:
-    """The vectors' files are only read."""
+    """Compare the vectors of --vector, and write the results and the report. The vectors' files are only read."""
     folder = settings.folder
-    _require_own_folder(folder)
+    _require_replaceable(folder)
     check_files(settings)
     examples = _examples(settings)
     known = _classes(settings.vector, list(examples))
-    given = by_label("--vector", settings.vector, known, list(known.values()))
-    steered = sorted({label for label, _ in given})
+    labelled_files = by_label("--vector", settings.vector, known, list(known.values()))
+    steered = sorted({label for label, _ in labelled_files})
     requests = _requests(settings, known, examples)
     labels = sorted({*examples, *requests})
     protocol = protocol_for(settings, Classes(known, labels, steered))
-    if vectorless := set(protocol.toward) - set(steered):
+    vectorless = set(protocol.toward) - set(steered)
+    if vectorless:
         raise InputError(printable(f"--toward names {listed(sorted(vectorless))}, for which there is no --vector."))
 
-    model = _model(settings, [file for _, file in given])
-    by_method = other_vectors([(label, file) for label, file in given if label in protocol.toward], model, settings)
+    model = _model(settings, [file for _, file in labelled_files])
+    compared_files = [(label, file) for label, file in labelled_files if label in protocol.toward]
+    by_method = other_vectors(compared_files, model, settings)
     lm = load_model(settings, model.name, model.revision, settings.dtype)
     candidates = [file_candidate(name, files, lm) for name, files in by_method.items()]
     cache = ComparisonCache(folder, f"{fingerprint_of(*model)} {dtype_name(lm.model.dtype)}")
-    contest = Contest(lm, candidates, protocol, settings, StyleSources(JudgeRows(examples), requests), cache)
+    sources = StyleSources(JudgeRows(examples), requests)
+    contest = Contest(lm, candidates, protocol, settings, sources, cache)
 
     cache.merge()  # a folder that cannot be written fails here, before the long work
-    comparison, _ = contest.hold(model.revision)
+    comparison, _ = contest.compare(model.revision)
     cache.merge()
     comparison.save(folder)
     write_report(folder, comparison, None)
@@ -60,8 +63,8 @@ def compare_files(settings: CompareSettings) -> Comparison:
     return comparison
 
 
-def _require_own_folder(folder: Path) -> None:
-    """Only an earlier check's files may be replaced."""
+def _require_replaceable(folder: Path) -> None:
+    """Refuse a folder unless it is new, empty, or the output of an earlier comparison of files."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file. Name a new or empty folder.")
     if (folder / manifest.NAME).exists():
@@ -75,14 +78,15 @@ def _examples(settings: CompareSettings) -> dict[str, list[str]]:
     if not settings.examples:
         return {}
     texts = defaultdict(list)
-    for row in select(read_corpus(settings.examples, Options()).rows, seed=0, limit=None, max_chars=None):
+    corpus = read_corpus(settings.examples, Options())
+    for row in select(corpus.rows, seed=0, limit=None, max_chars=None):
         texts[row.label].append(row.text)
     return {label: members[: rows_for_judges(len(texts))] for label, members in texts.items()}
 
 
-def _classes(vectors: Sequence[str], with_examples: Sequence[str]) -> dict[str, str]:
-    """Return the labels by their folded names. A label that the examples have may hold an equals sign."""
-    known = {folded(label): label for label in with_examples}
+def _classes(vectors: Sequence[str], example_labels: Sequence[str]) -> dict[str, str]:
+    """Return the labels by their folded names. Only a label of the examples may contain an equals sign."""
+    known = {folded(label): label for label in example_labels}
     for assignment in vectors:
         if not any(folded(assignment).startswith(f"{name}=") for name in known):
             label = unicodedata.normalize("NFC", assignment.partition("=")[0]).strip()

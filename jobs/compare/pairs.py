@@ -23,52 +23,58 @@ from steering.evaluation.scores import Setting
 
 log = logging.getLogger(__name__)
 
-MOST_PAIRS = 64  # of the corpus. A file's are all taken
-FACTORS = (0.5, 1, 2)  # of the chosen strength
+MOST_PAIRS = 64  # from the corpus. All pairs of a file are taken
+STRENGTH_FACTORS = (0.5, 1, 2)  # multiples of the chosen strength
 
 
 def held_out_pairs(run: Run, labels: Sequence[str], file: Path | None) -> list[Pair]:
-    """The pairs of which no row went into a style vector, or was read by refining."""
-    used = seen_rows(run)
+    """Return the pairs of which no row went into a style vector or was read by refining."""
+    seen = seen_rows(run)
     if file:
-        rows = [row._asdict() for row in sorted(_rows_in(file, labels))]
-        seen = {*used["id"].to_pylist()}
-        touched = {row["pair"] for row in rows if row["id"] in seen}
-        if not (pairs := _pairs((row for row in rows if row["pair"] not in touched), labels)):
-            raise InputError(
-                f"{file} has no pair of answers of {printable(listed(labels))} that the run has not used. "
-                "Give --pairs a file with a column for each class, or with answers of two classes to each prompt."
-            )
-        return pairs
+        return _unseen_pairs_in(file, labels, set(seen["id"].to_pylist()))
     if not run.has("pair"):
         return []
-    unused = run.corpus.filter(~pc.field("pair").isin(used["pair"].combine_chunks()))
-    unused = unused.sort_by([("pair", "ascending"), ("id", "ascending")]).slice(0, 100 * MOST_PAIRS)
-    return _pairs(unused.to_pylist(), labels)[:MOST_PAIRS]
+    unseen = run.corpus.filter(~pc.field("pair").isin(seen["pair"].combine_chunks()))
+    unseen = unseen.sort_by([("pair", "ascending"), ("id", "ascending")]).slice(0, 100 * MOST_PAIRS)
+    return _pairs(unseen.to_pylist(), labels)[:MOST_PAIRS]
 
 
 def pair_shifts(
     run: Run,
     pairs: Sequence[Pair],
-    found: Evaluation,
+    evaluation: Evaluation,
     bench: Bench,
     cache: ComparisonCache,
-    is_fixed: bool,
+    has_fixed_strengths: bool,
 ) -> tuple[list[PairShift], list[PairChange]]:
-    """Around each vector's chosen strength, or where the user has fixed the strengths, at those."""
+    """Measure the shifts in log-odds around each vector's chosen strength, or at the strengths that the user fixed."""
     if not pairs:
         return [], []
-    chosen = dict.fromkeys(Setting(row.method, row.label, row.strength) for row in found.results)
-    settings = [own for own in chosen if own.method in (UNSTEERED, PROMPTED)]
-    if is_fixed:
-        settings += dict.fromkeys(
-            Setting(row.method, row.label, row.strength) for row in found.sweep + found.results if row.strength
-        )
+    tested = dict.fromkeys(Setting(row.method, row.label, row.strength) for row in evaluation.results)
+    settings = [setting for setting in tested if setting.method in (UNSTEERED, PROMPTED)]
+    if has_fixed_strengths:
+        steered = [row for row in evaluation.sweep + evaluation.results if row.strength]
+        settings += dict.fromkeys(Setting(row.method, row.label, row.strength) for row in steered)
     else:
-        settings += [own._replace(strength=own.strength * x) for own in chosen if own.strength for x in FACTORS]
-    measuring = PairBench(bench, pairs, run.manifest.start_ids, cache.pairs, cache.save)
-    log.info("Measuring %d settings on %d pairs", len(settings), len(measuring.pairs))
-    return measuring.shifts(settings)
+        for setting in tested:
+            if setting.strength:
+                settings += [setting._replace(strength=setting.strength * factor) for factor in STRENGTH_FACTORS]
+    pair_bench = PairBench(bench, pairs, run.manifest.start_ids, cache.pairs, cache.save)
+    log.info("Measuring %d settings on %d pairs", len(settings), len(pair_bench.pairs))
+    return pair_bench.shifts(settings)
+
+
+def _unseen_pairs_in(file: Path, labels: Sequence[str], seen_ids: set[str]) -> list[Pair]:
+    rows = [row._asdict() for row in sorted(_rows_in(file, labels))]
+    seen_pairs = {row["pair"] for row in rows if row["id"] in seen_ids}
+    unseen_rows = [row for row in rows if row["pair"] not in seen_pairs]
+    pairs = _pairs(unseen_rows, labels)
+    if not pairs:
+        raise InputError(
+            f"{file} has no pair of answers of {printable(listed(labels))} that the run has not used. "
+            "Give --pairs a file with a column for each class, or with answers of two classes to each prompt."
+        )
+    return pairs
 
 
 def _rows_in(file: Path, labels: Sequence[str]) -> list[Row]:
@@ -79,8 +85,12 @@ def _rows_in(file: Path, labels: Sequence[str]) -> list[Row]:
 
 
 def _pairs(rows: Iterable[dict[str, Any]], labels: Sequence[str]) -> list[Pair]:
-    known, groups = {label.casefold(): label for label in labels}, dict[tuple[str, str], dict[str, str]]()
+    """Group the rows by pair and prompt, and return the groups that have answers of at least two classes."""
+    known = {label.casefold(): label for label in labels}
+    groups: dict[tuple[str, str], dict[str, str]] = {}
     for row in rows:
-        if row["pair"] and (label := known.get(row["label"].casefold())):
-            groups.setdefault((row["pair"], row.get("prompt", "")), {}).setdefault(label, row["text"])
-    return [Pair(messages_of(prompt), own) for (_, prompt), own in sorted(groups.items()) if len(own) > 1]
+        label = known.get(row["label"].casefold())
+        if row["pair"] and label:
+            answers = groups.setdefault((row["pair"], row.get("prompt", "")), {})
+            answers.setdefault(label, row["text"])
+    return [Pair(messages_of(prompt), answers) for (_, prompt), answers in sorted(groups.items()) if len(answers) > 1]

@@ -35,7 +35,7 @@ SHARES_REMOVED = (0.5, 1.0)
 
 
 def check_files(settings: ComparisonSettings) -> None:
-    """What can be checked before the run's classes are known."""
+    """Check the files and models that the settings name, which is possible before the run's classes are known."""
     prompts_by_name(settings.prompts)
     _facts(settings)
     if settings.pairs and not settings.pairs.exists():
@@ -51,9 +51,10 @@ def check_files(settings: ComparisonSettings) -> None:
 
 
 def models_needed(settings: AnswerSettings) -> list[str]:
-    """The hub models that comparing or refining loads, besides the run's own."""
-    judges = _classifiers(settings) + _chat_judges(settings) if isinstance(settings, ComparisonSettings) else []
-    names = [settings.embedder, *judges]
+    """Return the hub models that comparing or refining loads, besides the run's own."""
+    names = [settings.embedder]
+    if isinstance(settings, ComparisonSettings):
+        names += _classifiers(settings) + _chat_judges(settings)
     return [name for name in dict.fromkeys(names) if not Path(name).exists()]
 
 
@@ -62,7 +63,7 @@ class Classes(NamedTuple):
 
     known: dict[str, str]  # all labels, by their folded names
     labels: list[str]  # those that the judges tell apart
-    steered: list[str]  # unless --toward names others
+    steered: list[str]  # those to steer toward, unless --toward names others
     descriptions: Mapping[str, str] | None = None
 
 
@@ -70,88 +71,131 @@ def checked_protocol(run: Run, settings: ComparisonSettings) -> Protocol:
     known = known_classes(run)
     labels = _labels(run, settings)
     steered = [label for label in labels if label != run.neutral]
+
+    # These are read here only so that bad input is refused before the model loads.
     other_runs(run, settings.against, labels)
     other_vectors(by_label("--vector", settings.vector, known, labels), model_of(run), settings)
     if settings.pairs:
         held_out_pairs(run, labels, settings.pairs)
 
     seen = seen_in_refining(run, labels)
-    of_the_rows = [] if settings.prompts else own_prompts(run)
-    row_prompts = [prompt for prompt in of_the_rows if prompt_key(prompt) not in seen]
-    return protocol_for(settings, Classes(known, labels, steered, run.manifest.descriptions), row_prompts, seen)
+    held_out_prompts = [] if settings.prompts else own_prompts(run)
+    row_prompts = [prompt for prompt in held_out_prompts if prompt_key(prompt) not in seen]
+    classes = Classes(known, labels, steered, run.manifest.descriptions)
+    return protocol_for(settings, classes, row_prompts, seen)
 
 
 def protocol_for(
     settings: ComparisonSettings, classes: Classes, row_prompts: Sequence[Prompt] = (), seen: Collection[str] = ()
 ) -> Protocol:
-    """`row_prompts` are those of the user's rows, and `seen` has the keys of those that refining has read."""
-    known, labels = classes.known, classes.labels
+    """Return the protocol that the settings ask for.
+
+    `row_prompts` are the prompts of the user's rows, and `seen` has the keys of the prompts that refining has read.
+    """
+    known = classes.known
+    labels = classes.labels
     toward = named_classes("--toward", list(settings.toward), {folded(label): label for label in labels})
-    judge_labels = dict(by_label("--judge-labels", settings.judge_labels, known, labels))
-    for name in {*_classifiers(settings), *({VADER} & set(settings.judges))}:
-        label_weights(name, labels, judge_labels)
+    judge_labels = _judge_labels(settings, classes)
+    contrast = _contrast_texts(settings, classes)
 
-    given = dict(by_label("--contrast", settings.contrast, known, labels))
-    contrast = {label: label for label in labels} | given
-    if len(set(contrast.values())) < 2:
-        raise InputError("--contrast gives every class the same text. Give each its own, such as positive=love.")
-
-    named = [(name, _unseen(prompts, prompts, seen)) for name, prompts in prompts_by_name(settings.prompts)]
-    prompts = prompt_sets(named, row_prompts)
+    named_prompts = [(name, _unseen(prompts, prompts, seen)) for name, prompts in prompts_by_name(settings.prompts)]
+    prompts = prompt_sets(named_prompts, row_prompts)
     row_keys = {prompt_key(prompt) for prompt in row_prompts}
     facts = _facts(settings)
     mode = settings.mode or ADD
-    if mode != ADD and any(isinstance(value, str) or value < 0 for value in settings.strengths or ()):
-        raise InputError(f"With --mode {mode}, a strength is the share that is taken out. Give some such as 0.5,1.")
-    strengths = settings.strengths or (() if mode == ADD else SHARES_REMOVED)
-    as_given = ("answer_only", "system", "prompt_template", "thinking")
+    strengths, shares = _strengths_and_shares(settings, mode)
+    unseen_facts = _unseen(facts, [fact.question for fact in facts], seen)
     return Protocol(
         prompts=prompts,
         own_test_prompts=sum(prompt_key(prompt) in row_keys for prompt in prompts[0].test),
-        facts=fact_set(_unseen(facts, [fact.question for fact in facts], seen)),
+        facts=fact_set(unseen_facts),
         exercises=exercise_set(),
         budget=BUDGET,
-        contrast=contrast if all(label in given or has_words(label) for label in labels) else {},
+        contrast=contrast,
         toward=toward or classes.steered,
         ask=requests_for(settings, known, labels, classes.descriptions),
         judge_labels=judge_labels,
-        strengths=tuple(value for value in strengths if not isinstance(value, str)) or None,
-        shares=tuple(float(value[:-1]) / 100 for value in strengths if isinstance(value, str)) or None,
+        strengths=strengths or None,
+        shares=shares or None,
         mode=mode,
         max_new_tokens=settings.answer_tokens,
         embedding_model=settings.embedder,
-        **{name: getattr(settings, name) for name in as_given},
+        answer_only=settings.answer_only,
+        system=settings.system,
+        prompt_template=settings.prompt_template,
+        thinking=settings.thinking,
     )
+
+
+def _judge_labels(settings: ComparisonSettings, classes: Classes) -> dict[str, str]:
+    """Return --judge-labels by class, and check that each pretrained judge can score the classes with them."""
+    judge_labels = dict(by_label("--judge-labels", settings.judge_labels, classes.known, classes.labels))
+    pretrained = set(_classifiers(settings))
+    if VADER in settings.judges:
+        pretrained.add(VADER)
+    for name in pretrained:
+        label_weights(name, classes.labels, judge_labels)
+    return judge_labels
+
+
+def _contrast_texts(settings: ComparisonSettings, classes: Classes) -> dict[str, str]:
+    """Return each class's text for the `contrast` baseline, or no texts unless every class has words."""
+    from_flag = dict(by_label("--contrast", settings.contrast, classes.known, classes.labels))
+    texts = {label: label for label in classes.labels} | from_flag
+    if len(set(texts.values())) < 2:
+        raise InputError("--contrast gives every class the same text. Give each its own, such as positive=love.")
+    all_have_words = all(label in from_flag or has_words(label) for label in classes.labels)
+    return texts if all_have_words else {}
+
+
+def _strengths_and_shares(settings: ComparisonSettings, mode: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Split --strengths into plain strengths and shares of the residual, which are given as strings such as "20%"."""
+    values = settings.strengths or ()
+    if mode != ADD:
+        if any(isinstance(value, str) or value < 0 for value in values):
+            raise InputError(f"With --mode {mode}, a strength is the share that is taken out. Give some such as 0.5,1.")
+        values = values or SHARES_REMOVED
+    strengths = tuple(value for value in values if not isinstance(value, str))
+    shares = tuple(float(value[:-1]) / 100 for value in values if isinstance(value, str))
+    return strengths, shares
 
 
 def requests_for(
     settings: AnswerSettings, known: dict[str, str], labels: Sequence[str], descriptions: Mapping[str, str] | None
 ) -> dict[str, str]:
-    """The words that ask for each class's style. They are empty where there are none."""
-    requests = {label: (descriptions or {}).get(label) or default_request(label) for label in labels}
+    """Return the request that asks for each class's style. It is empty for a class that no words describe."""
+    descriptions = descriptions or {}
+    requests = {label: descriptions.get(label) or default_request(label) for label in labels}
     return requests | dict(by_label("--ask", settings.ask, known, labels))
 
 
 def by_label(
     flag: str, assignments: Sequence[str], known: dict[str, str], compared: Sequence[str]
 ) -> list[tuple[str, str]]:
-    """Each CLASS=VALUE as a label and a value. Those for `known` classes that are not compared are left out."""
-    values: list[tuple[str, str]] = []
-    for text in map(str.strip, assignments):
-        splits = [(folded(text[:at]), text[at + 1 :].strip()) for at, char in enumerate(text[:-1]) if char == "="]
-        if not (found := [(known[name], value) for name, value in splits if name in known]):
-            raise no_class(flag, text, known)
-        values.append(found[-1])
-    return [(label, value) for label, value in values if label in compared]
+    """Parse each CLASS=VALUE into a label and a value. Classes that are `known` but not `compared` are left out."""
+    parsed = [_parse_assignment(flag, text.strip(), known) for text in assignments]
+    return [(label, value) for label, value in parsed if label in compared]
+
+
+def _parse_assignment(flag: str, text: str, known: dict[str, str]) -> tuple[str, str]:
+    """Split CLASS=VALUE after the longest known class, since both sides may contain an equals sign."""
+    for position in reversed(range(len(text) - 1)):  # the value must not be empty
+        if text[position] == "=":
+            name = folded(text[:position])
+            if name in known:
+                return known[name], text[position + 1 :].strip()
+    raise no_class(flag, text, known)
 
 
 def _labels(run: Run, settings: ComparisonSettings) -> list[str]:
-    labels = list((known := known_classes(run)).values())
+    known = known_classes(run)
+    labels = list(known.values())
     if len(labels) < 2:
         raise InputError(f"{run.path} has fewer than two classes. Extend it with a larger --limit.")
     if isinstance(settings, CompareSettings) and settings.classes:
         names = [name for name in settings.classes.split(",") if name.strip()]
-        if len(labels := named_classes("--classes", names, known)) < 2:
+        labels = named_classes("--classes", names, known)
+        if len(labels) < 2:
             raise InputError("--classes must name at least two classes, since a judge tells one from the others.")
     if len(labels) > MOST_CLASSES:
         raise InputError(
@@ -166,7 +210,7 @@ def _facts(settings: ComparisonSettings) -> list[Fact]:
 
 
 def _unseen(items: list[T], texts: Sequence[Prompt], seen: Collection[str]) -> list[T]:
-    """A refined vector is not graded on what it has practised."""
+    """Return the items whose texts refining has not read, so that no vector is tested on its training data."""
     left = [item for item, text in zip(items, texts, strict=True) if prompt_key(text) not in seen]
     if items and not left:
         raise InputError("A file of --prompts or --facts has only what the vectors were refined on. Give other ones.")

@@ -10,7 +10,7 @@ from typing import Any
 
 import jinja2
 
-from jobs.compare.comparison import Comparison, generate_command
+from jobs.compare.comparison import Comparison, Protocol, generate_command
 from jobs.compare.exports import write_answers, write_facts, write_pairs
 from jobs.compare.figures import Figures, Panel, colours_for, drawn
 from jobs.run import history
@@ -34,9 +34,10 @@ NARROW_PANELS = 18  # a figure with more is not drawn again for phones
 
 
 def templates(package: str = "jobs.compare") -> jinja2.Environment:
-    """The package's own pages, and the report's parts."""
+    """Return a Jinja environment that finds the package's templates, and then the report's."""
+    loaders = [jinja2.PackageLoader(name, "page") for name in (package, "jobs.compare")]
     environment = jinja2.Environment(
-        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(own, "page") for own in (package, "jobs.compare")]),
+        loader=jinja2.ChoiceLoader(loaders),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -57,67 +58,65 @@ def write_report(folder: Path, comparison: Comparison, run: Run | None) -> None:
     write_answers(folder, comparison.answers)
     write_facts(folder, comparison.fact_answers)
     write_pairs(folder, comparison.pair_changes)
-    comparison = _for_others(comparison)
-    page = (
-        templates()
-        .get_template("report.html")
-        .render(
-            **vars(comparison),
-            name=folder.resolve().name,
-            kinds=comparison.protocol.kinds,
-            colours=colours_for(comparison.methods),
-            commands=[_shared_command(folder, verdict, comparison) for verdict in comparison.verdicts],
-            figures=_write_figures(folder / "figures", comparison),
-            drawn_labels=comparison.drawn_labels,
-            on_refining=comparison.on_refining,
-            recommended=comparison.recommended,
-            chosen_pairs=comparison.chosen_pairs,
-            examples={verdict.label: _examples(comparison, verdict) for verdict in comparison.verdicts},
-            explorer=_explorer(comparison),
-            rows_toward=comparison.rows_toward,
-            mistakes=_mistakes(comparison),
-            failures=FAILURES,
-            skills=SKILLS,
-            withheld=WITHHELD,
-            has_run=run is not None,
-            history=history.read(run) if run else [],
-            repeat=history.to_repeat(run) if run else [],
-            settled_cosine=SETTLED_COSINE,
-        )
+    comparison = _redacted(comparison)
+    template = templates().get_template("report.html")
+    page = template.render(
+        **vars(comparison),
+        name=folder.resolve().name,
+        kinds=comparison.protocol.kinds,
+        colours=colours_for(comparison.methods),
+        commands=[_shared_command(folder, verdict, comparison) for verdict in comparison.verdicts],
+        figures=_write_figures(folder / "figures", comparison),
+        drawn_labels=comparison.drawn_labels,
+        on_refining=comparison.on_refining,
+        recommended=comparison.recommended,
+        chosen_pairs=comparison.chosen_pairs,
+        examples={verdict.label: _examples(comparison, verdict) for verdict in comparison.verdicts},
+        explorer=_explorer(comparison),
+        rows_toward=comparison.rows_toward,
+        mistakes=_mistakes(comparison),
+        failures=FAILURES,
+        skills=SKILLS,
+        withheld=WITHHELD,
+        has_run=run is not None,
+        history=history.read(run) if run else [],
+        repeat=history.to_repeat(run) if run else [],
+        settled_cosine=SETTLED_COSINE,
     )
     with atomic_write(folder / "report.html") as file:
         file.write(page.encode(errors="replace"))
 
 
-def _for_others(comparison: Comparison) -> Comparison:
-    """Return the comparison with each setting as `jobs.sharing` shows it. A class's name, and our words, stay."""
-    protocol = comparison.protocol
-    judges = {judge.name: shared_value("judge", judge.name) for judge in comparison.judges}
+def _redacted(comparison: Comparison) -> Comparison:
+    """Return the comparison with each setting as `jobs.sharing` shows it. Class names and default requests stay."""
+    judge_names = {judge.name: shared_value("judge", judge.name) for judge in comparison.judges}
 
-    def by_judge(result: Result) -> Result:
-        styles = {judges[name]: estimate for name, estimate in result.judges.items()}
-        goods = {judges[name]: estimate for name, estimate in result.good_by_judge.items()}
-        return replace(result, judges=styles, good_by_judge=goods)
+    def with_judges_renamed(result: Result) -> Result:
+        style = {judge_names[name]: estimate for name, estimate in result.judges.items()}
+        good = {judge_names[name]: estimate for name, estimate in result.good_by_judge.items()}
+        return replace(result, judges=style, good_by_judge=good)
 
     return replace(
         comparison,
         model=shared_value("model", comparison.model),
-        judges=[replace(judge, name=judges[judge.name]) for judge in comparison.judges],
-        results=list(map(by_judge, comparison.results)),
-        differences=[replace(row, judge=judges[row.judge]) for row in comparison.differences],
-        notes=[shared_message(note, judges) for note in comparison.notes],
-        protocol=replace(
-            protocol,
-            ask={
-                label: text if text in ("", default_request(label)) else WITHHELD
-                for label, text in protocol.ask.items()
-            },
-            contrast={label: text if text == label else WITHHELD for label, text in protocol.contrast.items()},
-            system=protocol.system and WITHHELD,
-            prompt_template=protocol.prompt_template and shared_path(protocol.prompt_template),
-            embedding_model=shared_value("embedding_model", protocol.embedding_model),
-        ),
+        judges=[replace(judge, name=judge_names[judge.name]) for judge in comparison.judges],
+        results=[with_judges_renamed(result) for result in comparison.results],
+        differences=[replace(row, judge=judge_names[row.judge]) for row in comparison.differences],
+        notes=[shared_message(note, judge_names) for note in comparison.notes],
+        protocol=_redacted_protocol(comparison.protocol),
     )
+
+
+def _redacted_protocol(protocol: Protocol) -> Protocol:
+    ask = {label: text if text in ("", default_request(label)) else WITHHELD for label, text in protocol.ask.items()}
+    contrast = {label: text if text == label else WITHHELD for label, text in protocol.contrast.items()}
+    embedding_model = shared_value("embedding_model", protocol.embedding_model)
+    redacted = replace(protocol, ask=ask, contrast=contrast, embedding_model=embedding_model)
+    if protocol.system:
+        redacted = replace(redacted, system=WITHHELD)
+    if protocol.prompt_template:
+        redacted = replace(redacted, prompt_template=shared_path(protocol.prompt_template))
+    return redacted
 
 
 def _shared_command(folder: Path, verdict: Verdict, comparison: Comparison) -> str:
@@ -127,7 +126,7 @@ def _shared_command(folder: Path, verdict: Verdict, comparison: Comparison) -> s
 
 
 def _write_figures(folder: Path, comparison: Comparison) -> dict[str, dict[str, str]]:
-    """Returns their addresses for the page."""
+    """Write each figure as SVG. Return the data URLs for the page, by figure and layout."""
     addresses = {}
     for name, panels in Figures(comparison).panels().items():
         if not panels:
@@ -141,23 +140,35 @@ def _write_figures(folder: Path, comparison: Comparison) -> dict[str, dict[str, 
 
 
 def as_addresses(panels: Sequence[Panel], columns: int) -> tuple[bytes, dict[str, str]]:
-    """A figure as SVG, and for a page as a data address. One of several panels also has a single column for phones."""
-    layouts = {"wide": columns} | ({"narrow": 1} if 1 < len(panels) <= NARROW_PANELS else {})
+    """Return a figure as SVG, and its data URL for each layout. The narrow layout is a single column, for phones."""
+    layouts = {"wide": columns}
+    if 1 < len(panels) <= NARROW_PANELS:
+        layouts["narrow"] = 1
     svgs = dict(zip(layouts, drawn(panels, list(layouts.values())), strict=True))
-    return svgs["wide"], {key: f"data:image/svg+xml;base64,{base64.b64encode(x).decode()}" for key, x in svgs.items()}
+    urls = {layout: f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}" for layout, svg in svgs.items()}
+    return svgs["wide"], urls
 
 
 def _examples(comparison: Comparison, verdict: Verdict) -> list[list[Answer]]:
-    """The first test prompts, in an order that no answer affects: unsteered, asked, and steered."""
-    prompts, methods = comparison.protocol.prompts[0], (UNSTEERED, PROMPTED, verdict.favoured)
-    wanted = (TEST, prompts.kind, verdict.label)
-    own = {(a.prompt, a.setting.method): a for a in comparison.answers if (a.stage, a.kind, a.setting.label) == wanted}
-    shown = map(transcript, prompts.test[:EXAMPLES])
-    return [[own[prompt, method] for method in methods if (prompt, method) in own] for prompt in shown]
+    """Return the unsteered, prompted and steered answers to the first test prompts.
+
+    The order of the prompts does not depend on the answers, so the examples are not cherry-picked.
+    """
+    prompts = comparison.protocol.prompts[0]
+    answers = {}
+    for answer in comparison.answers:
+        if answer.stage == TEST and answer.kind == prompts.kind and answer.setting.label == verdict.label:
+            answers[answer.prompt, answer.setting.method] = answer
+
+    methods = (UNSTEERED, PROMPTED, verdict.favoured)
+    examples = []
+    for prompt in map(transcript, prompts.test[:EXAMPLES]):
+        examples.append([answers[prompt, method] for method in methods if (prompt, method) in answers])
+    return examples
 
 
 def _mistakes(comparison: Comparison) -> dict[str, list[FactAnswer]]:
-    """By label, the test's questions that the favoured vector gets wrong."""
+    """Return, by label, the answers to the test's questions that the favoured vector gets wrong."""
     favoured = {verdict.label: verdict.favoured for verdict in comparison.verdicts}
     wrong: dict[str, list[FactAnswer]] = {label: [] for label in favoured}
     for answer in comparison.fact_answers:
@@ -168,32 +179,38 @@ def _mistakes(comparison: Comparison) -> dict[str, list[FactAnswer]]:
 
 
 def _explorer(comparison: Comparison) -> dict[str, Any]:
-    """What the page's script needs. The slider moves by strength if the user fixed those, and else by share."""
+    """Return the data for the page's script. Its slider moves by share, unless the user fixed the strengths."""
     by_share = not comparison.protocol.strengths
     rows = {(row.method, row.label, row.strength): row for row in comparison.sweep + comparison.results}
-    tested, recommended = {(row.method, row.label, row.strength) for row in comparison.results}, comparison.recommended
+    tested = {(row.method, row.label, row.strength) for row in comparison.results}
+    recommended = comparison.recommended
     stops = comparison.protocol.shares or LADDER
 
     def entry(answer: Answer) -> dict[str, Any]:
-        strength, share = answer.setting.strength, rows[answer.setting].residual_share
+        share = rows[answer.setting].residual_share
+        slider_stop = answer.setting.strength
+        if by_share and answer.setting.strength:
+            slider_stop = min(stops, key=lambda stop: abs(stop - share))
+        first_judge_score = next(iter(answer.style.values()))
         return {
             **answer.setting._asdict(),
             "share": share,
-            "stop": min(stops, key=lambda rung: abs(rung - share)) if by_share and strength else strength,
+            "stop": slider_stop,
             "is_chosen": answer.setting in tested,
             "is_recommended": answer.setting in recommended,
             "failure": answer.failure,
             "prompt": answer.prompt,
             "text": answer.reply.text,
-            "style": _number(next(iter(answer.style.values()))),
+            "style": _number(first_judge_score),
             "perplexity": _number(answer.perplexity, ".1f"),
             "relevance": _number(answer.relevance),
         }
 
-    prompts = [
-        {"kind": own.kind, SWEEP: list(map(transcript, own.sweep)), TEST: list(map(transcript, own.test))}
-        for own in comparison.protocol.prompts
-    ]
+    prompts = []
+    for prompt_set in comparison.protocol.prompts:
+        sweep = [transcript(prompt) for prompt in prompt_set.sweep]
+        test = [transcript(prompt) for prompt in prompt_set.test]
+        prompts.append({"kind": prompt_set.kind, SWEEP: sweep, TEST: test})
     shown = (answer for answer in comparison.answers if answer.setting.label in comparison.drawn_labels)
     return {"by_share": by_share, "prompts": prompts, "answers": [entry(answer) for answer in shown]}
 
