@@ -1,4 +1,4 @@
-"""A grid's runs, which are done in turn, and `grid.json`, which lists them with their values, begun or not."""
+"""Running a grid's runs in turn. `grid.json` lists every run with its values, whether or not it has begun."""
 
 import gc
 import json
@@ -44,23 +44,24 @@ def grid_folder(cells: Sequence[Cell[Any]]) -> Path:
 
 
 def write_grid(cells: Sequence[Cell[Any]]) -> None:
-    """An earlier grid's runs stay listed if they have begun."""
+    """List the cells in `grid.json`. An earlier grid's runs stay listed if they have begun."""
     folder = grid_folder(cells)
     stored = read_grid(folder)
     runs = {name: values for name, values in stored.items() if (folder / name).exists()}
-    if (runs := runs | {cell.settings.out.name: cell.values for cell in cells}) != stored:
+    runs |= {cell.settings.out.name: cell.values for cell in cells}
+    if runs != stored:
         with atomic_write(folder / GRID) as file:
             file.write(json.dumps(runs, indent=2).encode() + b"\n")
 
 
 def failure_file(run: Path) -> Path:
-    """It is beside the run, whose own folder may not exist."""
+    """Return the file that says why a run failed. It is beside the run's folder, since that may not exist."""
     return run.with_name(f".{run.name}.failed")
 
 
 @contextmanager
 def noting_failure(settings: JobSettings | CompareSettings) -> Iterator[None]:
-    """For a run of a grid, so that its study can say why it is missing."""
+    """If a run of a grid fails, save the error's message, so that the study can say why the run is missing."""
     run = settings.folder
     if not (run.parent / GRID).exists() or not run.name:
         yield
@@ -74,17 +75,30 @@ def noting_failure(settings: JobSettings | CompareSettings) -> Iterator[None]:
         raise
     except Exception as error:
         with suppress(OSError), atomic_write(failure_file(run)) as file:
-            named = [path for line in settings.command_line() for word in line[1:] for path in paths_in(word)]
-            folders = [str(path) for path in named] + [str(path.resolve()) for path in named]
-            message = " ".join(str(error).split()) or type(error).__name__
-            file.write(shared_message(message, folders).encode(errors="replace"))
+            file.write(_shareable_message(error, settings).encode(errors="replace"))
         raise
 
 
+def _shareable_message(error: Exception, settings: JobSettings | CompareSettings) -> str:
+    """Return the error's message on one line, with the command's paths as `jobs.sharing` shows them."""
+    paths: list[Path] = []
+    for line in settings.command_line():
+        for word in line[1:]:
+            paths += paths_in(word)
+    spellings = [str(path) for path in paths] + [str(path.resolve()) for path in paths]
+    message = " ".join(str(error).split()) or type(error).__name__
+    return shared_message(message, spellings)
+
+
 def run_grid(cells: Sequence[Cell[Any]], work: Callable[[Any], T]) -> list[T]:
-    """A run that fails does not stop the others. The error at the end is an InputError if all of theirs were."""
+    """Call `work` with each cell's settings. A run that fails does not stop the others.
+
+    The failures are raised at the end as one error, which is an InputError if every one of them was.
+    """
     write_grid(cells)
-    results, failed, is_bad_input = [], [], True
+    results = []
+    failed = []
+    all_are_input_errors = True
     for number, cell in enumerate(cells, 1):
         log.info("Run %d of %d: %s", number, len(cells), cell.settings.out)
         try:
@@ -92,12 +106,13 @@ def run_grid(cells: Sequence[Cell[Any]], work: Callable[[Any], T]) -> list[T]:
         except Stopped:
             raise
         except Exception as error:
-            is_expected = isinstance(error, InputError)
-            log.error("%s failed: %s", cell.settings.out, error, exc_info=not is_expected)
+            is_input_error = isinstance(error, InputError)
+            log.error("%s failed: %s", cell.settings.out, error, exc_info=not is_input_error)
             failed.append(cell.settings.out.name)
-            is_bad_input &= is_expected
+            all_are_input_errors &= is_input_error
         gc.collect()  # so that the run's model is gone before the next one loads
     if failed:
         message = f"{len(failed)} of the grid's {len(cells)} runs failed, as logged above: {listed(failed)}."
-        raise (InputError if is_bad_input else ChildProcessError)(f"{message} The same command tries them again.")
+        error_type = InputError if all_are_input_errors else ChildProcessError
+        raise error_type(f"{message} The same command tries them again.")
     return results

@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from jobs.compare.protocol import checked_protocol
 from jobs.corpus.prompts import prompts_by_name
@@ -48,7 +47,7 @@ def refine(job: Job) -> bool:
 
 
 def needs_vectors(run: Run, orders: Orders) -> bool:
-    """Whether some class has only a corpus to teach it, through a vector that steers the teacher."""
+    """Return whether some class learns from its corpus alone, and so needs a vector to steer its teacher."""
     return any(
         teaching_for(run, refining_settings(run, orders.refining[label]), label).steers
         for label in orders.labels_to_refine
@@ -56,27 +55,32 @@ def needs_vectors(run: Run, orders: Orders) -> bool:
 
 
 def refinable(run: Run, orders: Orders, command: Settings, *, will_aggregate: bool) -> list[str]:
-    """Check refining's settings, and return the labels of the orders, less those of classes that have no teacher."""
+    """Check refining's settings, and return the labels of the orders without the classes that have no teacher."""
     faults = {}
     for label in orders.labels_to_refine:
         settings = refining_settings(run, orders.refining[label])
         read_template(settings.prompt_template or "none")
-        _material(run, settings)
+        _material(run, settings)  # raises if the prompts are bad
         if teaching_for(run, settings, label).steers:
             encoder_config(settings.embedder)
-            if not will_aggregate and (fault := _why_no_teacher(run, settings, label)):
+            fault = None if will_aggregate else _why_no_teacher(run, settings, label)
+            if fault:
                 faults[label] = fault
 
-    are_named = isinstance(command, RefineSettings) and bool(command.label)
-    if faults and (are_named or len(faults) == len(orders.labels_to_refine)):
-        raise InputError(printable(next(iter(faults.values()))))
+    user_named_classes = isinstance(command, RefineSettings) and bool(command.label)
+    if faults and (user_named_classes or len(faults) == len(orders.labels_to_refine)):
+        first_fault = next(iter(faults.values()))
+        raise InputError(printable(first_fault))
     for fault in faults.values():
         log.warning("%s", printable(fault))
     return [label for label in orders.refining if label not in faults]
 
 
 class Refiners:
-    """Classes with the same settings share a refiner, with its unsteered answers, and its reward's judge."""
+    """Keeps the latest refiner and reward judge, so that classes with the same settings share them.
+
+    A shared refiner generates its unsteered answers only once.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -101,15 +105,16 @@ class Refiners:
 
 
 def _refine_class(job: Job, label: str, refiners: Refiners) -> None:
-    run, asked = job.run, job.orders.refining[label]
+    run = job.run
+    asked = job.orders.refining[label]
     began = time.monotonic()
     settings = refining_settings(run, asked)
     compared = _compared_prompts(job)
     teaching = teaching_for(run, settings, label, compared)
-    inputs = {
-        name: units.digest_of_class_input(run, label, name) for name in _input_names(run, settings, label, teaching)
-    }
-    if teaching.steers and (fault := _why_no_teacher(run, settings, label)):
+    input_names = _input_names(run, settings, label, teaching)
+    inputs = {name: units.digest_of_class_input(run, label, name) for name in input_names}
+    fault = _why_no_teacher(run, settings, label) if teaching.steers else None
+    if fault:
         log.warning("%s", printable(fault))
         job.commit()
         ledger.store(run, Finished(units.REFINING, label, asked.settings, inputs))
@@ -124,13 +129,13 @@ def _refine_class(job: Job, label: str, refiners: Refiners) -> None:
     refiner = refiners.refiner(settings, prompts)
     task = Task(no_start(lm, label), teaching.replies, teaching.request)
     if teaching.steers:
-        start = _start(run, settings, label)
+        start = _starting_vector(run, settings, label)
         assert start
         reward = refiners.rewards(refiner, settings, label).toward(label)
         task = replace(task, start=start, steers=True, reward=reward, judge=JUDGE)
 
     key = short_digest([VERSION, asked.settings, inputs, teaching, prompts])
-    refined, seconds = _with_checkpoints(run, refiner, task, key, began)
+    refined, seconds = _refine_with_checkpoints(run, refiner, task, key, began)
     assert refined.refining
     if refined.refining.advice:
         log.warning("For %s: %s", printable(label), printable(refined.refining.advice))
@@ -143,26 +148,30 @@ def _refine_class(job: Job, label: str, refiners: Refiners) -> None:
         seconds=round(seconds, 1),
     )
     _save(run, replace(refined, refining=refining))
+
     inputs[REFINED.name] = units.digest_of_class_input(run, label, REFINED.name)
     ledger.store(run, Finished(units.REFINING, label, asked.settings, inputs, refining.seconds))
     checkpoint = refining_checkpoint(run.path, label)
     checkpoint.unlink(missing_ok=True)
-    with suppress(OSError):  # another class's state is in it
+    with suppress(OSError):  # the folder may hold another class's checkpoint
         checkpoint.parent.rmdir()
 
 
-def _with_checkpoints(run: Run, refiner: Refiner, task: Task, key: str, began: float) -> tuple[StyleVector, float]:
-    """Go on from the last saved round. Return the vector, and the seconds that it took in all."""
+def _refine_with_checkpoints(
+    run: Run, refiner: Refiner, task: Task, key: str, began: float
+) -> tuple[StyleVector, float]:
+    """Resume from the last saved round. Return the vector, and the seconds that it took in all."""
     label = task.start.label
     checkpoint = refining_checkpoint(run.path, label)
-    template = refiner.answerer.lm.chat.digest
-    state, earlier_seconds = load_refining(checkpoint, key, template) or Saved(refiner.first_state())
+    template_digest = refiner.answerer.lm.chat.digest
+    state, earlier_seconds = load_refining(checkpoint, key, template_digest) or Saved(refiner.first_state())
     began -= earlier_seconds
-    with progress(f"Refining {printable(label)}", total_steps(task.rounds) - total_steps(state.rounds), "steps") as bar:
+    steps_left = total_steps(task.rounds) - total_steps(state.rounds)
+    with progress(f"Refining {printable(label)}", steps_left, "steps") as bar:
         while state.rounds < task.rounds:
             state = refiner.after_round(task, state, bar.update)
             run.identity.require_current()
-            save_refining(checkpoint, key, template, Saved(state, time.monotonic() - began))
+            save_refining(checkpoint, key, template_digest, Saved(state, time.monotonic() - began))
     refined = refiner.result(task, state)
     return refined, time.monotonic() - began
 
@@ -172,39 +181,55 @@ def _save(run: Run, refined: StyleVector) -> None:
     path = style_path(run.path, REFINED.name, refined.label)
     run.identity.require_current()
     make_room(path, "is about to be written")
-    identity: dict[str, Any] = {name: getattr(manifest, name) for name in ("model", "revision", "model_fingerprint")}
-    complete = refined.complete is not False
-    save_with_private_facts(run.path, replace(refined, **identity, run=manifest.id, complete=complete), path)
+    style = replace(
+        refined,
+        model=manifest.model,
+        revision=manifest.revision,
+        model_fingerprint=manifest.model_fingerprint,
+        run=manifest.id,
+        complete=refined.complete is not False,
+    )
+    save_with_private_facts(run.path, style, path)
 
 
 def _input_names(run: Run, settings: RefineSettings, label: str, teaching: Teaching) -> list[str]:
-    """Return what this class learns from, of the things that a run can change."""
+    """Return the names of the inputs that this class learns from and that a run can change."""
     if not teaching.steers:
         return [units.ROWS] if teaching.replies else []
-    start = _start(run, settings, label)
+    start = _starting_vector(run, settings, label)
     methods = _starting_methods(settings)
-    return methods[: methods.index(start.method) + 1] if start else [units.ROWS, *methods]
+    if not start:
+        return [units.ROWS, *methods]
+    # The earlier methods count too, since a vector of theirs would replace the start.
+    return methods[: methods.index(start.method) + 1]
 
 
 def _starting_methods(settings: RefineSettings) -> list[str]:
     return [settings.from_] if settings.from_ else [TRAINED.name, ACTIVATION.name]
 
 
-def _start(run: Run, settings: RefineSettings, label: str) -> StyleVector | None:
+def _starting_vector(run: Run, settings: RefineSettings, label: str) -> StyleVector | None:
     for method in _starting_methods(settings):
-        if method != REFINED.name and (style := read_styles(run.path, method).get(method, {}).get(label)):
-            return style
+        if method == REFINED.name:
+            continue
+        styles = read_styles(run.path, method).get(method, {})
+        if label in styles:
+            return styles[label]
     return None
 
 
 def _why_no_teacher(run: Run, settings: RefineSettings, label: str) -> str | None:
-    """A corpus teaches through a vector that steers the model, and a judge that chooses among the answers."""
-    if not _start(run, settings, label):
+    """Return why the corpus cannot teach this class, or None if it can.
+
+    It needs a vector that steers the teacher, and a judge that chooses among the teacher's answers.
+    """
+    if not _starting_vector(run, settings, label):
         methods = sorted(read_styles(run.path).keys() - {REFINED.name})
-        cure = "Finish the run, or use `stylevec aggregate`"
+        advice = "Finish the run, or use `stylevec aggregate`"
         if settings.from_ and methods:
-            cure = f"Give --from one of {listed(methods)}"
-        return f"{run.path} has no {' or '.join(_starting_methods(settings))} vector for {label} to start from. {cure}."
+            advice = f"Give --from one of {listed(methods)}"
+        wanted_methods = " or ".join(_starting_methods(settings))
+        return f"{run.path} has no {wanted_methods} vector for {label} to start from. {advice}."
     judged = {judged_label for _, judged_label in judged_sentences(run, label)}
     if label not in judged or len(judged) < 2:
         return f"{run.path} has too few rows to judge the style {label} by, so that class is not refined."
@@ -212,7 +237,9 @@ def _why_no_teacher(run: Run, settings: RefineSettings, label: str) -> str | Non
 
 
 def _material(run: Run, settings: RefineSettings, compared: Sequence[Prompt] = ()) -> Material:
-    prompts = [prompt for _, in_file in prompts_by_name(settings.prompts) for prompt in in_file]
+    prompts: list[Prompt] = []
+    for _, file_prompts in prompts_by_name(settings.prompts):
+        prompts += file_prompts
     return material(prompts or None, corpus_prompts(run), compared)
 
 
@@ -220,6 +247,4 @@ def _compared_prompts(job: Job) -> list[Prompt]:
     """Return the prompts and questions of the comparison that is to follow, which refining must not read."""
     if not job.orders.comparison:
         return []
-    protocol = checked_protocol(job.run, job.orders.comparison)
-    prompts = [prompt for kind in protocol.prompts for prompt in kind.sweep + kind.test]
-    return [*prompts, *(fact.question for fact in protocol.facts.sweep + protocol.facts.test)]
+    return checked_protocol(job.run, job.orders.comparison).prompts_and_questions()

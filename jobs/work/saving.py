@@ -25,20 +25,25 @@ Write = Callable[[], object]
 
 Result = TypeVar("Result", bound=LabelledVector)
 
-# The gap doubles from the first to the longest: a short run saves early, and a long one makes few files.
+# The gap between saves doubles up to the longest, so a short run saves early and a long one makes few files.
 FIRST_GAP_SECONDS = 1.0
 LONGEST_GAP_SECONDS = 30.0
 MOST_HELD_BYTES = 16 << 20
 
 
 class Progress:
-    """One bar for all workers. It counts tokens, since short sentences go first and would promise too early an end."""
+    """One progress bar for all workers.
+
+    It counts tokens, since short sentences go first and a count of sentences would promise too early an end.
+    """
 
     def __init__(self, job: Job, stage: SentenceStage) -> None:
-        self._job, self._stage = job, stage
+        self._job = job
+        self._stage = stage
         self._stored = tally(job.run, stage) if job.is_first else Tally()
-        # Both are sentences done, sentences kept and tokens: this worker's, and all others that are stored.
-        self.own, self._others = np.zeros(3, int), _figures(self._stored)
+        # Each array holds the sentences done, the sentences kept, and the tokens done.
+        self.worker_counts = np.zeros(3, int)
+        self._other_counts = _counts(self._stored)  # all that is stored, apart from this worker's results
         self._began = time.monotonic()
         self._bar = tqdm(
             total=self._stored.total_tokens,
@@ -54,40 +59,46 @@ class Progress:
 
     def advance(self, done: int, kept: int, tokens: int) -> None:
         """Count this worker's newest results."""
-        self.own = self.own + np.array([done, kept, tokens])
+        # This makes a new array, since a pending `recount` holds the old one.
+        self.worker_counts = self.worker_counts + np.array([done, kept, tokens])
         self._draw()
 
     def recount(self, saved: np.ndarray) -> None:
-        """Take in what the other workers have saved. `saved` is `own` as it stood at this worker's last save."""
+        """Count what the other workers have saved. `saved` is `worker_counts` at this worker's last save."""
         if self._job.is_first:
-            self._others = _figures(tally(self._job.run, self._stage)) - saved
+            self._other_counts = _counts(tally(self._job.run, self._stage)) - saved
 
     def track(self) -> None:
         if self._job.leads:
-            done, kept, _ = (self.own + self._others).tolist()
+            done, kept, _ = self._totals()
             self._job.tracker.progress(self._stage, done, kept, self._stored.total)
 
     def close(self) -> None:
         self._draw()
         self._bar.close()
 
+    def _totals(self) -> list[int]:
+        return (self.worker_counts + self._other_counts).tolist()
+
     def _draw(self) -> None:
         self._bar.set_description_str(self._description(), refresh=False)
-        self._bar.update(int((self.own + self._others)[2]) - self._bar.n)
+        _, _, tokens = self._totals()
+        self._bar.update(tokens - self._bar.n)
 
     def _description(self) -> str:
-        done, kept, _ = (self.own + self._others).tolist()
-        rate = (done - self._stored.done) / max(time.monotonic() - self._began, 1e-9)
+        done, kept, _ = self._totals()
+        seconds = max(time.monotonic() - self._began, 1e-9)
+        rate = (done - self._stored.done) / seconds
         kept_text = f", {kept:,} kept" if self._stage is SentenceStage.TRAINING else ""
         return f"{done:,}/{self._stored.total:,} sentences{kept_text}, {rate:.1f}/s"
 
 
-def _figures(tally: Tally) -> np.ndarray:
+def _counts(tally: Tally) -> np.ndarray:
     return np.array([tally.done, tally.kept, tally.done_tokens])
 
 
 def writes_in_background(device: torch.device) -> bool:
-    """A CPU has no idle core for it."""
+    """Return whether a thread does the writing. A job on the CPU has no idle core for one."""
     return device.type != "cpu"
 
 
@@ -98,13 +109,13 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, "stylevec-writer") if writes_in_background(device) else None
         self._pending: Future[None] | None = None
 
-    def write(self, lot: Sequence[Write]) -> None:
-        """Waits for the lot before, so that a slow disk cannot fill the memory."""
+    def write(self, writes: Sequence[Write]) -> None:
+        """Wait for the previous writes and then start these, so that a slow disk cannot fill the memory."""
         self._wait()
         if self._thread:
-            self._pending = self._thread.submit(_in_order, lot)
+            self._pending = self._thread.submit(_write_in_order, writes)
         else:
-            _in_order(lot)
+            _write_in_order(writes)
 
     def close(self) -> None:
         if self._thread:
@@ -116,8 +127,8 @@ class Writer:
             self._pending.result()
 
 
-def _in_order(lot: Sequence[Write]) -> None:
-    for write in lot:
+def _write_in_order(writes: Sequence[Write]) -> None:
+    for write in writes:
         write()
 
 
@@ -128,37 +139,48 @@ def work_through(
     table: VectorTable,
     columns: pa.Schema,
     progress: Progress,
-    other_rows: Callable[[], list[Write]] = list,
-    state: Callable[[bool], list[Write]] = lambda _: [],
+    other_row_writes: Callable[[], list[Write]] = list,
+    state_writes: Callable[[bool], list[Write]] = lambda _: [],
 ) -> None:
-    """Save the results of `steps` in `table`. `other_rows` and `state` return the further writes for each save."""
-    held: list[Result] = []
-    began, gap = time.time(), FIRST_GAP_SECONDS
-    due = time.monotonic() + gap
+    """Save the results of `steps` in `table`, at intervals and at the end.
 
-    def rows() -> list[Write]:
-        taken, spans = held.copy(), {job.worker.name: (began, time.time())}
-        held.clear()
-        return [lambda: table.add(as_tables(taken, columns), spans, [str(path)]), *other_rows()] if taken else []
+    `other_row_writes` and `state_writes` return further writes for each save. The latter is told if it is the last.
+    """
+    unsaved: list[Result] = []
+    began = time.time()
+    gap = FIRST_GAP_SECONDS
+    next_save = time.monotonic() + gap
 
-    def everything(is_last: bool = False) -> list[Write]:
-        recount = [partial(progress.recount, progress.own)] if job.expected_workers > 1 and not received else []
-        return [*rows(), *state(is_last), *recount, progress.track]  # rows first, or a crash would lose the newest
+    def row_writes() -> list[Write]:
+        results = unsaved.copy()
+        spans = {job.worker.name: (began, time.time())}
+        unsaved.clear()
+        if not results:
+            return []
+        return [lambda: table.add(as_tables(results, columns), spans, [str(path)]), *other_row_writes()]
 
-    with noting_signals() as received, closing(progress):
+    def all_writes(is_last: bool = False) -> list[Write]:
+        needs_recount = job.expected_workers > 1 and not signals
+        writes = row_writes() + state_writes(is_last)  # rows first, or a crash would lose the newest
+        if needs_recount:
+            writes.append(partial(progress.recount, progress.worker_counts))
+        writes.append(progress.track)
+        return writes
+
+    with noting_signals() as signals, closing(progress):
         with closing(Writer(job.device)) as writer:
             try:
                 for results in steps:
-                    held += results
-                    if job.lockstep.any(bool(received)):
+                    unsaved += results
+                    if job.lockstep.any(bool(signals)):
                         break
-                    if time.monotonic() >= due:
-                        writer.write(everything())
+                    if time.monotonic() >= next_save:
+                        writer.write(all_writes())
                         gap = min(2 * gap, LONGEST_GAP_SECONDS)
-                        due = time.monotonic() + gap
-                    elif held and len(held) * held[0].vector.nbytes >= MOST_HELD_BYTES:
-                        writer.write(rows())
+                        next_save = time.monotonic() + gap
+                    elif unsaved and len(unsaved) * unsaved[0].vector.nbytes >= MOST_HELD_BYTES:
+                        writer.write(row_writes())
             finally:  # after an error too
-                writer.write(everything(is_last=True))
-        if job.lockstep.any(bool(received)):  # under ZeRO-3, no worker leaves before all have saved
-            raise Stopped(*received[:1])
+                writer.write(all_writes(is_last=True))
+        if job.lockstep.any(bool(signals)):  # under ZeRO-3, no worker leaves before all have saved
+            raise Stopped(*signals[:1])

@@ -28,65 +28,95 @@ SMALL_STATE_BYTES = 4 << 20
 
 def train(job: Job) -> bool:
     """Train this worker's sentences. If the job records, their first pass gives their activations too."""
-    run, records = job.run, SentenceStage.RECORDING in job.sentence_stages
-    rows = job.rows_to_read(run.selection, done := run.trained_ids())
+    run = job.run
+    done = run.trained_ids()
+    rows = job.rows_to_read(run.selection, done)
     if not _prepare(job, rows, "Training"):
         return True
-    plan, ids = _plan(run.manifest), set(rows["id"].to_pylist()) - done
-    saved, unrecorded = load_state(run.identity, ids), ids - run.recorded_ids() if records else set()
-    recorder = Recorder(run.manifest.pooling or "last", unrecorded) if job.lockstep.any(bool(unrecorded)) else None
+    plan = _plan(run.manifest)
+    untrained = set(rows["id"].to_pylist()) - done
+    saved = load_state(run.identity, untrained)
+    recorder = _recorder(job, untrained)
     engine = Engine(job.lm, plan, job.sentences(rows), job.settings.batch_tokens, saved, done, job.lockstep, recorder)
     job.announce(engine.path)
     began = time.time()
     progress = Progress(job, SentenceStage.TRAINING)
 
-    just_ended: set[str] = set()
-    seen_at_last_save = set(saved)
+    just_finished: set[str] = set()
+    unfinished_at_last_save = set(saved)
 
     def steps() -> Iterator[list[SentenceVector]]:
-        for ended in engine:
-            kept = sum(result.loss < (run.manifest.loss_filter or 0) for result in ended)
-            progress.advance(len(ended), kept, sum(len(result.token_ids) for result in ended))
-            just_ended.update(result.id for result in ended if recorder)
-            yield ended
+        for finished in engine:
+            kept = sum(result.loss < (run.manifest.loss_filter or 0) for result in finished)
+            tokens = sum(len(result.token_ids) for result in finished)
+            progress.advance(len(finished), kept, tokens)
+            if recorder:
+                just_finished.update(result.id for result in finished)
+            yield finished
 
-    def activations() -> list[Write]:
-        """An activation waits for its sentence, so that its file's sums can tell the kept from the others."""
-        if not (recorder and (taken := [own for own in recorder.activations if own.id in just_ended])):
+    def activation_writes() -> list[Write]:
+        """Save an activation only once its sentence is trained, since the file's sums depend on which are kept."""
+        if not recorder:
             return []
-        recorder.activations = [own for own in recorder.activations if own.id not in just_ended]
-        just_ended.clear()
+        ready = [activation for activation in recorder.activations if activation.id in just_finished]
+        if not ready:
+            return []
+        recorder.activations = [activation for activation in recorder.activations if activation.id not in just_finished]
+        just_finished.clear()
         spans = {f"{job.worker.name}-training": (began, began + recorder.seconds)}  # the report compares the costs
-        return [lambda: run.activations.add(as_tables(taken, ACTIVATION_COLUMNS), spans)]
+        return [lambda: run.activations.add(as_tables(ready, ACTIVATION_COLUMNS), spans)]
 
-    def state(is_last: bool) -> list[Write]:
-        """A large batch's state outweighs its rows. Until the last save, it is kept only for the slow sentences."""
-        nonlocal seen_at_last_save
-        states = engine.unfinished()
-        is_small = sum(values.nbytes for own in states.values() for values in own) <= SMALL_STATE_BYTES
-        chosen = {key: own for key, own in states.items() if is_last or is_small or key in seen_at_last_save}
-        seen_at_last_save = set(states)
-        return [partial(save_state, run.identity, job.worker.name, chosen)]
+    def state_writes(is_last: bool) -> list[Write]:
+        """Save the state of the unfinished sentences.
 
-    work_through(job, engine.path, steps(), run.sentences, SENTENCE_COLUMNS, progress, activations, state)
+        A large batch's state outweighs its rows, so until the last save it is written only for the slow sentences.
+        """
+        nonlocal unfinished_at_last_save
+        unfinished = engine.unfinished()
+        size = 0
+        for state in unfinished.values():
+            size += sum(tensor.nbytes for tensor in state)
+        if is_last or size <= SMALL_STATE_BYTES:
+            to_save = unfinished
+        else:
+            to_save = {key: state for key, state in unfinished.items() if key in unfinished_at_last_save}
+        unfinished_at_last_save = set(unfinished)
+        return [partial(save_state, run.identity, job.worker.name, to_save)]
+
+    work_through(job, engine.path, steps(), run.sentences, SENTENCE_COLUMNS, progress, activation_writes, state_writes)
     return True
 
 
 def record(job: Job) -> bool:
     """Record the activations of this worker's sentences. The selection is split among workers as in training."""
-    run, manifest, done = job.run, job.run.manifest, job.run.recorded_ids()
+    run = job.run
+    manifest = run.manifest
+    done = run.recorded_ids()
     rows = pa.concat_tables([job.rows_to_read(part, done) for part in (run.selection, run.recorded_only)])
     if not _prepare(job, rows, "Recording"):
         return True
-    assert manifest.pooling
+    pooling = manifest.pooling
+    assert pooling
     run.sentences.refresh()  # for the sums, which tell the kept sentences' activations from the others
-    job.announce(path := for_recording(job.lm, manifest.layers))
-    settings = (manifest.layers, manifest.start_ids, manifest.pooling, job.settings.batch_tokens, job.lockstep, path)
+    path = for_recording(job.lm, manifest.layers)
+    job.announce(path)
     progress = Progress(job, SentenceStage.RECORDING)
 
     def steps() -> Iterator[list[Activation]]:
-        for batch in record_batches(job.lm, job.sentences(rows), *settings, done):
-            progress.advance(len(batch), 0, sum(len(result.token_ids) for result in batch))
+        batches = record_batches(
+            job.lm,
+            job.sentences(rows),
+            manifest.layers,
+            manifest.start_ids,
+            pooling,
+            job.settings.batch_tokens,
+            job.lockstep,
+            path,
+            done,
+        )
+        for batch in batches:
+            tokens = sum(len(result.token_ids) for result in batch)
+            progress.advance(len(batch), 0, tokens)
             yield batch
 
     work_through(job, path, steps(), run.activations, ACTIVATION_COLUMNS, progress)
@@ -107,6 +137,16 @@ def _prepare(job: Job, rows: pa.Table, verb: str) -> bool:
     if has_work and job.leads:
         tidy(job.run)
     return has_work
+
+
+def _recorder(job: Job, untrained: set[str]) -> Recorder | None:
+    """Return a recorder if this worker, or one in lockstep with it, has activations to record while it trains."""
+    unrecorded: set[str] = set()
+    if SentenceStage.RECORDING in job.sentence_stages:
+        unrecorded = untrained - job.run.recorded_ids()
+    if not job.lockstep.any(bool(unrecorded)):
+        return None
+    return Recorder(job.run.manifest.pooling or "last", unrecorded)
 
 
 def _plan(manifest: Manifest) -> Plan:

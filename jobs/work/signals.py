@@ -10,16 +10,17 @@ from typing import Any
 EXIT_BAD_INPUT = 2
 EXIT_STOPPED = 75  # EX_TEMPFAIL
 STOPPED_MESSAGE = "Stopped by a signal, with the work saved. The same command resumes it."
-_NAMES = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", os.environ.get("STYLEVEC_STOPS_ON", ""))  # a job script's own
+# A job script may name one more signal in STYLEVEC_STOPS_ON.
+_NAMES = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", os.environ.get("STYLEVEC_STOPS_ON", ""))
 SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 Handler = Callable[[int, object], None]
 
 
 class Stopped(Exception):
-    """A signal stopped the work, which is saved. `args` holds its number, if it was this process that got it."""
+    """A signal stopped the work, which is saved. `args` holds the signal's number if this process received it."""
 
-    is_logged = False  # by the workers that this process started
+    is_logged = False  # whether the workers that this process started have logged the stop
 
     def __str__(self) -> str:
         return STOPPED_MESSAGE
@@ -27,15 +28,18 @@ class Stopped(Exception):
 
 @contextmanager
 def handling(handler: Handler) -> Iterator[dict[int, Any]]:
-    """Yields the handlers to put back. Only the main thread gets signals, and C code's handlers cannot be put back."""
+    """Install the handler for the stop signals. Yield the previous handlers, which are restored on exit.
+
+    Only the main thread gets signals. A handler that C code set is left alone, since it could not be restored.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     numbers = [number for number in SIGNALS if is_main and signal.getsignal(number) is not None]
-    before = {number: signal.signal(number, handler) for number in numbers}
+    previous = {number: signal.signal(number, handler) for number in numbers}
     try:
-        yield before
+        yield previous
     finally:
-        for number, old in before.items():
-            signal.signal(number, old)
+        for number, previous_handler in previous.items():
+            signal.signal(number, previous_handler)
 
 
 def _exit_at_once(number: int, frame: object) -> None:
@@ -46,23 +50,26 @@ def _exit_at_once(number: int, frame: object) -> None:
 
 @contextmanager
 def exiting_on_signal() -> Iterator[None]:
-    """For the command line. Every write is atomic, so while nothing is unsaved the process can end on the spot."""
-    with handling(_exit_at_once) as before:
+    """Make a signal end the command line's process at once.
+
+    That is safe while nothing is unsaved, since every write is atomic.
+    """
+    with handling(_exit_at_once) as previous:
         try:
             yield
         except Stopped:
-            before.update(dict.fromkeys(before, signal.SIG_IGN))  # a second signal must not change the exit status
+            previous.update(dict.fromkeys(previous, signal.SIG_IGN))  # a second signal must not change the exit status
             raise
 
 
 def raising_on_signal() -> AbstractContextManager[object]:
-    """For work that saves nothing, and must clear its drafts away."""
+    """Make a signal raise KeyboardInterrupt, for work that saves nothing and must delete its drafts."""
     return handling(signal.default_int_handler)  # type: ignore[arg-type]
 
 
 @contextmanager
 def noting_signals() -> Iterator[list[int]]:
-    """For work that must save first: signals only join the list."""
+    """Only append signals to the yielded list, for work that must save before it stops."""
     received: list[int] = []
     with handling(lambda number, _: received.append(number)):
         yield received
@@ -70,11 +77,12 @@ def noting_signals() -> Iterator[list[int]]:
 
 @contextmanager
 def calling_own_handler() -> Iterator[None]:
-    """Once the work is saved, the calling program's handler gets the signal. So Ctrl-C is still KeyboardInterrupt."""
+    """Pass the signal to the calling program's handler once the work is saved, so Ctrl-C raises KeyboardInterrupt."""
     try:
         yield
     except Stopped as stop:
         for number in stop.args:
-            if callable(handler := signal.getsignal(number)) and handler is not _exit_at_once:
+            handler = signal.getsignal(number)
+            if callable(handler) and handler is not _exit_at_once:
                 handler(number, None)
         raise

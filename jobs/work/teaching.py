@@ -16,19 +16,22 @@ from steering.model.prompts import Prompt
 from trainer.refining.material import Exchange, reserved_keys
 from trainer.refining.teachers import CORPUS, REQUEST
 
-LONGEST_PROMPT = 300  # characters, of those of the corpus that teachers answer
-REPLIES_READ = 256  # of a class, from which refining takes those that fit
+LONGEST_PROMPT = 300  # characters, for the prompts of the corpus that teachers answer
+REPLIES_READ = 256  # for each class. Refining takes those of them that fit
 MOST_RIVALS = 7  # the other classes that a reward's judge learns, since its memory grows with their square
 
 
 class Teaching(NamedTuple):
     replies: Sequence[Exchange] = ()
     request: str = ""
-    steers: bool = False  # whether the run's vector steers teachers, among whose answers the corpus chooses
+    steers: bool = False  # whether the run's vector steers the teachers, and a judge of the corpus picks answers
 
 
 def teaching_for(run: Run, settings: TeacherSettings, label: str, compared: Iterable[Prompt] = ()) -> Teaching:
-    """`compared` has the prompts and questions of a comparison that is to follow."""
+    """Return what teaches this class.
+
+    `compared` has the prompts and questions of a comparison that is to follow. Replies to them are left out.
+    """
     known = known_classes(run)
     request = requests_for(settings, known, [label], run.manifest.descriptions)[label]
     if settings.teacher == REQUEST:
@@ -38,7 +41,8 @@ def teaching_for(run: Run, settings: TeacherSettings, label: str, compared: Iter
     if settings.teacher == CORPUS:
         request = ""
 
-    if replies := _replies(run, label, reserved_keys(compared)):
+    replies = _replies(run, label, reserved_keys(compared))
+    if replies:
         # Replies say more than a class's name, so only the user's own words go with them.
         is_asked = bool(by_label("--ask", settings.ask, known, [label]))
         return Teaching(replies, request if is_asked else "")
@@ -48,7 +52,7 @@ def teaching_for(run: Run, settings: TeacherSettings, label: str, compared: Iter
 
 
 def corpus_prompts(run: Run) -> list[str]:
-    """Return the short prompts of the run's own rows, which no comparison holds out."""
+    """Return the short prompts of the training rows. The comparison never tests on them."""
     if not run.has("prompt") or run.manifest.descriptions:
         return []
     prompts = run.selection["prompt"].unique().to_pylist()
@@ -57,7 +61,8 @@ def corpus_prompts(run: Run) -> list[str]:
 
 def judged_sentences(run: Run, label: str) -> list[tuple[str, str]]:
     """Return the texts and labels on which the judge of this class's answers is fitted."""
-    rivals = shuffled(set(run.refining_rows["label"].unique().to_pylist()) - {label})[:MOST_RIVALS]
+    other_labels = set(run.refining_rows["label"].unique().to_pylist()) - {label}
+    rivals = shuffled(other_labels)[:MOST_RIVALS]
     rows = run.refining_rows.filter(pc.field("label").isin([label, *rivals]))
     if run.manifest.neutral_rows:  # only rows that pass --max-chars are reworded, so the others differ in length
         rows = rows.filter(pc.field("id").isin(run.available["id"].combine_chunks()))
@@ -71,8 +76,8 @@ def _replies(run: Run, label: str, reserved: Collection[str]) -> list[Exchange]:
     rows = run.used_rows.filter(pc.field("label") == label)
     if run.has("model_written"):
         rows = rows.filter(~pc.field("model_written"))
-    answered = rows.filter(pc.field("prompt") != "")
-    if 2 * len(answered) <= len(rows):
+    with_prompt = rows.filter(pc.field("prompt") != "")
+    if 2 * len(with_prompt) <= len(rows):
         return []
-    replies = [Exchange(messages_of(row["prompt"]), row["text"]) for row in answered[:REPLIES_READ].to_pylist()]
+    replies = [Exchange(messages_of(row["prompt"]), row["text"]) for row in with_prompt[:REPLIES_READ].to_pylist()]
     return [reply for reply in replies if prompt_key(reply.prompt) not in reserved]

@@ -40,13 +40,22 @@ class Worker:
 
     @classmethod
     def from_environment(cls) -> Self:
-        """Launchers' variables are read directly. A process group would tie each worker's life to the others'."""
-        is_shell = "SLURM_PTY_PORT" in os.environ  # of `srun --pty`, whose other tasks do not run what is typed
-        for names in (TORCH_NAMES,) if is_shell else (TORCH_NAMES, SRUN_NAMES):
-            if names[0] in os.environ and names[1] in os.environ:
-                rank, count, local_rank = (int(os.environ.get(name, 0)) for name in names)
+        """Return the worker that the variables of torchrun or srun describe.
+
+        They are read directly, since a process group would tie each worker's life to the others'.
+        """
+        launchers = [TORCH_NAMES]
+        if "SLURM_PTY_PORT" not in os.environ:  # in a shell of `srun --pty`, the other tasks do not run what is typed
+            launchers.append(SRUN_NAMES)
+        for names in launchers:
+            rank_name, count_name, local_rank_name = names
+            if rank_name in os.environ and count_name in os.environ:
+                rank = int(os.environ[rank_name])
+                count = int(os.environ[count_name])
+                local_rank = int(os.environ.get(local_rank_name, 0))
                 # A lone srun task is not a launcher's worker, and may still use all its GPUs.
-                return cls(rank, count, local_rank, count > 1 or names == TORCH_NAMES, OUR_WORKER in os.environ)
+                is_launched = count > 1 or names == TORCH_NAMES
+                return cls(rank, count, local_rank, is_launched, is_ours=OUR_WORKER in os.environ)
         return cls()
 
     def device(self, name: str | None) -> torch.device:
@@ -56,41 +65,50 @@ class Worker:
         return device
 
     def part_of(self, rows: pa.Table, shard: tuple[int, int] | None) -> pa.Table:
-        """This worker's part of its shard. Pass the whole selection, since workers disagree on what is left of it."""
-        return shard_of(shard_of(rows, *shard or (0, 1)), self.rank, self.count)
+        """Return this worker's part of its shard. Pass the whole selection, since workers disagree on what is left."""
+        shard_index, shard_count = shard or (0, 1)
+        shard_rows = shard_of(rows, shard_index, shard_count)
+        return shard_of(shard_rows, self.rank, self.count)
 
 
 def shard_of(rows: pa.Table, index: int, count: int) -> pa.Table:
-    """Round-robin by length, so that shards differ by at most one sentence's tokens. The rows keep their order."""
+    """Return one shard's rows, in their original order.
+
+    Rows are dealt out round-robin by length, so that shards differ by at most one sentence's tokens.
+    """
     if count == 1:
         return rows
-    places = np.sort(np.argsort(rows["tokens"].to_numpy(), kind="stable")[index::count])
+    by_length = np.argsort(rows["tokens"].to_numpy(), kind="stable")
+    places = np.sort(by_length[index::count])
     return rows.take(pa.array(places.tolist(), pa.int64()))  # an empty list has no type of its own
 
 
 def workers_to_start(settings: WorkerSettings) -> int:
-    """1 means that this process does the work itself."""
+    """Return the number of workers. 1 means that this process does the work itself."""
     if Worker.from_environment().is_launched or settings.device_map:
         return 1
-    return settings.workers or (
-        torch.cuda.device_count() if choose_device(settings.device) == torch.device("cuda") else 1
-    )
+    if settings.workers:
+        return settings.workers
+    if choose_device(settings.device) == torch.device("cuda"):
+        return torch.cuda.device_count()
+    return 1
 
 
 def launch(settings: JobSettings | CompareSettings, count: int, corpus: Corpus | None) -> None:
     """Run the job in `count` processes, and pass signals on to them. Data in memory reaches them through a file."""
     if isinstance(settings, CompareSettings) or all(isinstance(word, str) for word in settings.data):
-        return run_workers(settings, count)
+        run_workers(settings, count)
+        return
     assert corpus
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "data-in-memory.jsonl")
         records = ({"text": row.text, "label": row.label, "prompt": row.prompt, PAIR: row.pair} for row in corpus.rows)
         file.write_text("".join(json.dumps(record) + "\n" for record in records))
-        return run_workers(settings.with_data(file), count)
+        run_workers(settings.with_data(file), count)
 
 
 def run_workers(settings: WorkerSettings, count: int) -> None:
-    shared = {
+    shared_env = {
         "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
         **os.environ,
         OUR_WORKER: "1",
@@ -113,22 +131,34 @@ def run_workers(settings: WorkerSettings, count: int) -> None:
     with handling(pass_on):
         while len(workers) < count and not received:
             rank = str(len(workers))
-            workers.append(subprocess.Popen(command, stdout=2, env={**shared, "RANK": rank, "LOCAL_RANK": rank}))
-        while None in (statuses := [worker.poll() for worker in workers]):
-            if is_sharded and set(statuses) - {None, 0, EXIT_STOPPED}:  # the others would wait for its weights
-                for worker in workers:
-                    worker.kill()
-            time.sleep(0.1)
+            env = {**shared_env, "RANK": rank, "LOCAL_RANK": rank}
+            workers.append(subprocess.Popen(command, stdout=2, env=env))
+        statuses = _wait_for(workers, is_sharded)
 
-    # A worker that a signal met before its handlers were set had nothing to save.
+    # A worker that a signal killed before it had set its handlers had nothing to save, so it has not failed.
     failures = [status for status in statuses if status and status != EXIT_STOPPED and -status not in received]
     if failures:
         message = f"{len(failures)} of {count} workers failed, as shown above. The same command resumes the run."
-        raise InputError(message) if set(failures) == {EXIT_BAD_INPUT} else ChildProcessError(message)
+        if set(failures) == {EXIT_BAD_INPUT}:
+            raise InputError(message)
+        raise ChildProcessError(message)
     if received or any(statuses):
         stop = Stopped(*received[:1])
         stop.is_logged = EXIT_STOPPED in statuses
         raise stop
+
+
+def _wait_for(workers: list[subprocess.Popen[bytes]], is_sharded: bool) -> list[int | None]:
+    """Return the workers' exit statuses once all have ended."""
+    while True:
+        statuses = [worker.poll() for worker in workers]
+        if None not in statuses:
+            return statuses
+        any_failed = any(status not in (None, 0, EXIT_STOPPED) for status in statuses)
+        if is_sharded and any_failed:  # the others would wait for the failed worker's weights
+            for worker in workers:
+                worker.kill()
+        time.sleep(0.1)
 
 
 def free_port() -> int:

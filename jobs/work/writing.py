@@ -1,4 +1,4 @@
-"""The stage that completes a run's rows: the model writes those that it is to, and long texts are cut."""
+"""The stage that completes a run's rows: the model writes the rows that are asked of it, and long texts are cut."""
 
 import logging
 import re
@@ -38,7 +38,9 @@ from steering.passes.decoder import Decoder
 
 log = logging.getLogger(__name__)
 
-ANSWER_TOKENS, TEMPERATURE, TOP_K = 40, 0.8, 20
+ANSWER_TOKENS = 40
+TEMPERATURE = 0.8
+TOP_K = 20
 BATCH_ROWS = 80  # each batch is saved
 
 
@@ -74,8 +76,10 @@ def _write_and_cut(job: Job) -> None:
     job.share("rows", left, complete)
 
 
-def written_rows(lm: LanguageModel, run: Identity, manifest: Manifest, given: Sequence[Row]) -> list[Row]:
-    if not (asked := orders(manifest, given)):
+def written_rows(lm: LanguageModel, run: Identity, manifest: Manifest, user_rows: Sequence[Row]) -> list[Row]:
+    """Return the rows that the model writes, resuming after the last saved batch."""
+    asked = orders(manifest, user_rows)
+    if not asked:
         return []
     labels = dict.fromkeys(order.label for order in asked)
     texts, earlier_seconds = load_texts(run)
@@ -83,15 +87,19 @@ def written_rows(lm: LanguageModel, run: Identity, manifest: Manifest, given: Se
     if len(texts) < len(asked):
         log.info("The model writes %d rows of %s.", len(asked), printable(listed(labels)))
         typography = Typography.of([order.original.text for order in asked if order.original])
-        pause = 0.1 if sys.stderr.isatty() else 30
-        with tqdm(desc="Writing", total=len(asked), initial=len(texts), unit=" rows", mininterval=pause) as bar:
-            for batch in _texts(lm, manifest, asked, len(texts)):
-                pairs = list(zip(batch, asked[len(texts) :], strict=False))
-                texts += ["" if _is_junk(*own) else _like_its_original(*own, typography) for own in pairs]
+        interval = 0.1 if sys.stderr.isatty() else 30  # a log file needs few lines
+        with tqdm(desc="Writing", total=len(asked), initial=len(texts), unit=" rows", mininterval=interval) as bar:
+            for batch in _text_batches(lm, manifest, asked, len(texts)):
+                orders_left = asked[len(texts) :]
+                for text, order in zip(batch, orders_left, strict=False):
+                    texts.append("" if _is_junk(text, order) else _like_its_original(text, order, typography))
                 save_texts(run, texts, time.monotonic() - began)
                 bar.update(len(batch))
+
     rows = rows_of(asked, texts)
-    for label in labels.keys() - {row.label for row in rows}:
+    empty_labels = labels.keys() - {row.label for row in rows}
+    if empty_labels:
+        label = next(iter(empty_labels))
         raise InputError(
             f"{lm.name} wrote only empty or broken rows for {printable(label)}. Use an instruction-tuned model."
         )
@@ -104,12 +112,18 @@ class _Task(NamedTuple):
     seed: str  # each row has its own, so that its text does not depend on the batch
 
 
-def _texts(lm: LanguageModel, manifest: Manifest, asked: list[Order], done: int) -> Iterator[list[str]]:
-    """The texts of the orders after the first `done`, a batch at a time. One that the model cannot read is empty."""
-    decoder, room, tasks = Decoder(lm), manifest.context_tokens or sys.maxsize, []
+def _text_batches(lm: LanguageModel, manifest: Manifest, asked: list[Order], done: int) -> Iterator[list[str]]:
+    """Yield the texts of the orders after the first `done`, a batch at a time.
+
+    An order whose prompt the model cannot read gets an empty text.
+    """
+    decoder = Decoder(lm)
+    context_tokens = manifest.context_tokens or sys.maxsize
+    tasks = []
     for place, order in enumerate(asked[done:], done):
         try:
-            prompt = start_of(lm, with_request(messages_of(order.prompt), order.description), manifest.start_ids)
+            request = with_request(messages_of(order.prompt), order.description)
+            prompt = start_of(lm, request, manifest.start_ids)
         except RefusedChat:  # the user's row with this prompt is reported
             prompt = ()
         tasks.append(_Task(prompt, _most_tokens(lm, order), f"{manifest.seed} writing {place}"))
@@ -118,10 +132,11 @@ def _texts(lm: LanguageModel, manifest: Manifest, asked: list[Order], done: int)
         return len(task.prompt) + task.most_tokens
 
     def fits(task: _Task) -> bool:
-        return bool(task.prompt) and tokens(task) <= room
+        return bool(task.prompt) and tokens(task) <= context_tokens
 
     def write(batch: list[_Task]) -> list[str]:
-        texts = iter(_sampled(lm, decoder, fitting) if (fitting := list(filter(fits, batch))) else ())
+        fitting = [task for task in batch if fits(task)]
+        texts = iter(_sampled(lm, decoder, fitting) if fitting else [])
         return [next(texts) if fits(task) else "" for task in batch]
 
     return decoding_batcher(lm, tasks, tokens, BATCH_ROWS).map(write)
@@ -133,7 +148,8 @@ def _sampled(lm: LanguageModel, decoder: Decoder, tasks: list[_Task]) -> list[st
     def is_cut(row: int, tokens: list[int]) -> bool:
         return len(tokens) == tasks[row].most_tokens
 
-    prompts, unsteered = [task.prompt for task in tasks], torch.zeros(len(tasks), 1, lm.width)
+    prompts = [task.prompt for task in tasks]
+    unsteered = torch.zeros(len(tasks), 1, lm.width)
     choose = sampling(TEMPERATURE * noise)
     answers = decoder.answers(prompts, [0], unsteered, noise.shape[1], is_enough=is_cut, choose=choose)
     texts = [answer_text(lm, prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
@@ -141,30 +157,48 @@ def _sampled(lm: LanguageModel, decoder: Decoder, tasks: list[_Task]) -> list[st
 
 
 def _most_tokens(lm: LanguageModel, order: Order) -> int:
-    """A rewording that goes far past its original's length has become a commentary."""
-    return 3 * len(lm.encode([order.original.text])[0]) // 2 + 4 if order.original else ANSWER_TOKENS
+    """Return the token limit of a row. A rewording that goes far past its original's length has become a commentary."""
+    if not order.original:
+        return ANSWER_TOKENS
+    original_tokens = len(lm.encode([order.original.text])[0])
+    return 3 * original_tokens // 2 + 4
 
 
 def _whole_sentences(cut: str) -> str:
-    """A row ends with a whole sentence where it can, since its last token gives its activation."""
-    sentences = [own.strip() for own in segment("en", cut) if own.strip()]
-    return cut[: cut.rindex(sentences[-1])] if len(sentences) > 1 else cut
+    """Drop the last sentence of a text that was cut off, unless it is the only one.
+
+    A row should end with a whole sentence, since its last token gives its activation.
+    """
+    sentences = [sentence.strip() for sentence in segment("en", cut) if sentence.strip()]
+    if len(sentences) <= 1:
+        return cut
+    return cut[: cut.rindex(sentences[-1])]
 
 
 def _is_junk(text: str, order: Order) -> bool:
-    """A row that loops or declines would teach that as its style, and a rewording that is none would teach nothing."""
+    """Return whether a text must not become a row.
+
+    One that loops or refuses would teach that as its style. A rewording that only repeats its original, or the request
+    to reword it, would teach nothing.
+    """
     if loops(text) or is_refusal(text):
         return True
     if not order.original:
         return False
-    words, original, request = (re.findall(r"\w+", own.casefold()) for own in (text, order.original.text, REWORD))
-    echoed = (set(pairwise(words)) - set(pairwise(original))) & set(pairwise(request))
-    return words == original or len(echoed) > 1
+    words = _words(text)
+    original_words = _words(order.original.text)
+    new_bigrams = set(pairwise(words)) - set(pairwise(original_words))
+    echoed_bigrams = new_bigrams & set(pairwise(_words(REWORD)))
+    return words == original_words or len(echoed_bigrams) > 1
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())
 
 
 def _like_its_original(text: str, order: Order, typography: Typography) -> str:
     if not order.original:
         return text
     if '"' not in order.original.text:
-        text = text.replace('"', "")  # in which models like to hand a rewording over
+        text = text.replace('"', "")  # models often put a rewording in quotation marks
     return typography.applied_to(text)

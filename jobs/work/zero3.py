@@ -34,19 +34,20 @@ def require_deepspeed() -> None:
 
 
 def join(worker: Worker, device: torch.device) -> Lockstep:
-    """Form the process group."""
+    """Form the process group, and return the lockstep that keeps its workers' passes together."""
     if device.type == "mps":
         raise InputError("--zero3 runs on CUDA or the CPU, not on MPS. Leave it out.")
-    before = set(os.environ)
+    variables_before = set(os.environ)
     os.environ.update(RANK=str(worker.rank), WORLD_SIZE=str(worker.count), LOCAL_RANK=str(device.index or 0))
     if "MASTER_ADDR" not in os.environ:
-        os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = _meeting_point(worker)
+        address, port = _master_address(worker)
+        os.environ.update(MASTER_ADDR=address, MASTER_PORT=port)
     os.environ.setdefault("DS_ACCELERATOR", device.type)
-    _ADDED_VARIABLES.update(os.environ.keys() - before)
+    _ADDED_VARIABLES.update(os.environ.keys() - variables_before)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
 
-    def poll(wish: bool) -> bool:
-        votes = torch.tensor([int(wish)], device=device)
+    def poll(vote: bool) -> bool:
+        votes = torch.tensor([int(vote)], device=device)
         work = dist.all_reduce(votes, async_op=True)
         work.wait()
         _LAST_POLL.append(work)
@@ -56,7 +57,7 @@ def join(worker: Worker, device: torch.device) -> Lockstep:
 
 
 def load_sharded(settings: DeviceSettings, name: str, revision: str | None, dtype_name: str | None) -> LanguageModel:
-    """Each weight is split as it is read, so no worker ever holds the whole model."""
+    """Load the model sharded. Each weight is split as it is read, so no worker ever holds the whole model."""
     dtype = choose_dtype(dtype_name, choose_device(settings.device))
     config = {
         "train_micro_batch_size_per_gpu": 1,
@@ -94,7 +95,7 @@ def load_sharded(settings: DeviceSettings, name: str, revision: str | None, dtyp
 
 
 def leave(lockstep: Lockstep) -> None:
-    """A calling program's own process group stays."""
+    """Destroy the process group that `join` formed. A calling program's own process group is left alone."""
     if lockstep is not ALONE:
         dist.destroy_process_group()
         for name in _ADDED_VARIABLES:
@@ -102,11 +103,13 @@ def leave(lockstep: Lockstep) -> None:
         _ADDED_VARIABLES.clear()
 
 
-def _meeting_point(worker: Worker) -> tuple[str, str]:
-    """srun names no address for rank 0, so it is looked up."""
+def _master_address(worker: Worker) -> tuple[str, str]:
+    """Return the address and port of rank 0. srun does not provide them, so the address is looked up."""
     if worker.count == 1:
         return "127.0.0.1", str(free_port())
     if "SLURM_STEP_NODELIST" not in os.environ:
         raise InputError("--zero3 needs MASTER_ADDR and MASTER_PORT. Set them, or start the workers with torchrun.")
-    port = 20000 + (int(os.environ["SLURM_JOB_ID"]) * 16 + int(os.environ["SLURM_STEP_ID"])) % 10000
+    job_id = int(os.environ["SLURM_JOB_ID"])
+    step_id = int(os.environ["SLURM_STEP_ID"])
+    port = 20000 + (job_id * 16 + step_id) % 10000
     return first_address(os.environ["SLURM_STEP_NODELIST"]), str(port)
