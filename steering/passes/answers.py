@@ -7,9 +7,9 @@ from torch import Tensor
 
 from steering.noise import seeded_generator
 
-IsEnough = Callable[[int, list[int]], bool]  # from a row and its tokens so far to whether it may stop early
+IsEnough = Callable[[int, list[int]], bool]  # (row, its tokens so far) -> whether it may stop early
 States = Sequence[list[Tensor]] | None  # for each row, the pieces of its `Answers.states`
-Choose = Callable[[Sequence[int], Sequence[int], Tensor], Tensor]  # from rows, their lengths and logits to their tokens
+Choose = Callable[[Sequence[int], Sequence[int], Tensor], Tensor]  # (rows, their lengths, logits) -> their next tokens
 
 
 def gumbel_noise(shape: Sequence[int], seed: str) -> Tensor:
@@ -17,20 +17,28 @@ def gumbel_noise(shape: Sequence[int], seed: str) -> Tensor:
 
 
 def sampling(noise: Tensor) -> Choose:
-    """Top-k sampling by the Gumbel-max trick. `noise` is [row, position, k] of `gumbel_noise`, times the temperature.
+    """Return a function that does top-k sampling by the Gumbel-max trick.
 
-    It is all drawn beforehand, so no row's tokens depend on another row.
+    `noise` is `gumbel_noise` of shape [row, position, k], times the temperature. It is all drawn beforehand, so no
+    row's tokens depend on another row.
     """
 
     def choose(rows: Sequence[int], lengths: Sequence[int], logits: Tensor) -> Tensor:
-        values, tokens = logits.topk(noise.shape[-1])
-        noisy = values.float() + noise[list(rows), list(lengths)].to(values.device)
-        return tokens.gather(1, noisy.argmax(dim=1, keepdim=True))[:, 0]
+        top_logits, top_tokens = logits.topk(noise.shape[-1])
+        noisy_logits = top_logits.float() + noise[list(rows), list(lengths)].to(top_logits.device)
+        winners = noisy_logits.argmax(dim=1, keepdim=True)
+        return top_tokens.gather(1, winners)[:, 0]
 
     return choose
 
 
+def _greedy(rows: Sequence[int], lengths: Sequence[int], logits: Tensor) -> Tensor:
+    return logits.argmax(dim=-1)
+
+
 class Answers:
+    """The tokens that each row of a batch has written so far, and which rows have ended."""
+
     def __init__(
         self,
         rows: int,
@@ -42,18 +50,21 @@ class Answers:
         keep_logits: bool = False,
         keep_states: bool = False,
     ) -> None:
-        self.max_new_tokens, self.ends, self._keep_logits = max_new_tokens, ends, keep_logits
+        self.max_new_tokens = max_new_tokens
+        self.ends = ends  # the end-of-text tokens
+        self._keep_logits = keep_logits
         self._is_enough = is_enough or (lambda *_: False)
-        self.choose = choose or (lambda _, __, logits: logits.argmax(dim=-1))
+        self.choose = choose or _greedy
         self.tokens: list[list[int]] = [[] for _ in range(rows)]
         self.logits: list[list[Tensor]] = [[] for _ in range(rows)]  # for the self-check
-        self.keep_states = keep_states  # which only the packed path does
+        self.keep_states = keep_states  # only the packed path keeps any
         self.states: list[list[Tensor]] = [[] for _ in range(rows)]
         self.ended: set[int] = set()
 
     def extend(self, rows: Sequence[int], logits: Tensor) -> None:
-        """Give each of these rows its next token, from [row, vocabulary]."""
-        chosen = self.choose(rows, [len(self.tokens[row]) for row in rows], logits)
+        """Give each of these rows its next token. `logits` is [row, vocabulary]."""
+        lengths = [len(self.tokens[row]) for row in rows]
+        chosen = self.choose(rows, lengths, logits)
         for place, (row, token) in enumerate(zip(rows, chosen.tolist(), strict=True)):
             if self._keep_logits:
                 self.logits[row].append(logits[place].clone())
@@ -64,12 +75,18 @@ class Answers:
                 self.ended.add(row)
 
     def add_states(self, rows: Sequence[int], states: Sequence[Tensor] | Tensor) -> None:
-        """The prefix states of what each of these rows has just read, [position, hidden]."""
-        for row, own in zip(rows, states, strict=True) if self.keep_states else ():
-            self.states[row].append(own)
+        """Store the prefix states, [position, hidden], of the tokens that each of these rows has just read."""
+        if not self.keep_states:
+            return
+        for row, row_states in zip(rows, states, strict=True):
+            self.states[row].append(row_states)
 
     def going(self, rows: Sequence[int]) -> list[int]:
-        """The places in `rows` of those that have not ended, in the order in which the fewest move in a KV cache."""
-        places = [place for place, row in enumerate(rows) if row not in self.ended]
-        last = [place for place in places if place >= len(places)]
-        return [last.pop() if rows[place] in self.ended else place for place in range(len(places))]
+        """Return the indices into `rows` of the rows that have not ended.
+
+        The last rows fill the gaps that ended rows leave, so that as few rows as possible move in a KV cache.
+        """
+        unfinished = [place for place, row in enumerate(rows) if row not in self.ended]
+        count = len(unfinished)
+        to_move = [place for place in unfinished if place >= count]
+        return [to_move.pop() if rows[place] in self.ended else place for place in range(count)]

@@ -41,7 +41,7 @@ class Lockstep:
     poll: Callable[[bool], bool] | None = None  # None for a process that has the model to itself
 
     def any(self, wish: bool) -> bool:
-        """Whether any process wishes it."""
+        """Return whether `wish` is true in any process."""
         return self.poll(wish) if self.poll else wish
 
 
@@ -49,12 +49,14 @@ ALONE = Lockstep()
 
 
 class Batcher(Generic[T]):
-    """Items wait here in their order. They come in `groups`, which are read lazily, and no batch spans two.
+    """A queue of items, from which batches are taken in order.
+
+    The items come in `groups`, which are read lazily, and no batch spans two groups.
 
     Rounding varies with a batch's shape. So a batch depends only on the budget and on the items that are left, and work
     that resumes between two batches gets the same numbers as unbroken work.
 
-    An item that `mostly_repeats` the one before it costs little beside that one, and so may pass the budget.
+    An item that `mostly_repeats` the one before it costs little beside that one, and so may exceed the budget.
     """
 
     def __init__(
@@ -68,13 +70,21 @@ class Batcher(Generic[T]):
         lockstep: Lockstep = ALONE,
         mostly_repeats: Callable[[T, T], bool] = lambda *_: False,
     ) -> None:
-        self._groups, self._tokens, self._budget = filter(None, groups), tokens, budget
-        self._padding, self._most_rows, self._lockstep = PACKED_PADDING if is_packed else 1, most_rows, lockstep
-        self._mostly_repeats, self._waiting = mostly_repeats, deque[T]()
+        self._groups = filter(None, groups)
+        self._tokens = tokens
+        self._budget = budget
+        self._allowed_padding = PACKED_PADDING if is_packed else 1
+        self._most_rows = most_rows
+        self._lockstep = lockstep
+        self._mostly_repeats = mostly_repeats
+        self._waiting: deque[T] = deque()
 
     def map(self, work: Callable[[list[T]], R]) -> Iterator[R]:
-        """The result of `work` for each batch. A process that only keeps step with others gives it empty batches."""
-        while self._lockstep.any(bool(batch := self.take())):
+        """Yield the result of `work` for each batch. A process that only keeps step with others gets empty batches."""
+        while True:
+            batch = self.take()
+            if not self._lockstep.any(bool(batch)):
+                return
             try:
                 result = work(batch)
             except Exception as error:
@@ -83,17 +93,27 @@ class Batcher(Generic[T]):
                 yield result
 
     def take(self, beside: Sequence[T] = ()) -> list[T]:
-        """As many items as fit in a batch that already holds `beside`. An empty batch gets at least one."""
+        """Take as many items as fit in a batch that already holds `beside`. An empty batch gets at least one."""
         if not self._waiting:
             self.add(next(self._groups, ()))
-        lengths = list(map(self._tokens, beside))
-        rows, total, longest, taken = len(lengths), sum(lengths), max(lengths, default=0), list[T]()
+        lengths = [self._tokens(item) for item in beside]
+        rows = len(lengths)
+        total_tokens = sum(lengths)
+        longest = max(lengths, default=0)
+
+        taken: list[T] = []
         while self._waiting and rows != self._most_rows:
-            length = self._tokens(self._waiting[0])
-            rows, total, longest = rows + 1, total + length, max(longest, length)
-            is_repeat = bool(taken) and self._mostly_repeats(self._waiting[0], taken[-1])
-            is_full = total > self._budget or rows * longest > self._padding * self._budget
-            if rows > 1 and (rows * longest > SHARED_PADDING * self._budget if is_repeat else is_full):
+            candidate = self._waiting[0]
+            length = self._tokens(candidate)
+            rows += 1
+            total_tokens += length
+            longest = max(longest, length)
+            padded_tokens = rows * longest
+            if taken and self._mostly_repeats(candidate, taken[-1]):
+                is_too_large = padded_tokens > SHARED_PADDING * self._budget
+            else:
+                is_too_large = total_tokens > self._budget or padded_tokens > self._allowed_padding * self._budget
+            if is_too_large and rows > 1:
                 break
             taken.append(self._waiting.popleft())
         return taken
@@ -130,60 +150,75 @@ def window_size(device: torch.device) -> int:
 
 
 def sorted_windows(sentences: Iterable[Sentence], device: torch.device) -> Iterator[list[Sentence]]:
-    """Some thousands at a time, shortest first, so that batches need little padding and memory stays flat.
+    """Yield the sentences some thousands at a time, so that memory stays flat.
 
-    The rows of a long prompt go together, and so do sentences that begin alike, since what they share is read once.
+    Each window is sorted by length, so that batches need little padding. Rows with the same long prompt go together,
+    and so do sentences that begin alike, since the tokens that they share are read once.
     """
 
-    def rank(own: Sentence) -> tuple[object, ...]:
-        prompt = _long_prompt(own)
-        return len(prompt), prompt, positions(own), own.start_ids, own.token_ids
+    def sort_key(sentence: Sentence) -> tuple[object, ...]:
+        prompt = _long_prompt(sentence)
+        return len(prompt), prompt, positions(sentence), sentence.start_ids, sentence.token_ids
 
     stream = iter(sentences)
     while window := list(islice(stream, window_size(device))):
-        yield sorted(window, key=rank)
+        yield sorted(window, key=sort_key)
 
 
-def has_prompt_of(sentence: Sentence, other: Sentence) -> bool:
-    """Whether they share a long prompt."""
-    return _long_prompt(sentence) == _long_prompt(other) != ()
+def share_long_prompt(sentence: Sentence, other: Sentence) -> bool:
+    prompt = _long_prompt(sentence)
+    return bool(prompt) and prompt == _long_prompt(other)
 
 
 def _long_prompt(sentence: Sentence) -> tuple[int, ...]:
-    """Its prompt, if that is long and most of the row."""
-    is_long = sentence.prompt_tokens > max(LONG_PROMPT, positions(sentence) / 2)
-    return sentence.start_ids[: sentence.prompt_tokens * is_long]
+    """Return the sentence's prompt if that is long and makes up most of the row, or else no tokens."""
+    if sentence.prompt_tokens > max(LONG_PROMPT, positions(sentence) / 2):
+        return sentence.start_ids[: sentence.prompt_tokens]
+    return ()
 
 
 def default_batch_tokens(lm: LanguageModel, steered_layers: Sequence[int] = ()) -> int:
-    """Enough to keep the products busy, and on CUDA no more than fits. `steered_layers` is for training."""
-    most = BATCH_TOKENS[lm.device.type]
+    """Return a budget that keeps the matrix products busy and, on CUDA, fits in memory.
+
+    `steered_layers` is given for training, which saves activations for the backward pass.
+    """
+    enough = BATCH_TOKENS[lm.device.type]
     if lm.device.type != "cuda":
-        return most
-    return min(most, _tokens_in(SHARE_OF_GPU_MEMORY * spare_bytes(lm), bytes_per_token(lm, steered_layers)))
+        return enough
+    room = SHARE_OF_GPU_MEMORY * spare_bytes(lm)
+    return min(enough, _tokens_in(room, bytes_per_token(lm, steered_layers)))
 
 
 def bytes_per_token(lm: LanguageModel, steered_layers: Sequence[int]) -> int:
-    """A step's peak on the general path, from the model's shape. The packed path needs less."""
-    config, size = lm.model.config.get_text_config(), lm.model.dtype.itemsize
-    inner = getattr(block_configs(config)[-1], "intermediate_size", None)
-    block = (4 * (inner if isinstance(inner, int) else 4 * lm.width) + 8 * lm.width) * size + 16 * lm.width
+    """Estimate a step's peak memory on the general path, from the model's shape. The packed path needs less."""
+    config = lm.model.config.get_text_config()
+    itemsize = lm.model.dtype.itemsize
+    mlp_width = getattr(block_configs(config)[-1], "intermediate_size", None)
+    if not isinstance(mlp_width, int):
+        mlp_width = 4 * lm.width
+
+    block_bytes = (4 * mlp_width + 8 * lm.width) * itemsize + 16 * lm.width
     saved_blocks = lm.depth - 1 - steered_layers[0] if steered_layers else 0
-    optimiser = 16 * len(steered_layers) * lm.width  # some 16 fp32 copies of a vector, for a sentence of 4 tokens
-    return (saved_blocks + 2) * block + 3 * config.vocab_size * size + optimiser
+    logit_bytes = 3 * config.vocab_size * itemsize
+    # The optimiser holds some 16 fp32 copies of a vector, for a sentence of 4 tokens.
+    optimiser_bytes = 16 * len(steered_layers) * lm.width
+    return (saved_blocks + 2) * block_bytes + logit_bytes + optimiser_bytes
 
 
 def decoding_batcher(
     lm: LanguageModel, items: Sequence[T], tokens: Callable[[T], int], most_rows: int = MOST_DECODED_ROWS
 ) -> Batcher[T]:
-    """A batcher whose budget is the room for the KV cache. `tokens` counts a prompt and its longest answer."""
+    """Return a batcher whose budget is the room for the KV cache. `tokens` counts a prompt and its longest answer."""
     room = spare_bytes(lm) / 2 if lm.device.type == "cuda" else min(spare_bytes(lm) / 4, HOST_CACHE_BYTES)
-    budget = _tokens_in(room, 2 * kv_features(lm.model.config) * lm.model.dtype.itemsize)
-    return Batcher([items], tokens, budget, most_rows=most_rows)
+    cache_bytes_per_token = 2 * kv_features(lm.model.config) * lm.model.dtype.itemsize
+    return Batcher([items], tokens, _tokens_in(room, cache_bytes_per_token), most_rows=most_rows)
 
 
 def _tokens_in(room: float, token_bytes: int) -> int:
-    """Rounded down to three binary digits, so that a few megabytes more or less leave the batches as they are."""
+    """Return how many tokens fit in `room` bytes.
+
+    The count is rounded down to three binary digits, so that a few megabytes more or less do not change the batches.
+    """
     count = max(1, int(room / token_bytes))
-    dropped = max(0, count.bit_length() - 3)
-    return count >> dropped << dropped
+    dropped_bits = max(0, count.bit_length() - 3)
+    return (count >> dropped_bits) << dropped_bits

@@ -19,20 +19,22 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Tolerances, in roundings of the dtype. On SmolLM2 two right paths differ by about 1 and 6.
-FORWARD_ROUNDINGS, BACKWARD_ROUNDINGS = 8, 32
+# The tolerances are multiples of the dtype's epsilon. On SmolLM2, two correct paths differ by about 1 and 6.
+FORWARD_ROUNDINGS = 8
+BACKWARD_ROUNDINGS = 32
 MOST_GRADIENT_ERROR = 1 / 3
-DIRECTIONS = 24  # the most, of the finite differences
+MOST_DIRECTIONS = 24  # along which finite differences are taken
 
 
 def first_that_passes(
     kinds: Sequence[Any], make: Callable[[Any], T], check: Callable[[T], bool]
 ) -> tuple[T | None, str | None]:
-    """The first path that passes its check, and why the one before it did not."""
+    """Return the first path that passes its check, or None, and the reason that the path before it failed."""
     fault = None
     for kind in kinds:
         try:
-            if check(path := make(kind)):
+            path = make(kind)
+            if check(path):
                 return path, fault
             fault = f"the {kind.name} path disagrees with the model's own forward pass"
         except Exception as error:
@@ -43,78 +45,114 @@ def first_that_passes(
     return None, fault
 
 
-def agree(found: Tensor, true: Tensor, dtype: torch.dtype, roundings: int = FORWARD_ROUNDINGS) -> bool:
-    """Whether they differ by no more than rounding in `dtype` explains."""
-    found, true = (values.float().nan_to_num(0, 0, 0) for values in (found, true))
-    return bool((found - true).norm() <= max(1e-3, roundings * torch.finfo(dtype).eps) * true.norm())
+def agree(actual: Tensor, expected: Tensor, dtype: torch.dtype, roundings: int = FORWARD_ROUNDINGS) -> bool:
+    """Return whether two tensors differ by no more than rounding in `dtype` explains."""
+    actual = actual.float().nan_to_num(0, 0, 0)
+    expected = expected.float().nan_to_num(0, 0, 0)
+    tolerance = max(1e-3, roundings * torch.finfo(dtype).eps)
+    return bool((actual - expected).norm() <= tolerance * expected.norm())
 
 
 class CheckRows:
-    """Two rows of different lengths. Making one refuses a model that is not causal."""
+    """Two rows of different lengths, on which paths are compared with the plain one.
+
+    The constructor refuses a model that is not causal.
+    """
 
     def __init__(self, lm: LanguageModel, plain: Passes, draw: int = 0) -> None:
         tokens = lm.encode([PLAIN_TEXT])[0][6 * draw :]
-        self._lm, self._rows = lm, [[lm.first_token(), *tokens[:7]], [lm.first_token(), *tokens[7:11]]]
+        long_row = [lm.first_token(), *tokens[:7]]
+        short_row = [lm.first_token(), *tokens[7:11]]
+        self._lm = lm
+        self._rows = [long_row, short_row]
         self._plain = plain
-        self._true_scores: tuple[Tensor, Tensor] | None = None
-        long, short = self._rows
-        one, other = plain.prefill([long, long[:2] + short[1:]], record=True).residuals
-        if not agree(other[1], one[1], lm.model.dtype):  # teacher forcing and unmasked padding both rest on this
+        self._expected_scores: tuple[Tensor, Tensor] | None = None
+
+        # Teacher forcing and unmasked padding both need a token's state to be independent of the tokens after it.
+        same_start_row = long_row[:2] + short_row[1:]
+        residuals, same_start_residuals = plain.prefill([long_row, same_start_row], record=True).residuals
+        if not agree(same_start_residuals[1], residuals[1], lm.model.dtype):
             raise InputError(f"{lm.name} looks ahead in its text. Choose a decoder-only model, such as GPT-2 or Llama.")
-        self._rms = one[1:].square().mean(dim=2).sqrt().sort(dim=0).values[len(one) // 2 - 1, :, None]  # past any sink
+
+        # The median over the later positions passes over any attention sink.
+        rms_by_position = residuals[1:].square().mean(dim=2).sqrt()
+        middle = len(residuals) // 2 - 1
+        self._rms = rms_by_position.sort(dim=0).values[middle, :, None]  # [layer, 1]
 
     def residuals_agree(self, passes: Passes) -> bool:
-        found, true = (own.prefill(self._rows, record=True).residuals for own in (passes, self._plain))
-        return agree(torch.cat([row[1:] for row in found]), torch.cat([row[1:] for row in true]), self._lm.model.dtype)
+        actual_rows = passes.prefill(self._rows, record=True).residuals
+        expected_rows = self._plain.prefill(self._rows, record=True).residuals
+        actual = torch.cat([row[1:] for row in actual_rows])
+        expected = torch.cat([row[1:] for row in expected_rows])
+        return agree(actual, expected, self._lm.model.dtype)
 
     def scores_agree(self, passes: Passes, sparsity: Sparsity, rounded_like: torch.dtype | None = None) -> bool:
-        """`rounded_like` is for a backward pass that is coarser than the model's dtype."""
-        if not self._true_scores:
-            self._true_scores = self._scores(self._plain, sparsity)
-        (losses, gradient), (true_losses, true_gradient) = self._scores(passes, sparsity), self._true_scores
+        """Return whether the path's losses and gradient agree with the plain path's.
+
+        `rounded_like` is for a backward pass that is coarser than the model's dtype.
+        """
+        if not self._expected_scores:
+            self._expected_scores = self._losses_and_gradient(self._plain, sparsity)
+        expected_losses, expected_gradient = self._expected_scores
+        losses, gradient = self._losses_and_gradient(passes, sparsity)
         dtype = self._lm.model.dtype
-        if not agree(losses, true_losses, dtype):
+        if not agree(losses, expected_losses, dtype):
             return False
-        if agree(gradient, true_gradient, rounded_like or dtype, BACKWARD_ROUNDINGS):
+        if agree(gradient, expected_gradient, rounded_like or dtype, BACKWARD_ROUNDINGS):
             return True
+
         # Sharp attention amplifies rounding, so ask how far the model's own gradient moves with such a forward error.
-        _, nudged = self._scores(self._plain, sparsity, nudge=FORWARD_ROUNDINGS * torch.finfo(dtype).eps)
-        allowed = min((nudged - true_gradient).norm(), MOST_GRADIENT_ERROR * true_gradient.norm())
-        return bool((gradient - true_gradient).norm() <= allowed)
+        forward_error = FORWARD_ROUNDINGS * torch.finfo(dtype).eps
+        _, nudged_gradient = self._losses_and_gradient(self._plain, sparsity, nudge=forward_error)
+        sensitivity = (nudged_gradient - expected_gradient).norm()
+        allowed_error = min(sensitivity, MOST_GRADIENT_ERROR * expected_gradient.norm())
+        return bool((gradient - expected_gradient).norm() <= allowed_error)
 
     def require_true_gradient(self, passes: Passes) -> None:
-        """Paths that use autograd share its faults, such as a kernel with no backward pass. Finite differences do not.
+        """Refuse a model whose gradient disagrees with finite differences along random directions.
 
-        They are taken with two steps, and how far those differ shows how far they can be trusted.
+        Paths that use autograd share its faults, such as a kernel with no backward pass. Finite differences do not.
+        They are taken with two step sizes, and how far those disagree shows how far they can be trusted.
         """
-        row, targets = self._rows[1][:4], self._rows[1][2:5]
-        [prefix], directions = passes.prefill([row]).prefix_states, self._noise(DIRECTIONS)
-        [gradient] = passes.score([row], [prefix], 0 * directions[:1], [targets], EXACT).gradient([0])
-        steps = max(0.005, torch.finfo(self._lm.model.dtype).eps ** 0.5) * directions.new_tensor([0.5, 1])
-        slopes = []
+        short_row = self._rows[1]
+        row = short_row[:4]
+        targets = short_row[2:5]
+        [prefix] = passes.prefill([row]).prefix_states
+        directions = self._noise(MOST_DIRECTIONS)
+        zero_vector = 0 * directions[:1]
+        [gradient] = passes.score([row], [prefix], zero_vector, [targets], EXACT).gradient([0])
+
+        coarse_step = max(0.005, torch.finfo(self._lm.model.dtype).eps ** 0.5)
+        steps = coarse_step * directions.new_tensor([0.5, 1])
+        slopes = []  # for each direction: by the gradient, by the fine step and by the coarse step
         for direction in directions:
             vectors = torch.cat([steps, -steps])[:, None, None] * direction
             losses = passes.score([row] * 4, [prefix] * 4, vectors, [targets] * 4, EXACT).losses
-            ahead, behind = losses.view(2, 2, -1).sum(dim=2)
-            slopes.append([float((direction * gradient).sum()), *((ahead - behind) / (2 * steps)).tolist()])
+            loss_ahead, loss_behind = losses.view(2, 2, -1).sum(dim=2)
+            claimed_slope = float((direction * gradient).sum())
+            measured_slopes = (loss_ahead - loss_behind) / (2 * steps)
+            slopes.append([claimed_slope, *measured_slopes.tolist()])
+
             claimed, fine, coarse = torch.tensor(slopes).T
             error = min((claimed - fine).norm(), (claimed - coarse).norm()) / coarse.norm()
             if len(slopes) >= 4 and error < 0.1:
                 return
-        if error > 0.1 + 1.5 * (fine - coarse).norm() / coarse.norm():
+
+        allowed_error = 0.1 + 1.5 * (fine - coarse).norm() / coarse.norm()
+        if error > allowed_error:
             raise InputError(
                 f"The gradient through {self._lm.name} is {error:.0%} off its finite differences, so some layer has a "
                 "wrong or missing backward pass. Load the model unquantised and without inference kernels."
             )
 
-    def _scores(self, passes: Passes, sparsity: Sparsity, nudge: float = 0) -> tuple[Tensor, Tensor]:
-        """Losses and gradients."""
-        inputs, targets = [row[:-1] for row in self._rows], [row[2:] for row in self._rows]
+    def _losses_and_gradient(self, passes: Passes, sparsity: Sparsity, nudge: float = 0) -> tuple[Tensor, Tensor]:
+        inputs = [row[:-1] for row in self._rows]
+        targets = [row[2:] for row in self._rows]
         vectors = 0.05 * self._noise(len(inputs)) + nudge * self._noise(len(inputs)).flip(0)
         scores = passes.score(inputs, passes.prefill(inputs).prefix_states, vectors, targets, sparsity)
         return scores.losses, scores.gradient(list(range(len(inputs))))
 
     def _noise(self, count: int) -> Tensor:
-        """[count, layer, hidden], as large as the residual."""
+        """Return seeded noise as large as the residual, [count, layer, hidden]."""
         shape = torch.Size([count, len(self._rms), self._lm.width])
         return seeded_noise(shape, "self-check").to(self._rms.device) * self._rms

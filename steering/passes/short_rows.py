@@ -17,29 +17,33 @@ DELTA_RULE = re.compile(r"chunk_\w*delta")  # by name, since transformers' wrapp
 
 
 class ShortRows:
-    """Recurrent layers, such as Qwen3.5's and Mamba 2's, pad each row to a `chunk_size` of 64 or more.
+    """Shrinks the chunks of recurrent layers to the length of the rows.
 
-    That is an attribute of the layer, or a default argument of the delta rule's function.
+    Recurrent layers, such as Qwen3.5's and Mamba 2's, pad each row to a `chunk_size` of 64 or more. That is an
+    attribute of the layer, or a default argument of the delta rule's function.
     """
 
     def __init__(self, model: Any) -> None:
-        modules = list(find_blocks(model).modules())
-        self._layers: list[Any] = [own for own in modules if isinstance(getattr(own, "chunk_size", None), int)]
-        sources = {type(own).__module__ for own in modules if type(own).__module__.startswith("transformers.models.")}
-        self._functions = [
-            (sys.modules[source], name, function)
-            for source in sources
-            for name, function in vars(sys.modules[source]).items()
-            if DELTA_RULE.search(name)
-        ]
+        layers: list[Any] = list(find_blocks(model).modules())
+        self._chunked_layers = [layer for layer in layers if isinstance(getattr(layer, "chunk_size", None), int)]
+
+        self._delta_rules = []
+        for module_name in {type(layer).__module__ for layer in layers}:
+            if not module_name.startswith("transformers.models."):
+                continue
+            module = sys.modules[module_name]
+            for name, function in vars(module).items():
+                if DELTA_RULE.search(name):
+                    self._delta_rules.append((module, name, function))
 
     @contextmanager
-    def of(self, positions: int) -> Iterator[None]:
-        """For a forward pass. A row is still one chunk."""
+    def kernels_for(self, positions: int) -> Iterator[None]:
+        """Set the kernels up for a forward pass over rows of this length. A row is still one chunk."""
         with ExitStack() as changes:
             changes.enter_context(sdpa_kernel(SDPBackend.MATH))  # the fused backward pass is several times slower
-            for layer in (own for own in self._layers if own.chunk_size > positions):
-                changes.enter_context(replacing(layer, "chunk_size", positions))
-            for source, name, function in self._functions:
-                changes.enter_context(replacing(source, name, partial(function, chunk_size=positions)))
+            for layer in self._chunked_layers:
+                if layer.chunk_size > positions:
+                    changes.enter_context(replacing(layer, "chunk_size", positions))
+            for module, name, function in self._delta_rules:
+                changes.enter_context(replacing(module, name, partial(function, chunk_size=positions)))
             yield

@@ -49,7 +49,7 @@ FAMILIES = {
     "gemma3_text": _Gemma(rope_by_layer_type=True),
 }
 
-# By the config's name, the function and its backward, which takes the gradient and the function's input.
+# Each activation has its name in the config, its function, and its backward, which takes the gradient and the input.
 ACTIVATIONS: dict[str, tuple[Any, Any]] = {
     "silu": (nn.functional.silu, torch.ops.aten.silu_backward),
     "gelu_pytorch_tanh": (
@@ -64,7 +64,7 @@ def activation_name(config: Any) -> str:
 
 
 def why_not_packed(model: Any, *, allow_steering: bool = False) -> str | None:
-    """What keeps this model off the packed path, as a clause that can follow "because".
+    """Return what keeps this model off the packed path, if anything, as a clause that can follow "because".
 
     `allow_steering` is for a caller that does the work of any `apply` block's hooks itself.
     """
@@ -85,16 +85,20 @@ def why_not_packed(model: Any, *, allow_steering: bool = False) -> str | None:
         return "the weights are sharded"
     if len({weight.device for weight in weights}) > 1 or weights[0].is_meta:
         return "the weights are spread over devices"
-    if len(dtypes := {weight.dtype for weight in weights}) > 1 or not dtypes <= set(DTYPES.values()):
+    dtypes = {weight.dtype for weight in weights}
+    if len(dtypes) > 1 or not dtypes <= set(DTYPES.values()):
         return f"the weights are in {' and '.join(sorted(map(dtype_name, dtypes)))}"
-    if any(_is_altered(module, allow_steering) for _, module in modules):
+    if any(_has_foreign_hooks(module, allow_steering) for _, module in modules):
         return "the model has hooks, which the packed path would not call"
     return None
 
 
-def _is_altered(module: nn.Module, allow_steering: bool) -> bool:
-    """transformers leaves hooks of its own, which only collect outputs."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    if allow_steering:
-        hooks = tuple(hook for hook in hooks if not is_steering_hook(hook))
-    return any(not (getattr(hook, "__module__", None) or "").startswith("transformers.") for hook in hooks)
+def _has_foreign_hooks(module: nn.Module, allow_steering: bool) -> bool:
+    """Return whether the module has hooks other than transformers' own, which only collect outputs."""
+    for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+        if allow_steering and is_steering_hook(hook):
+            continue
+        defined_in = getattr(hook, "__module__", None) or ""
+        if not defined_in.startswith("transformers."):
+            return True
+    return False

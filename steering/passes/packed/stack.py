@@ -19,17 +19,24 @@ from steering.passes.products import decoding_product, fastest_products
 class Stack:
     @torch.no_grad()
     def __init__(self, lm: LanguageModel, linear: MakeLinear | None = None, *, for_decoding: bool = False) -> None:
-        """The blocks' products are by default the fastest exact ones."""
-        model, config = lm.model, lm.model.config.get_text_config()
-        family, decoder, head = FAMILIES[config.model_type], model.get_decoder(), model.get_output_embeddings()
-        exact = decoding_product(model) if for_decoding else fastest_products(model).linear
-        self.device, self.dtype, self.depth = lm.device, head.weight.dtype, lm.depth
+        """`linear` makes the blocks' matrix products. By default they are the fastest exact ones."""
+        model = lm.model
+        config = model.config.get_text_config()
+        family = FAMILIES[config.model_type]
+        decoder = model.get_decoder()
+        head = model.get_output_embeddings()
+        exact_linear = decoding_product(model) if for_decoding else fastest_products(model).linear
+        block_linear = linear or exact_linear
+
+        self.device = lm.device
+        self.dtype = head.weight.dtype
+        self.depth = lm.depth
         self.embed = model.get_input_embeddings()
         self._rotary = decoder.rotary_emb
-        self._blocks = [Block(block, layer, config, linear or exact) for layer, block in enumerate(find_blocks(model))]
+        self._blocks = [Block(block, layer, config, block_linear) for layer, block in enumerate(find_blocks(model))]
         self.final_norm = RMSNorm(decoder.norm, config.rms_norm_eps, family.norm_offset)
         softcap = getattr(model.config, "final_logit_softcapping", None) if family.caps_logits else None
-        self.head = Head(head, softcap, exact)
+        self.head = Head(head, softcap, exact_linear)
 
     def run(
         self,
@@ -40,8 +47,12 @@ class Stack:
         added: Mapping[int, Tensor],
         rows: Tensor,
     ) -> Iterator[tuple[Tensor, Backward]]:
-        """Each layer's output and backward pass. `added` has [row, hidden] by layer, and `rows` is each token's row."""
-        ropes = {kind: self._rope(x, positions, kind) for kind in {block.rope_kind for block in self._blocks}}
+        """Yield each layer's output and backward pass.
+
+        `added` has the steering vectors, [row, hidden], by layer. `rows` gives each token's row in them.
+        """
+        rope_kinds = {block.rope_kind for block in self._blocks}
+        ropes = {kind: self._rope(x, positions, kind) for kind in rope_kinds}
         for layer in layers:
             block = self._blocks[layer]
             x, backward = block(x, ropes[block.rope_kind], attend)
@@ -50,6 +61,7 @@ class Stack:
             yield x, backward
 
     def _rope(self, x: Tensor, positions: Tensor, kind: str | None) -> Rope:
-        """From the model's own module, whose tables hold each angle twice."""
-        tables = self._rotary(x, positions[None], *([kind] if kind else []))
-        return Rope(*(table[0, :, None, : table.shape[-1] // 2].float().contiguous() for table in tables))
+        """Return the RoPE tables from the model's own module. That holds each angle twice, so half is taken."""
+        tables = self._rotary(x, positions[None], kind) if kind else self._rotary(x, positions[None])
+        cos, sin = (table[0, :, None, : table.shape[-1] // 2].float().contiguous() for table in tables)
+        return Rope(cos, sin)
