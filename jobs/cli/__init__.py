@@ -23,7 +23,7 @@ from steering.errors import InputError
 from steering.files import explaining_file_errors
 
 DESCRIPTION = "Train style vectors for a frozen language model, and steer it with them."
-# A command has its function's name, and the docstring is its help. The other function declares its flags.
+# Each key is a command: the function's name is the command's, and its docstring is the help. The value adds its flags.
 COMMANDS: dict[Callable[[argparse.Namespace], None], Callable[[argparse.ArgumentParser], None]] = {
     runs.train: partial(add_flags, kind=TrainSettings, config=True),
     runs.activations: partial(add_flags, kind=ActivationSettings, config=True),
@@ -45,24 +45,23 @@ COMMANDS: dict[Callable[[argparse.Namespace], None], Callable[[argparse.Argument
 
 
 def build_parser() -> argparse.ArgumentParser:
-    """Abbreviations are off, since a later flag could make one ambiguous."""
+    """Return the parser for all commands. Abbreviations are off, since a later flag could make one ambiguous."""
     parser = argparse.ArgumentParser(prog="stylevec", description=DESCRIPTION, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"stylevec {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for function, add_own_flags in COMMANDS.items():
-        text = function.__doc__ or ""
-        own = subparsers.add_parser(
-            function.__name__, help=text.partition("\n")[0], description=text, allow_abbrev=False
-        )
-        add_own_flags(own)
-        own.set_defaults(function=function)
+    for command, add_command_flags in COMMANDS.items():
+        description = command.__doc__ or ""
+        summary = description.partition("\n")[0]
+        subparser = subparsers.add_parser(command.__name__, help=summary, description=description, allow_abbrev=False)
+        add_command_flags(subparser)
+        subparser.set_defaults(function=command)
     return parser
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = build_parser()
     args, unknown = parser.parse_known_args(argv)
-    if hasattr(args, "passed_on"):
+    if hasattr(args, "passed_on"):  # `submit` passes unknown options on to sbatch
         args.passed_on = unknown
     elif unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
@@ -71,7 +70,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)  # full collections would take a seventh of the time to start
+    young_threshold, middle_threshold, _ = gc.get_threshold()
+    # Full collections would take a seventh of the time to start, so they are made rare.
+    gc.set_threshold(young_threshold, middle_threshold, 1000)
     with standard_streams(), logging_to_stderr():
         try:
             with explaining_file_errors():

@@ -20,11 +20,15 @@ class ReaderGone(Exception):
     """The program that reads standard output, such as `head`, has closed it."""
 
 
-class _Stream:
-    """After a failed write, the stream's output is discarded, so that Python's last flush cannot fail too."""
+class _GuardedStream:
+    """A stream that reports a failed write to `on_error`.
+
+    Its later output is discarded, so that Python's last flush cannot fail too.
+    """
 
     def __init__(self, stream: TextIO, on_error: Callable[[OSError], None]) -> None:
-        self._stream, self._on_error = stream, on_error
+        self._stream = stream
+        self._on_error = on_error
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -46,7 +50,10 @@ class _Stream:
 
 @contextmanager
 def standard_streams() -> Iterator[None]:
-    """The work goes on when its log has no reader. A result that cannot be written is an error."""
+    """Guard both output streams: a failed write is an error on standard output, and is ignored on standard error.
+
+    So the work goes on when its log has no reader, but a result is never lost silently.
+    """
 
     def refuse(error: OSError) -> None:
         if isinstance(error, BrokenPipeError):
@@ -55,13 +62,15 @@ def standard_streams() -> Iterator[None]:
 
     with (
         Path(os.devnull).open("w") as nowhere,  # Python gives None for a stream that was closed before it started
-        redirect_stdout(_Stream(sys.stdout or nowhere, refuse)),
-        redirect_stderr(_Stream(sys.stderr or nowhere, lambda _: None)),
+        redirect_stdout(_GuardedStream(sys.stdout or nowhere, refuse)),
+        redirect_stderr(_GuardedStream(sys.stderr or nowhere, lambda _: None)),
     ):
         yield
 
 
-class _AboveTheBar(logging.Handler):
+class _ProgressBarHandler(logging.Handler):
+    """Writes log records above any progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         tqdm.write(prefix + self.format(record), file=sys.stderr)
@@ -70,7 +79,8 @@ class _AboveTheBar(logging.Handler):
 @contextmanager
 def logging_to_stderr() -> Iterator[None]:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    handler, loggers = _AboveTheBar(), [logging.getLogger(name) for name in PACKAGES]
+    handler = _ProgressBarHandler()
+    loggers = [logging.getLogger(name) for name in PACKAGES]
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
@@ -82,7 +92,15 @@ def logging_to_stderr() -> Iterator[None]:
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
-    """The first column to the left and the others to the right."""
-    cells = [[f"{cell:,}" if isinstance(cell, int) else printable(str(cell)) for cell in row] for row in rows]
-    first, *others = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]).rstrip() for row in cells)
+    """Return the rows as text, with the first column aligned to the left and the others to the right."""
+    text_rows = [list(map(_cell_text, row)) for row in rows]
+    first_width, *other_widths = (max(map(len, column)) for column in zip(*text_rows, strict=True))
+    lines = []
+    for first_cell, *other_cells in text_rows:
+        aligned = [first_cell.ljust(first_width), *map(str.rjust, other_cells, other_widths)]
+        lines.append("  ".join(aligned).rstrip())
+    return "\n".join(lines)
+
+
+def _cell_text(cell: object) -> str:
+    return f"{cell:,}" if isinstance(cell, int) else printable(str(cell))

@@ -32,7 +32,8 @@ def data(args: Namespace) -> None:
     """Show what would be read from labelled text, without loading a model."""
     settings = SampleSettings(**args.given)
     corpus = settings.read_corpus()
-    if not (rows := settings.sample(corpus)):
+    rows = settings.sample(corpus)
+    if not rows:
         shortest = min(len(row.text) for row in corpus.rows)
         raise InputError(
             f"No text is shorter than {settings.max_chars} characters. Raise --max-chars above {shortest}."
@@ -50,11 +51,15 @@ def data(args: Namespace) -> None:
 def _print_json_lines(rows: list[Row]) -> None:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON Lines is UTF-8 in every locale
-    plain, escaped = json.JSONEncoder(ensure_ascii=False), json.JSONEncoder()
+    plain_encoder = json.JSONEncoder(ensure_ascii=False)
+    escaping_encoder = json.JSONEncoder()  # keeps unprintable characters from reaching a terminal
     for row in rows:
-        encoder = plain if (row.text + row.label + row.prompt).isprintable() else escaped  # for a terminal
-        prompt = {"prompt": messages_of(row.prompt)} if row.prompt else {}
-        sys.stdout.write(encoder.encode({"id": row.id, "text": row.text, "label": row.label, **prompt}) + "\n")
+        record: dict[str, object] = {"id": row.id, "text": row.text, "label": row.label}
+        if row.prompt:
+            record["prompt"] = messages_of(row.prompt)
+        is_printable = (row.text + row.label + row.prompt).isprintable()
+        encoder = plain_encoder if is_printable else escaping_encoder
+        sys.stdout.write(encoder.encode(record) + "\n")
 
 
 def _summary(corpus: Corpus, rows: list[Row]) -> Iterator[str]:
@@ -62,7 +67,8 @@ def _summary(corpus: Corpus, rows: list[Row]) -> Iterator[str]:
     for row in rows:
         lengths[row.label].append(len(row.text))
     labels = sorted(lengths, key=lambda label: -len(lengths[label]))
-    names = {label: excerpt(label, 30) for label in [*labels[:_CLASSES_SHOWN], *(r.label for r in rows[:_ROWS_SHOWN])]}
+    shown_labels = labels[:_CLASSES_SHOWN] + [row.label for row in rows[:_ROWS_SHOWN]]
+    names = {label: excerpt(label, 30) for label in shown_labels}
     width = max(len("class"), *map(len, names.values()))
 
     yield from (f"Read {source}" for source in corpus.sources)

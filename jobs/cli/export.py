@@ -3,12 +3,13 @@
 import logging
 import shlex
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jobs.cli.flags import add_flags, flag_type
-from jobs.cli.vectors import Given, InOrder, add_vector_flags, on_model, paired, read_mix
+from jobs.cli.vectors import InOrder, VectorArgument, add_vector_flags, on_model, pair_with_strengths, read_mix
 from jobs.settings import ModelSettings, values
 from jobs.settings.base import flag_name
 from jobs.wording import printable
@@ -40,23 +41,30 @@ def add_export_flags(parser: ArgumentParser) -> None:
 
 def export(args: Namespace) -> None:
     """Write a style vector, or a mix of several, as a control vector, a LoRA adapter or a checkpoint."""
-    settings, given = ModelSettings(**args.given), paired(args.vectors)
-    if not given:
+    settings = ModelSettings(**args.given)
+    arguments = pair_with_strengths(args.vectors)
+    if not arguments:
         raise InputError("Name a style vector's file, or a run with --label.")
-    if args.label and all(path.is_file() for path, _ in given):
-        raise InputError(f"--label chooses among a run's classes, and {given[0][0]} is one file. Leave it out.")
-    if not args.lora and (unused := sorted(args.given.keys() - {"model", "revision"})):
-        raise InputError(f"{flag_name(unused[0])} is for fitting an adapter with --lora. Leave it out.")
-    given = [(_favoured(path, args.label, strength) if path.is_dir() else path, strength) for path, strength in given]
+    if args.label and all(path.is_file() for path, _ in arguments):
+        raise InputError(f"--label chooses among a run's classes, and {arguments[0].path} is one file. Leave it out.")
+    adapter_flags = sorted(args.given.keys() - {"model", "revision"})
+    if adapter_flags and not args.lora:
+        raise InputError(f"{flag_name(adapter_flags[0])} is for fitting an adapter with --lora. Leave it out.")
+
+    vectors = []
+    for path, strength in arguments:
+        file = _favoured_file(path, args.label, strength) if path.is_dir() else path
+        vectors.append(VectorArgument(file, strength))
+    folder = args.lora or args.checkpoint
     with raising_on_signal():
-        if args.lora or args.checkpoint:
-            _write_folder(_exported(given, args), settings, args.lora or args.checkpoint, is_adapter=bool(args.lora))
+        if folder:
+            _write_folder(_mix_to_export(vectors, args), settings, folder, is_adapter=bool(args.lora))
         else:
-            _write_gguf(given, settings, args)
+            _write_gguf(vectors, settings, args)
 
 
-def _exported(given: Given, args: Namespace) -> "Mix":
-    mix = replace(read_mix(given, args.only_layers), shares_requests=args.share_request)
+def _mix_to_export(vectors: list[VectorArgument], args: Namespace) -> "Mix":
+    mix = replace(read_mix(vectors, args.only_layers), shares_requests=args.share_request)
     for style in mix.styles:
         style.require_added()
     if any(style.answer_only for style in mix.styles):
@@ -73,77 +81,110 @@ def _write_folder(mix: "Mix", settings: ModelSettings, folder: Path, *, is_adapt
     if not settings.model and not mix.whole.model:
         raise InputError("The vector's file names no model. Name the one that it was made for with --model.")
     mix = on_model(mix, settings)
-    model, revision = mix.whole.model, mix.whole.revision
+    model = mix.whole.model
+    revision = mix.whole.revision
     with atomic_folder(folder) as draft:
         if is_adapter:
             lm = load_model(settings, model, revision, settings.dtype)
             config = load_config(model, revision=revision, trust_remote_code=settings.trust_remote_code)
-            checked = str(write_adapter(mix, lm, config, draft))
+            check_report = str(write_adapter(mix, lm, config, draft))
         else:
             write_checkpoint(mix, draft)
-            checked = "Its logits were checked."
+            check_report = "Its logits were checked."
     parts = " and ".join(f"{style.label} at strength {strength:g}" for style, strength in mix.parts)
-    print(printable(f"Wrote {folder}: {model}, steered with {parts}."), checked, sep="\n")
+    print(printable(f"Wrote {folder}: {model}, steered with {parts}."), check_report, sep="\n")
 
 
-def _write_gguf(given: Given, settings: ModelSettings, args: Namespace) -> None:
-    """One vector is written at strength 1, for llama.cpp to scale. A mix has its strengths in it."""
+def _write_gguf(vectors: list[VectorArgument], settings: ModelSettings, args: Namespace) -> None:
+    """Write a control vector, and print the llama.cpp command that uses it.
+
+    A single vector is written at strength 1, for llama.cpp to scale. A mix has its strengths in it.
+    """
     from steering.export.gguf_files import write_control_vector
 
-    is_mix = len(given) > 1
-    mix = _exported(given if is_mix else [(given[0][0], 1.0)], args)
-    mix = on_model(mix, settings) if settings.model else mix
-    style, strength = (mix.whole, 1.0) if is_mix else (mix.styles[0], given[0][1])
-    strength = style.strength if strength is None and style.usable else strength
-    out = args.gguf or Path("+".join(path.stem for path, _ in given) + ".gguf")
+    is_mix = len(vectors) > 1
+    written_vectors = vectors if is_mix else [VectorArgument(vectors[0].path, 1.0)]
+    mix = _mix_to_export(written_vectors, args)
+    if settings.model:
+        mix = on_model(mix, settings)
+    style = mix.whole if is_mix else mix.styles[0]
+    strength = 1.0 if is_mix else vectors[0].strength
+    if strength is None and style.usable:
+        strength = style.strength
+    out = args.gguf or Path("+".join(vector.path.stem for vector in vectors) + ".gguf")
     write_control_vector(_with_model_type(style), out, is_named=bool(args.gguf), with_request=args.share_request)
 
-    sources = " and ".join(str(path) for path, _ in given)
+    sources = " and ".join(str(vector.path) for vector in vectors)
     log.info("Wrote %s from %s. Use it with a GGUF of %s:", out, sources, style.model or "its model")
     if strength is None:
         log.warning("This vector was found to have no usable strength, so none is recommended.")
     scaled = f"{out}:STRENGTH" if strength is None else f"{out}:{strength:g}"
     print(shlex.join(["llama-cli", "-m", "MODEL.gguf", "--control-vector-scaled", scaled]))
-    if {",", ":"} & set(str(out)):
+    if "," in str(out) or ":" in str(out):
         log.warning("llama.cpp splits that argument at commas and colons. Move the file to a path with none.")
 
 
-def _favoured(run: Path, label: str | None, strength: float | None) -> Path:
-    from jobs.compare.comparison import Comparison
+def _favoured_file(run: Path, typed_label: str | None, strength: float | None) -> Path:
+    """Return the file of the run's best vector for a class."""
     from jobs.run.folder import Run
     from jobs.run.methods import METHODS
     from jobs.run.style_files import style_path
     from jobs.run.styles import improved_styles, read_styles
 
-    improved, styles = improved_styles(Run.open(run)), read_styles(run)
-    labels = {name.casefold(): name for by_label in styles.values() for name in by_label}
-    if not labels:
-        raise InputError(f"{run} has no style vectors yet. Finish the run, or use `stylevec aggregate`.")
-    if (own := labels.get((label or "").strip().casefold())) is None:
-        raise InputError(
-            f"Name one of the run's classes with --label: {printable(', '.join(sorted(labels.values())))}."
-        )
+    improved = improved_styles(Run.open(run))
+    styles = read_styles(run)
+    label = _stored_label(run, styles, typed_label)
 
-    found = [styles[method][own] for method in dict.fromkeys((*METHODS, *styles)) if own in styles.get(method, {})]
-    compared = [style for style in found if style.is_compared]  # any other was left out, or made since
-    comparison = Comparison.load(run)
-    verdicts = comparison.verdicts if comparison and comparison.protocol.mode == "add" else []
-    favoured = next((verdict.favoured for verdict in verdicts if verdict.label == own), None)
-    if own in improved and not (style := improved[own]).is_compared:
+    methods = dict.fromkeys((*METHODS, *styles))
+    candidates = [styles[method][label] for method in methods if label in styles.get(method, {})]
+    # Any other candidate was left out of the comparison, or made since.
+    compared = [style for style in candidates if style.is_compared]
+    favoured_method = _favoured_method(run, label)
+    favoured = [style for style in compared if style.method == favoured_method]
+    if label in improved and not improved[label].is_compared:
+        style = improved[label]
         log.warning("The refined vector is taken, though no comparison has measured it. See `stylevec compare`.")
-    elif measured := [style for style in compared if style.method == favoured]:
-        [style] = measured
+    elif favoured:
+        [style] = favoured
     else:
-        style = max(compared or found, key=lambda style: (style.usable, style.scores.good if style.scores else 0))
+        style = max(compared or candidates, key=lambda style: (style.usable, style.scores.good if style.scores else 0))
         log.warning(
             "No comparison favours a method for these vectors, so `%s` is taken. See `stylevec compare`.", style.method
         )
     if not style.usable and strength is None:
         raise InputError(
-            f"The comparison found no vector that helps toward {printable(own)}, so none is exported. To export one "
+            f"The comparison found no vector that helps toward {printable(label)}, so none is exported. To export one "
             "all the same, name its file or give --strength."
         )
-    return style_path(run, style.method, own)
+    return style_path(run, style.method, label)
+
+
+def _stored_label(run: Path, styles: Mapping[str, Mapping[str, "StyleVector"]], typed_label: str | None) -> str:
+    """Return the run's spelling of a label that was typed in any case. `styles` is by method and label."""
+    labels = {}
+    for by_label in styles.values():
+        for label in by_label:
+            labels[label.casefold()] = label
+    if not labels:
+        raise InputError(f"{run} has no style vectors yet. Finish the run, or use `stylevec aggregate`.")
+    folded_label = (typed_label or "").strip().casefold()
+    if folded_label not in labels:
+        choices = ", ".join(sorted(labels.values()))
+        raise InputError(f"Name one of the run's classes with --label: {printable(choices)}.")
+    return labels[folded_label]
+
+
+def _favoured_method(run: Path, label: str) -> str | None:
+    """Return the method that the run's comparison favours for adding this style, if there is one."""
+    from jobs.compare.comparison import Comparison
+
+    comparison = Comparison.load(run)
+    if not comparison or comparison.protocol.mode != "add":
+        return None
+    for verdict in comparison.verdicts:
+        if verdict.label == label:
+            return verdict.favoured
+    return None
 
 
 def _with_model_type(style: "StyleVector") -> "StyleVector":

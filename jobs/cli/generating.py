@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jobs.cli.flags import add_flags, flag_type
-from jobs.cli.vectors import add_vector_flags, loaded_for, paired, read_mix
+from jobs.cli.vectors import add_vector_flags, load_model_for, pair_with_strengths, read_mix
 from jobs.corpus.prompts import placed_prompts
 from jobs.settings import ModelSettings, PromptSettings, values
 from jobs.settings.base import setting
@@ -29,11 +29,15 @@ CHAT_COMMANDS = "The commands are /strength S, /reset and /quit."
 
 
 def _temperature(text: str) -> float:
-    return values.finite_float(text) and values.positive_float(text)
+    temperature = values.finite_float(text)
+    if temperature == 0:
+        return temperature
+    return values.positive_float(text)
 
 
 def _probability(text: str) -> float:
-    if (value := values.positive_float(text)) > 1:
+    value = values.positive_float(text)
+    if value > 1:
         raise ValueError(f"{text!r} is above 1")
     return value
 
@@ -68,25 +72,32 @@ class Steered:
 
         from steering.model.prompts import read_template
 
-        self.settings = settings = GenerateSettings(**args.given)
+        settings = GenerateSettings(**args.given)
+        self.settings = settings
         read_template(settings.prompt_template or "none")
         if args.answer_only and args.no_answer_only:
             raise InputError("Give --answer-only or --no-answer-only, not both.")
-        self._answer_only = args.answer_only if args.answer_only or args.no_answer_only else None
+        self._answer_only: bool | None = None  # None leaves it to each vector
+        if args.answer_only or args.no_answer_only:
+            self._answer_only = args.answer_only
         self._mode = args.mode
         self._threshold = args.threshold
         if args.threshold and args.mode != "cap":
             raise InputError("--threshold is for --mode cap. Give that too.")
-        self.lm, mix = loaded_for(read_mix(paired(args.vectors), args.only_layers, args.mode), settings)
+        mix = read_mix(pair_with_strengths(args.vectors), args.only_layers, args.mode)
+        self.lm, mix = load_model_for(mix, settings)
         self.styles = mix.styles
         self.strengths = mix.strengths
-        torch.manual_seed(torch.seed() if settings.seed is None else settings.seed % 2**64)
+        seed = torch.seed() if settings.seed is None else settings.seed % 2**64
+        torch.manual_seed(seed)
 
     def stream(self, prompt: "str | Messages") -> str:
         """Print the answer as it comes, and return it."""
         from steering.generation import Streamer
 
-        [answer] = self._answers([self._ids(prompt)], streamer=Streamer(self.lm, partial(print, end="", flush=True)))
+        ids = self._ids(prompt)
+        streamer = Streamer(self.lm, partial(print, end="", flush=True))
+        [answer] = self._answers([ids], streamer=streamer)
         print(flush=True)
         return answer
 
@@ -96,7 +107,10 @@ class Steered:
         return has_room(self.lm, len(self._ids(prompt)), self.settings.max_new_tokens)
 
     def answer_all(self, prompts: Sequence[tuple[str, "str | Messages"]]) -> Iterator[str]:
-        """Yield the answers in order. Each prompt comes with its place, and all are checked before any is answered."""
+        """Yield the answers in order. All prompts are checked before any is answered.
+
+        Each prompt comes with its place in the file, for error messages.
+        """
         from steering.evaluation.answering import progress
         from steering.model.continuation import require_room
         from steering.passes.batching import decoding_batcher
@@ -123,16 +137,17 @@ class Steered:
     def _answers(self, rows: list[list[int]], **options: Any) -> list[str]:
         from steering.generation import answer_rows
 
-        use = {"answer_only": self._answer_only, "mode": self._mode, "threshold": self._threshold}
+        steering_options = {"answer_only": self._answer_only, "mode": self._mode, "threshold": self._threshold}
         with ExitStack() as blocks:
             for style, strength in zip(self.styles, self.strengths, strict=True):
-                blocks.enter_context(style.apply(self.lm.model, strength, **use))
-            return answer_rows(self.lm, rows, **_decoding(self.settings), **options)
+                blocks.enter_context(style.apply(self.lm.model, strength, **steering_options))
+            return answer_rows(self.lm, rows, **_decoding_options(self.settings), **options)
 
 
-def _decoding(settings: GenerateSettings) -> dict[str, Any]:
+def _decoding_options(settings: GenerateSettings) -> dict[str, Any]:
     options = {"max_new_tokens": settings.max_new_tokens, "repetition_penalty": settings.repetition_penalty}
-    if settings.temperature == 0 or not (settings.temperature or settings.top_p or settings.top_k):
+    asks_for_sampling = settings.temperature or settings.top_p or settings.top_k
+    if settings.temperature == 0 or not asks_for_sampling:
         return options
     sampling = {
         "temperature": settings.temperature or 1.0,
@@ -169,47 +184,66 @@ def chat(args: Namespace) -> None:
     /strength S changes the strength, with a number for each vector. /reset forgets the conversation, and /quit or
     Ctrl-D ends it. In a terminal, Ctrl-C drops the answer under way. Begin a line with // to send a leading /.
     """
-    steered, messages, is_terminal = Steered(args), list[dict[str, str]](), sys.stdin.isatty()
+    steered = Steered(args)
+    messages: list[dict[str, str]] = []
+    is_terminal = sys.stdin.isatty()
     if is_terminal:
-        log.info("%s %s", _setting(steered), CHAT_COMMANDS)
-    for line in filter(None, map(str.strip, _typed() if is_terminal else _piped())):
+        log.info("%s %s", _steering_summary(steered), CHAT_COMMANDS)
+    raw_lines = _typed_lines() if is_terminal else _piped_lines()
+    for raw_line in raw_lines:
+        line = raw_line.strip()
+        if not line:
+            continue
         if line in ("/quit", "/exit"):
             return
         try:
-            _take(line, steered, messages)
+            if line.startswith("/") and not line.startswith("//"):
+                _run_chat_command(line, steered, messages)
+            else:
+                _answer_turn(line.removeprefix("/"), steered, messages)
         except (InputError, KeyboardInterrupt) as error:
             if not is_terminal:  # a script must not go on as if the line had worked
                 raise
             print(f"error: {error}" if isinstance(error, InputError) else "", file=sys.stderr)
 
 
-def _take(line: str, steered: Steered, messages: list[dict[str, str]]) -> None:
-    """The whole conversation is read again for each answer, so a new strength holds for all of it."""
-    word, *rest = line.replace(",", " ").split() or [line]
-    if not line.startswith("/") or line.startswith("//"):
-        turn = {"role": "user", "content": line.removeprefix("/")}
-        _forget_the_oldest(messages, turn, steered)
-        messages += [turn, {"role": "assistant", "content": steered.stream([*messages, turn]).strip()}]
-    elif word == "/reset":
+def _answer_turn(text: str, steered: Steered, messages: list[dict[str, str]]) -> None:
+    """Print the answer, and add both turns to `messages`.
+
+    The whole conversation is read again for each answer, so a new strength holds for all of it.
+    """
+    turn = {"role": "user", "content": text}
+    _forget_oldest_turns(messages, turn, steered)
+    answer = steered.stream([*messages, turn]).strip()
+    messages += [turn, {"role": "assistant", "content": answer}]
+
+
+def _run_chat_command(line: str, steered: Steered, messages: list[dict[str, str]]) -> None:
+    command, *arguments = line.replace(",", " ").split()
+    if command == "/reset":
         messages.clear()
-    elif word == "/strength":
-        if rest:
-            steered.strengths = _strengths(rest, steered)
-        log.info("%s", _setting(steered))
+    elif command == "/strength":
+        if arguments:
+            steered.strengths = _parse_strengths(arguments, steered)
+        log.info("%s", _steering_summary(steered))
     else:
-        raise InputError(f"There is no command {printable(word)}. {CHAT_COMMANDS}")
+        raise InputError(f"There is no command {printable(command)}. {CHAT_COMMANDS}")
 
 
-def _forget_the_oldest(messages: list[dict[str, str]], turn: dict[str, str], steered: Steered) -> None:
-    """A turn that is too long by itself is refused, and then nothing is forgotten."""
-    starts = range(0, len(messages) + 1, 2)
-    first = next((start for start in starts if steered.has_room([*messages[start:], turn])), 0)
-    if first:
-        del messages[:first]
-        log.warning("The chat has outgrown the model's context, so it forgets its oldest %s.", counted(first, "turn"))
+def _forget_oldest_turns(messages: list[dict[str, str]], turn: dict[str, str], steered: Steered) -> None:
+    """Drop as few of the oldest exchanges as make room for the new turn.
+
+    If the turn is too long by itself, nothing is dropped, since answering it will be refused.
+    """
+    exchange_starts = range(0, len(messages) + 1, 2)
+    fitting_starts = (start for start in exchange_starts if steered.has_room([*messages[start:], turn]))
+    dropped = next(fitting_starts, 0)
+    if dropped:
+        del messages[:dropped]
+        log.warning("The chat has outgrown the model's context, so it forgets its oldest %s.", counted(dropped, "turn"))
 
 
-def _strengths(words: list[str], steered: Steered) -> list[float]:
+def _parse_strengths(words: list[str], steered: Steered) -> list[float]:
     if len(words) != len(steered.styles):
         raise InputError(f"The chat has {counted(len(steered.styles), 'vector')}. Give /strength a number for each.")
     try:
@@ -218,13 +252,16 @@ def _strengths(words: list[str], steered: Steered) -> list[float]:
         raise InputError(f"There is a bad strength: {error}.") from None
 
 
-def _setting(steered: Steered) -> str:
-    parts = [f"{style.label} at strength {own:g}" for style, own in zip(steered.styles, steered.strengths, strict=True)]
-    return printable(f"Steering toward {', '.join(parts)}.") if parts else "The model is unsteered."
+def _steering_summary(steered: Steered) -> str:
+    if not steered.styles:
+        return "The model is unsteered."
+    pairs = zip(steered.styles, steered.strengths, strict=True)
+    parts = [f"{style.label} at strength {strength:g}" for style, strength in pairs]
+    return printable(f"Steering toward {', '.join(parts)}.")
 
 
-def _typed() -> Iterator[str]:
-    with suppress(ImportError):  # it gives `input` editing and a history, where there is one
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):  # where readline exists, importing it gives `input` editing and a history
         import_module("readline")
     with suppress(EOFError):
         while True:
@@ -232,10 +269,11 @@ def _typed() -> Iterator[str]:
     print()
 
 
-def _piped() -> Iterator[str]:
+def _piped_lines() -> Iterator[str]:
     if hasattr(sys.stdin, "reconfigure"):
         sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
     for number, line in enumerate(sys.stdin, 1):
-        if "\0" in line or any("\udc80" <= char <= "\udcff" for char in line):
+        has_undecodable_bytes = any("\udc80" <= char <= "\udcff" for char in line)
+        if "\0" in line or has_undecodable_bytes:
             raise InputError(f"Line {number} of standard input is not UTF-8. Save the file as that.")
         yield line.removeprefix("\ufeff")

@@ -27,7 +27,8 @@ PLOT_SUFFIXES = (".svg", ".pdf")
 
 
 def _plot_file(text: str) -> Path:
-    if (path := values.path(text)).suffix.lower() not in PLOT_SUFFIXES:
+    path = values.path(text)
+    if path.suffix.lower() not in PLOT_SUFFIXES:
         raise ValueError(f"{text!r} does not end in {' or '.join(PLOT_SUFFIXES)}")
     return path
 
@@ -63,12 +64,13 @@ def layers(args: Namespace) -> None:
     settings = settings_from(LayerSettings, **args.given)
     corpus = settings.read_corpus()
     log.info("%s", corpus.brief())
-    most = min(settings.limit or EVERY_LAYER_SENTENCES, STORED_SENTENCES)
+    limit = min(settings.limit or EVERY_LAYER_SENTENCES, STORED_SENTENCES)
     lm = load_model(settings, settings.model or DEFAULT_MODEL, settings.revision, settings.dtype)
-    sample = replace(settings, limit=most).sample(corpus)
-    rows = across_texts(as_sentences(lm, sample), max(most, EVERY_LAYER_SENTENCES))
+    sample = replace(settings, limit=limit).sample(corpus)
+    rows = across_texts(as_sentences(lm, sample), max(limit, EVERY_LAYER_SENTENCES))
     log.info("Probing %d layers on %d sentences", lm.depth, len(rows))
-    activations = layer_activations(lm, rows, start_context(lm, choose_layers(None, lm.depth)), settings.pooling)
+    start_ids = start_context(lm, choose_layers(None, lm.depth))
+    activations = layer_activations(lm, rows, start_ids, settings.pooling)
     probe = Probe.of(activations)
     if not probe.is_possible:
         raise InputError(f"Too few sentences: {TOO_FEW}. Give more DATA, or raise --limit or --max-chars.")
@@ -77,10 +79,13 @@ def layers(args: Namespace) -> None:
         effects = layer_effects(lm, activations, bar.update)
 
     suggested = suggest_layers(aucs)
-    print(_table(aucs, [effect.mean for effect in effects]))
-    print(f"\nThe effect is largest at layer {max(range(lm.depth), key=lambda layer: effects[layer].mean)}.")
+    mean_effects = [effect.mean for effect in effects]
+    strongest_layer = max(range(lm.depth), key=lambda layer: mean_effects[layer])
+    print(_table(aucs, mean_effects))
+    print(f"\nThe effect is largest at layer {strongest_layer}.")
     print(f"Suggested: --layers {','.join(map(str, suggested))}")
-    auc = probe.roc(suggested[len(suggested) // 2]).auc
+    middle_layer = suggested[len(suggested) // 2]
+    auc = probe.roc(middle_layer).auc
     if auc.low <= 0.5:
         log.warning("Even there the AUC, %.2f, is not clearly above chance. Check the labels, or add data.", auc.mean)
     if settings.plot:
@@ -92,7 +97,8 @@ def _table(aucs: Sequence[float], effects: Sequence[float]) -> str:
         return ("#" * round(share * BAR_WIDTH)).ljust(BAR_WIDTH)
 
     largest = max(*effects, 1e-9)
-    rows: list[Sequence[object]] = [("layer", "AUC", "0.5".ljust(BAR_WIDTH - 1) + "1", "effect", "")]
+    auc_axis = "0.5".ljust(BAR_WIDTH - 1) + "1"
+    rows: list[Sequence[object]] = [("layer", "AUC", auc_axis, "effect", "")]
     for layer, (auc, effect) in enumerate(zip(aucs, effects, strict=True)):
         rows.append((layer, f"{auc:.3f}", bar(2 * auc - 1), f"{effect:+.3f}", bar(effect / largest)))
     return table(rows)
@@ -101,16 +107,17 @@ def _table(aucs: Sequence[float], effects: Sequence[float]) -> str:
 def _write_plot(path: Path, aucs: Sequence[float], effects: Sequence["Estimate"]) -> None:
     from jobs.compare.figures import drawn
 
-    def reading(axes: "Axes") -> None:
+    def draw_aucs(axes: "Axes") -> None:
         axes.plot(aucs, "-o", label="a probe on the activations")
         axes.set(title="Where it can be read", xlabel="layer", ylabel="AUC")
 
-    def steering(axes: "Axes") -> None:
+    def draw_effects(axes: "Axes") -> None:
         means, lows, highs = zip(*effects, strict=True)
         axes.plot(means, "-o", color="C1", label="the activation vector, with its 95% interval")
         axes.fill_between(range(len(means)), lows, highs, color="C1", alpha=0.15, linewidth=0)
         axes.set(title="Where it steers", xlabel="layer", ylabel="nats a token")
 
-    [figure] = drawn([reading, steering], [2], path.suffix.lower().removeprefix("."))
+    file_format = path.suffix.lower().removeprefix(".")
+    [figure] = drawn([draw_aucs, draw_effects], [2], file_format)
     with atomic_write(path) as file:
         file.write(figure)

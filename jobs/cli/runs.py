@@ -9,9 +9,7 @@ from pathlib import Path
 from jobs import api
 from jobs.cli.flags import add_flags
 from jobs.cli.summaries import comparison_summary, counts_text, print_summary, refining_summary, stages_text
-from jobs.settings import (
-    StatusSettings,
-)
+from jobs.settings import StatusSettings
 from jobs.wording import printable
 from jobs.work.signals import exiting_on_signal
 
@@ -82,15 +80,17 @@ def add_status_flags(parser: ArgumentParser) -> None:
 
 def status(args: Namespace) -> None:
     """Show how far a run has come: its stages, counts by class, and the time left."""
-    found = api.status(**args.given)
+    run_status = api.status(**args.given)
     if args.json:
-        print(json.dumps(asdict(found), indent=2))
+        print(json.dumps(asdict(run_status), indent=2))
     elif args.saved_steps:
-        print(found.saved_steps)
+        print(run_status.saved_steps)
     else:
-        print(f"{found.model}, layers {','.join(map(str, found.layers))}, {found.recipe} recipe\n")
-        print(stages_text(found.stages))
-        if counts := counts_text(found):
+        layers = ",".join(map(str, run_status.layers))
+        print(f"{run_status.model}, layers {layers}, {run_status.recipe} recipe\n")
+        print(stages_text(run_status.stages))
+        counts = counts_text(run_status)
+        if counts:
             print(f"\n{counts}")
 
 
@@ -109,7 +109,8 @@ def results(args: Namespace) -> None:
     if args.out is not None:
         study = api.results(args.folder, out=args.out)
         left_out = (f"Left out {name}: {reason}" for name, reason in study.left_out.items())
-        print(*map(printable, [*study.verdicts, *left_out, f"Study: {study.path / 'study.html'}"]), sep="\n")
+        lines = [*study.verdicts, *left_out, f"Study: {study.path / 'study.html'}"]
+        print("\n".join(map(printable, lines)))
         return
     table = api.results(args.folder)
     if hasattr(sys.stdout, "reconfigure"):
@@ -123,7 +124,7 @@ def _report(result: api.RunResult | list[api.RunResult]) -> None:
 
 
 def _has_a_parent() -> bool:
-    """Whether stylevec started this worker. The process that did prints the result."""
+    """Return whether another stylevec process started this worker. If so, that process prints the result."""
     from jobs.work.workers import Worker
 
     return Worker.from_environment().is_ours

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from jobs.cli.console import table
 from jobs.cli.flags import add_flags
-from jobs.cli.vectors import VECTOR_FILE, loaded_for
+from jobs.cli.vectors import VECTOR_FILE, load_model_for
 from jobs.corpus import Corpus, Row
 from jobs.corpus.readers.columns import UnclearColumns
 from jobs.settings import ModelSettings, SampleSettings, values
@@ -21,7 +21,11 @@ from jobs.wording import json_line, printable
 from steering.errors import InputError
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from steering import LanguageModel, StyleVector
+    from steering.model.sentences import Sentence
+    from steering.scoring import Reader
 
 log = logging.getLogger(__name__)
 
@@ -69,14 +73,17 @@ def score(args: Namespace) -> None:
         require_replaceable(settings.html)
     named = _named_vectors(settings.vector)
     corpus = _corpus(settings)
-    log.info("%s", replace(corpus, notices=[note for note in corpus.notices if "one class" not in note]).brief())
-    rows = settings.sample(corpus) if settings.limit or settings.max_chars or settings.hold_out else corpus.rows
-    lm, mix = loaded_for(Mix(list(named.values()), [1.0] * len(named)), settings)
+    notices = [notice for notice in corpus.notices if "one class" not in notice]  # scoring needs no second class
+    log.info("%s", replace(corpus, notices=notices).brief())
+    is_sampled = settings.limit or settings.max_chars or settings.hold_out
+    rows = settings.sample(corpus) if is_sampled else corpus.rows
+    lm, mix = load_model_for(Mix(list(named.values()), [1.0] * len(named)), settings)
 
     results: list[Scored] = []
     for result in _scored(lm, rows, mix.styles, settings):
         print(json_line(_as_json(result, list(named), with_tokens=settings.tokens)))
-        results.append(result if len(results) < MOST_TEXTS else Scored(result.row, result.scores))
+        is_in_heat_map = len(results) < MOST_TEXTS  # the tokens of the other texts are not kept
+        results.append(result if is_in_heat_map else Scored(result.row, result.scores))
     _log_aucs(named, results)
     if settings.html:
         texts = [(result.scores[0], result.tokens, result.token_scores) for result in results[:MOST_TEXTS]]
@@ -84,34 +91,40 @@ def score(args: Namespace) -> None:
 
 
 def _named_vectors(paths: Sequence[Path]) -> dict[str, "StyleVector"]:
+    """Return the vectors in these files and runs, each under a distinct name."""
     from jobs.run.folder import Run
     from jobs.run.styles import read_style, read_styles
 
-    styles = []
+    styles: list[StyleVector] = []
     for path in paths:
         if path.is_dir():
-            styles += [style for by_label in read_styles(Run.open(path).path).values() for style in by_label.values()]
+            for by_label in read_styles(Run.open(path).path).values():
+                styles.extend(by_label.values())
         else:
             styles.append(read_style(path))
     if not styles:
         raise InputError("Give --vector a style vector's file, or a run that has some.")
+
     named = {}
-    seen: Counter[str] = Counter()
+    name_counts: Counter[str] = Counter()
     for style in styles:
         name = style.label if style.method == style.label else f"{style.method}/{style.label}"
-        seen[name] += 1
-        named[name if seen[name] == 1 else f"{name} {seen[name]}"] = style
+        name_counts[name] += 1
+        if name_counts[name] > 1:
+            name = f"{name} {name_counts[name]}"
+        named[name] = style
     return named
 
 
 def _corpus(settings: ScoreSettings) -> Corpus:
-    """Texts need no labels here."""
+    """Read DATA. Files with no clear label column are read as unlabelled, since scoring needs no labels."""
     try:
         return settings.read_corpus()
     except UnclearColumns:
         if settings.label_column or not all(Path(word).is_file() for word in settings.data):
             raise
-    return replace(settings, data=tuple(f"{NO_LABEL}={word}" for word in settings.data)).read_corpus()
+    unlabelled_data = tuple(f"{NO_LABEL}={word}" for word in settings.data)
+    return replace(settings, data=unlabelled_data).read_corpus()
 
 
 def _scored(
@@ -122,28 +135,48 @@ def _scored(
     from jobs.run.long_texts import as_sentences, text_id
     from steering.evaluation.answering import progress
     from steering.passes.batching import window_size
-    from steering.scoring import Reader, spelled
+    from steering.scoring import Reader
 
     reader = Reader(lm, styles, settings.pooling)
     window = window_size(lm.device)
+    with_tokens = bool(settings.tokens or settings.html)
     with progress("Scoring", len(rows), "texts") as bar:
         for start in range(0, len(rows), window):
             chunk = rows[start : start + window]
-            read = defaultdict(list)
-            for sentence, scores in reader.token_scores(sentences_of(as_sentences(lm, chunk), lm, reader.start_ids)):
-                bar.update(text_id(sentence.id) not in read)
-                read[text_id(sentence.id)].append((int(sentence.id.partition(".")[2] or 0), sentence, scores))
+            sentences = sentences_of(as_sentences(lm, chunk), lm, reader.start_ids)
+            parts_by_text: dict[str, list[tuple[Sentence, Tensor]]] = defaultdict(list)
+            for sentence, scores in reader.token_scores(sentences):
+                row_id = text_id(sentence.id)
+                is_new_text = row_id not in parts_by_text
+                bar.update(int(is_new_text))
+                parts_by_text[row_id].append((sentence, scores))
 
-            for row in (row for row in chunk if row.id in read):
-                parts = sorted(read[row.id], key=lambda part: part[0])
-                by_sentence = [reader.pooled(scores) for _, _, scores in parts]
-                result = Scored(row, [fmean(by_style) for by_style in zip(*by_sentence, strict=True)])
-                if not all(map(math.isfinite, result.scores)):
-                    raise InputError("The model's numbers overflowed. Use --dtype bf16 or fp32.")
-                if settings.tokens or settings.html:
-                    result.tokens = [token for _, sentence, _ in parts for token in spelled(lm, sentence)]
-                    result.token_scores = [value for _, _, scores in parts for value in scores[:, 0].tolist()]
-                yield result
+            for row in chunk:
+                if row.id in parts_by_text:
+                    yield _scored_text(lm, reader, row, parts_by_text[row.id], with_tokens=with_tokens)
+
+
+def _scored_text(
+    lm: "LanguageModel", reader: "Reader", row: Row, parts: list[tuple["Sentence", "Tensor"]], *, with_tokens: bool
+) -> Scored:
+    """Return a text's scores from `parts`, which has each of its sentences with its token scores, in any order."""
+    from steering.scoring import spelled
+
+    def place_in_text(part: tuple["Sentence", "Tensor"]) -> int:
+        sentence, _ = part
+        _, _, number = sentence.id.partition(".")
+        return int(number or 0)
+
+    parts = sorted(parts, key=place_in_text)
+    by_sentence = [reader.pooled(scores) for _, scores in parts]
+    result = Scored(row, [fmean(by_style) for by_style in zip(*by_sentence, strict=True)])
+    if not all(map(math.isfinite, result.scores)):
+        raise InputError("The model's numbers overflowed. Use --dtype bf16 or fp32.")
+    if with_tokens:
+        for sentence, scores in parts:
+            result.tokens += spelled(lm, sentence)
+            result.token_scores += scores[:, 0].tolist()
+    return result
 
 
 def _as_json(result: Scored, names: Sequence[str], *, with_tokens: bool) -> dict[str, Any]:
@@ -168,10 +201,12 @@ def _log_aucs(named: dict[str, "StyleVector"], results: Sequence[Scored]) -> Non
         if len(set(has_style)) == 2:
             aucs[name] = roc_auc_score(has_style, [result.scores[place] for result in results])
     if aucs:
-        log.info("%s", table([("vector", "AUC"), *((name, f"{auc:.3f}") for name, auc in aucs.items())]))
+        rows = [(name, f"{auc:.3f}") for name, auc in aucs.items()]
+        log.info("%s", table([("vector", "AUC"), *rows]))
     elif len({result.row.label for result in results}) > 1:
         log.warning("No class of DATA has a vector's label, so there is no AUC.")
     for label in dict.fromkeys(named[name].label for name in aucs):
         rivals = [name for name in aucs if named[name].label == label]
         if len(rivals) > 1:
-            log.info("%s", printable(f"{max(rivals, key=aucs.__getitem__)} reads best. It may not steer best."))
+            best = max(rivals, key=lambda name: aucs[name])
+            log.info("%s", printable(f"{best} reads best. It may not steer best."))

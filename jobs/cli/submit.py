@@ -53,22 +53,34 @@ def submit(args: Namespace) -> None:
     """
     from jobs.slurm.submission import dry_run, submit
 
-    words = args.argv[args.argv.index("--") + 1 :] if "--" in args.argv else []
-    if not words or words[0] not in KINDS:
-        raise InputError(
-            f"Put `--` after sbatch's options, and then one of {', '.join(KINDS)}. "
-            "For example: stylevec submit --time 30 -- train DATA --out RUN"
-        )
-    args.passed_on = [word for word in args.passed_on[: -len(words)] if word != "--"]
+    command_line = _command_after_dashes(args.argv)
+    # argparse left the job's command unparsed too, at the end of `passed_on`.
+    args.passed_on = [word for word in args.passed_on[: -len(command_line)] if word != "--"]
     if args.passed_on and not args.passed_on[0].startswith("-"):
         raise InputError(f"{args.passed_on[0]!r} is no option of sbatch. The job's own words go after `--`.")
-    kind, parser = KINDS[words[0]], ArgumentParser(f"stylevec {words[0]}", allow_abbrev=False)
+
+    command, *job_flags = command_line
+    kind = KINDS[command]
+    parser = ArgumentParser(f"stylevec {command}", allow_abbrev=False)
     add_flags(parser, kind, config=True)
-    given = parser.parse_args(words[1:]).given
-    grid = grid_from(kind, **given) if issubclass(kind, TrainSettings | ActivationSettings) else []
-    job = grid or settings_from(kind, **given)
+    typed_values = parser.parse_args(job_flags).given
+    grid = grid_from(kind, **typed_values) if issubclass(kind, TrainSettings | ActivationSettings) else []
+    job = grid or settings_from(kind, **typed_values)
+
     slurm = SlurmSettings(**{field.name: getattr(args, field.name) for field in fields(SlurmSettings)})
     if args.dry_run:
         print(dry_run(slurm, job), end="")
     else:
-        print(f"Submitted batch job {submit(slurm, job)}")
+        job_id = submit(slurm, job)
+        print(f"Submitted batch job {job_id}")
+
+
+def _command_after_dashes(argv: list[str]) -> list[str]:
+    """Return the job's command with its flags, which follow `--`."""
+    command_line = argv[argv.index("--") + 1 :] if "--" in argv else []
+    if not command_line or command_line[0] not in KINDS:
+        raise InputError(
+            f"Put `--` after sbatch's options, and then one of {', '.join(KINDS)}. "
+            "For example: stylevec submit --time 30 -- train DATA --out RUN"
+        )
+    return command_line

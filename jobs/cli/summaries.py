@@ -1,8 +1,7 @@
 """What the commands print when they are done: counts by class, style vectors, the verdict, and what to try next."""
 
 import shlex
-from collections.abc import Sequence
-from operator import attrgetter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,74 +15,101 @@ from jobs.wording import EXAMPLE_PROMPT, counted, duration, printable
 if TYPE_CHECKING:
     from jobs.compare.comparison import Comparison, MethodRow
     from steering.evaluation.pairs import PairShift
+    from steering.style import StyleVector
 
 
 def stages_text(stages: Sequence[StageState]) -> str:
     rows = [("stage", "state", "done", "time left")]
     for stage in stages:
         done = f"{stage.done:,} of {stage.total:,} {stage.unit}" if stage.unit and stage.total is not None else ""
-        rows.append((stage.name, stage.state, done, duration(stage.seconds_left) if stage.seconds_left else ""))
+        time_left = duration(stage.seconds_left) if stage.seconds_left else ""
+        rows.append((stage.name, stage.state, done, time_left))
     return table(rows)
 
 
 def counts_text(status: Status) -> str:
     lines = []
     if status.max_loss:
-        rows = [(label, c.kept, c.done, c.total) for label, c in status.classes.items()]
-        counts = table([("class", "kept", "done", "total"), *rows, ("all", status.kept, status.done, status.total)])
-        lines += [counts, "", f"A sentence is kept if its loss is under {status.max_loss:g}.", _pace("Trained", status)]
+        rows = [(label, counts.kept, counts.done, counts.total) for label, counts in status.classes.items()]
+        rows.append(("all", status.kept, status.done, status.total))
+        lines += [table([("class", "kept", "done", "total"), *rows]), ""]
+        lines.append(f"A sentence is kept if its loss is under {status.max_loss:g}.")
+        lines.append(_pace("Trained", status))
     if status.activations:
         lines.append(_pace("Recorded", status.activations))
     if status.held_out:
         lines.append(f"Held out, to judge and test the vectors: {counted(status.held_out, 'row')}.")
     if status.long_texts:
         lines.append(on_long_texts(status.long_texts))
-    return "\n".join([*lines, *(f"The model ran on {path}." for path in status.paths)])
+    lines += [f"The model ran on {path}." for path in status.paths]
+    return "\n".join(lines)
 
 
 def print_summary(result: RunResult | list[RunResult]) -> None:
-    """Of several workers, only the last prints."""
-    if isinstance(result, RunResult):
+    """Print the summary of a run, or of a grid of runs. Of several workers on one run, only the last prints it."""
+    if isinstance(result, list):
+        finished = [run for run in result if run.is_last]
+        if finished:
+            _print_grid(finished)
+    elif result.is_last:
         _print_run(result)
-    elif done := [own for own in result if own.is_last]:
-        rows = [(own.path.name, *attrgetter("kept", "done", "total")(own.status)) for own in done]
-        print(table([("run", "kept", "done", "total"), *rows]))
-        folder = done[0].path.parent
-        print(f"\nTry next:\n  {shlex.join(['stylevec', 'results', str(folder), '--out', str(folder / 'study')])}")
+
+
+def _print_grid(runs: Sequence[RunResult]) -> None:
+    rows = [(run.path.name, run.status.kept, run.status.done, run.status.total) for run in runs]
+    print(table([("run", "kept", "done", "total"), *rows]))
+    folder = runs[0].path.parent
+    command = ["stylevec", "results", str(folder), "--out", str(folder / "study")]
+    print(f"\nTry next:\n  {shlex.join(command)}")
 
 
 def _print_run(result: RunResult) -> None:
-    from jobs.run.methods import METHODS, REFINED
-    from jobs.run.styles import improved_styles
+    from jobs.run.methods import METHODS
 
-    if not result.is_last:
-        return
     print(counts_text(result.status))
     styles = result.styles
-    found = {
-        style_path(result.path, name, label): own for name in METHODS for label, own in styles.get(name, {}).items()
-    }
-    if found:
-        rows = [
-            (
-                f"{style.method}/{file.name}",
-                style.count,
-                f"{style.residual_share:.1%}",
-                "" if style.complete else "(unfinished run)",
-            )
-            for file, style in found.items()
-        ]
+    styles_by_file = {}
+    for method in METHODS:
+        for label, style in styles.get(method, {}).items():
+            styles_by_file[style_path(result.path, method, label)] = style
+    if styles_by_file:
         print(f"\nStyle vectors in {result.path / 'styles'}")
-        print(table([("file", "sentences", "share of the residual", ""), *rows]))
+        print(_styles_table(styles_by_file))
+
     if result.comparison:
         print(comparison_summary(result.path, result.comparison))
-    elif found:
-        run = Run.open(result.path)
-        method = REFINED.name if (improved := improved_styles(run)) else next(own.method for own in found.values())
-        label = [label for label in improved or styles[method] if label != run.neutral][-1]
-        generate = ["generate", EXAMPLE_PROMPT, "--vector", str(style_path(result.path, method, label))]
-        commands = [["run", "--out", str(result.path)]] * (not improved) + [generate]
-        print("\nTry next:", *(f"  {shlex.join(['stylevec', *words])}" for words in commands), sep="\n")
+    elif styles_by_file:
+        first_method = next(iter(styles_by_file.values())).method
+        print(_next_steps(result.path, styles, first_method))
+
+
+def _styles_table(styles_by_file: Mapping[Path, "StyleVector"]) -> str:
+    rows: list[Sequence[object]] = [("file", "sentences", "share of the residual", "")]
+    for file, style in styles_by_file.items():
+        remark = "" if style.complete else "(unfinished run)"
+        rows.append((f"{style.method}/{file.name}", style.count, f"{style.residual_share:.1%}", remark))
+    return table(rows)
+
+
+def _next_steps(folder: Path, styles: Mapping[str, Mapping[str, "StyleVector"]], fallback_method: str) -> str:
+    """Return the commands to try on a run with no comparison. They use a refined vector if one is recommended."""
+    from jobs.run.methods import REFINED
+    from jobs.run.styles import improved_styles
+
+    run = Run.open(folder)
+    improved = improved_styles(run)
+    commands = []
+    if improved:
+        method = REFINED.name
+        labels = list(improved)
+    else:
+        method = fallback_method
+        labels = list(styles[method])
+        commands.append(["stylevec", "run", "--out", str(folder)])
+    styled_labels = [label for label in labels if label != run.neutral]
+    vector_file = style_path(folder, method, styled_labels[-1])
+    commands.append(["stylevec", "generate", EXAMPLE_PROMPT, "--vector", str(vector_file)])
+    return "\nTry next:\n" + "\n".join(f"  {shlex.join(command)}" for command in commands)
 
 
 def _pace(verb: str, stage: SentenceStatus) -> str:
@@ -91,7 +117,9 @@ def _pace(verb: str, stage: SentenceStatus) -> str:
     if stage.rate:
         text += f" in {duration(stage.seconds)}, {stage.rate:.1f} a second"
     if not stage.complete:
-        text += "; unfinished" + (f", about {duration(stage.seconds_left)} left" if stage.seconds_left else "")
+        text += "; unfinished"
+        if stage.seconds_left:
+            text += f", about {duration(stage.seconds_left)} left"
     return text + "."
 
 
@@ -105,7 +133,8 @@ def refining_summary(run: Path) -> str:
             remark = f"learned from {style.refining.sources}"
         else:
             remark = f"not recommended: {style.refining.why_not_kept}"
-        rows.append((label, f"{style.strength:g}" if style.usable else "none usable", remark))
+        strength = f"{style.strength:g}" if style.usable else "none usable"
+        rows.append((label, strength, remark))
     return (
         f"{table(rows)}\n\nThe vectors are in {run / 'styles' / 'refined'}. "
         f"To measure them against asking in the prompt, try next:\n  {shlex.join(['stylevec', 'compare', str(run)])}"
@@ -124,15 +153,16 @@ def comparison_summary(folder: Path, comparison: "Comparison") -> str:
     wanted = "in the style" if comparison.protocol.mode == "add" else "free of the style"
     lines += ["", f"A good answer is {wanted}, fluent, on the subject, and no refusal."]
     lines += ["A skill counts only the questions that the unsteered model gets right."]
-    if shifts := comparison.chosen_pairs:
-        heads = ("class", "method", "strength", "pairs", "change in log-odds", "wrong way")
+    shifts = comparison.chosen_pairs
+    if shifts:
+        header = ("class", "method", "strength", "pairs", "change in log-odds", "wrong way")
         lines += ["", "On held-out pairs, the class's answer against the other:"]
-        lines.append(table([heads, *map(_pair_row, shifts)]))
+        lines.append(table([header, *map(_pair_row, shifts)]))
     lines.append(f"\nReport: {folder / 'report.html'}")
-    if advised := [verdict for verdict in comparison.verdicts if verdict.advises_vector]:
-        lines.append(
-            f"Try next:\n  {printable(generate_command(str(folder / advised[-1].file), advised[-1], comparison))}"
-        )
+    advised = [verdict for verdict in comparison.verdicts if verdict.advises_vector]
+    if advised:
+        command = generate_command(str(folder / advised[-1].file), advised[-1], comparison)
+        lines.append(f"Try next:\n  {printable(command)}")
     return "\n".join(lines)
 
 
@@ -149,12 +179,6 @@ def _methods_table(rows: Sequence["MethodRow"]) -> str:
 
 
 def _pair_row(row: "PairShift") -> list[object]:
+    strength = f"{row.strength:g}" if row.strength else ""
     change = f"{row.shift:+.2f} [{row.low:+.2f}, {row.high:+.2f}]"
-    return [
-        row.label,
-        row.method,
-        f"{row.strength:g}" if row.strength else "",
-        row.pairs,
-        change,
-        f"{row.wrong_way:.0%}",
-    ]
+    return [row.label, row.method, strength, row.pairs, change, f"{row.wrong_way:.0%}"]
