@@ -34,12 +34,15 @@ def steered(model: Any, layers: Sequence[int], vector: Tensor) -> Iterator[None]
 def plain_score(
     model: Any, layers: Sequence[int], start_ids: Sequence[int], token_ids: list[int], vector: Tensor
 ) -> tuple[Tensor, bool]:
-    """One sentence's loss, and whether it is exact, from a teacher-forced pass through the whole model."""
+    """Return a sentence's loss, and whether it is reproduced exactly, from a teacher-forced pass of the whole model."""
     targets = torch.tensor(token_ids, device=model.device)
+    inputs = torch.tensor([[*start_ids, *token_ids[:-1]]], device=model.device)
     with steered(model, layers, vector):
-        output = model(torch.tensor([[*start_ids, *token_ids[:-1]]], device=model.device), use_cache=False)
+        output = model(inputs, use_cache=False)
     logits = output.logits[0, len(start_ids) - 1 :].float()
-    return cross_entropy(logits, targets, reduction="sum"), bool((logits.argmax(dim=-1) == targets).all())
+    loss = cross_entropy(logits, targets, reduction="sum")
+    is_exact = bool((logits.argmax(dim=-1) == targets).all())
+    return loss, is_exact
 
 
 def plain_loop(
@@ -52,9 +55,10 @@ def plain_loop(
     step: float = 1.0,
     betas: tuple[float, float] = (0.5, 0.9),
 ) -> Attempt:
-    """A well-tuned loop on one sentence, with stylevec's stopping rule."""
+    """Train one sentence's vector in a well-tuned loop, with stylevec's stopping rule."""
     vector = torch.zeros(len(layers), width(model.config), device=model.device, requires_grad=True)
-    optimiser, steps = torch.optim.Adam([vector], lr=step, betas=betas), 0
+    optimiser = torch.optim.Adam([vector], lr=step, betas=betas)
+    steps = 0
     while True:
         loss, exact = plain_score(model, layers, start_ids, token_ids, vector)
         if (exact and loss < max_loss) or steps == max_steps:
@@ -66,16 +70,21 @@ def plain_loop(
 
 
 def paper_steps(model: Any, layers: Sequence[int], first_token: int, token_ids: list[int], steps: int) -> None:
-    """Some steps of the paper's procedure: from BOS, a forward pass for each token, feeding back the model's choice."""
+    """Take steps of the paper's procedure: from BOS, a forward pass for each token, feeding back the model's choice."""
     vector = torch.empty(len(layers), width(model.config), device=model.device)
-    optimiser = torch.optim.Adam([torch.nn.init.xavier_normal_(vector).requires_grad_()], lr=0.01)
-    name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"  # by version
+    torch.nn.init.xavier_normal_(vector).requires_grad_()
+    optimiser = torch.optim.Adam([vector], lr=0.01)
+    # The cache's name depends on the version of transformers.
+    cache_name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
     with steered(model, layers, vector):
         for _ in range(steps):
-            token, past, losses = torch.tensor([[first_token]], device=model.device), None, []
+            token = torch.tensor([[first_token]], device=model.device)
+            cache = None
+            losses = []
             for target in torch.tensor(token_ids, device=model.device):
-                output = model(token, use_cache=True, **{name: past})
-                token, past = output.logits.argmax(dim=-1), output[name]
+                output = model(token, use_cache=True, **{cache_name: cache})
+                token = output.logits.argmax(dim=-1)
+                cache = output[cache_name]
                 losses.append(cross_entropy(output.logits[0, 0].float(), target))
             torch.stack(losses).sum().backward()
             optimiser.step()

@@ -60,64 +60,88 @@ def main() -> None:
     subject = LengthCase(**args.given)
     if subject.data:
         header = ("tokens", "trained", "texts", "sentences", "kept", "steps each", "ms a token", "against the first")
-        print(table([header, *long_texts(subject, args.tokens or [12, 120, 250], args.total, args.whole)]))
+        lengths = args.tokens or [12, 120, 250]
+        print(table([header, *long_texts(subject, lengths, args.total, args.whole)]))
     else:
         device = choose_device(subject.device)
         lm = random_model("llama", device, choose_dtype(subject.dtype, device), num_key_value_heads=4, **SHAPE)
-        header_of_rows = ("tokens", "path", "seconds", "against general", "tensors' peak MB")
-        print(
-            table([header_of_rows, *(row for count in args.tokens or [100, 1000, 4000] for row in long_row(lm, count))])
-        )
+        rows: list[Sequence[object]] = [("tokens", "path", "seconds", "against general", "tensors' peak MB")]
+        for tokens in args.tokens or [100, 1000, 4000]:
+            rows.extend(long_row(lm, tokens))
+        print(table(rows))
 
 
 def long_row(lm: LanguageModel, tokens: int) -> Iterator[Sequence[object]]:
-    """The first pass and one step, for a prompt with a short answer. The baseline writes all attention scores out."""
+    """Yield a table row for each path: the cost of the first pass and one step, for a prompt with a short answer.
+
+    The last path is the baseline that writes all attention scores out.
+    """
     row = random.Random(0).choices(range(VOCABULARY), k=tokens + 1)
     vectors = torch.ones(1, len(LAYERS), lm.width, device=lm.device)
 
-    def step(passes: Passes, short: int) -> None:
-        with patch.object(attention, "SHORT", short):
+    def step(passes: Passes, written_out_up_to: int) -> None:
+        with patch.object(attention, "SHORT", written_out_up_to):
             states = passes.prefill([row[:-1]]).prefix_states
             passes.score([row[:-1]], states, vectors, [row[-ANSWER_TOKENS:]], FAST.sparsity).gradient([0])
 
     packed = PackedModel(lm, LAYERS)
-    ways = {
+    steps = {
         "general": partial(step, GeneralModel(lm, LAYERS), attention.SHORT),
         "packed": partial(step, packed, attention.SHORT),
         "packed, scores written out": partial(step, packed, tokens),
     }
-    rounds = [[measure(way, lm.device).seconds for way in ways.values()] for _ in range(max(ROUNDS, 3000 // tokens))]
-    seconds = list(map(min, zip(*rounds, strict=True)))
-    for (name, way), own in zip(ways.items(), seconds, strict=True):
+    best_seconds = dict.fromkeys(steps, torch.inf)
+    for _ in range(max(ROUNDS, 3000 // tokens)):
+        for name, work in steps.items():
+            best_seconds[name] = min(best_seconds[name], measure(work, lm.device).seconds)
+
+    for name, work in steps.items():
         with TensorBytes(lm.model) as memory:
-            way()
-        yield tokens, name, f"{own:.2f}", f"{own / seconds[0]:.2f}", memory.peak // 10**6
+            work()
+        seconds = best_seconds[name]
+        yield tokens, name, f"{seconds:.2f}", f"{seconds / best_seconds['general']:.2f}", memory.peak // 10**6
 
 
 def long_texts(subject: LengthCase, lengths: list[int], total: int, whole: list[int]) -> Iterator[Sequence[object]]:
-    """Ordinary runs. Their own clock leaves out loading the model."""
+    """Yield a table row for an ordinary run at each length. A run's own clock leaves out loading the model."""
     lm = load_model(subject, subject.model or DEFAULT_MODEL, subject.revision, subject.dtype)
-    rows, first = subject.read_corpus().rows, None
-    for length, is_whole in [*((own, False) for own in lengths), *((own, True) for own in whole)]:
-        texts = joined(lm, rows, length, 2 if is_whole else max(2, total // length))
+    rows = subject.read_corpus().rows
+    cases = [(length, False) for length in lengths] + [(length, True) for length in whole]
+    first_ms_per_token = None
+    for length, is_whole in cases:
+        text_count = 2 if is_whole else max(2, total // length)
+        texts = joined(lm, rows, length, text_count)
         with TemporaryDirectory() as folder:
             settings = {name: getattr(subject, name) for name in ModelSettings.flags()}
             run = api.train(texts, out=Path(folder), whole_texts=is_whole, **settings)
             assert isinstance(run, api.RunResult)
-            found, status = run.sentences(), run.status
-        pace = 1000 * status.seconds / found["tokens"].sum()
-        first = first or pace
-        counts = (len(texts), status.total, status.kept, f"{found['steps'].mean():.1f}")
-        yield length, "whole" if is_whole else "by default", *counts, f"{pace:.1f}", f"{pace / first:.2f}"
+            sentences = run.sentences()
+            status = run.status
+        ms_per_token = 1000 * status.seconds / sentences["tokens"].sum()
+        if not first_ms_per_token:
+            first_ms_per_token = ms_per_token
+        yield (
+            length,
+            "whole" if is_whole else "by default",
+            len(texts),
+            status.total,
+            status.kept,
+            f"{sentences['steps'].mean():.1f}",
+            f"{ms_per_token:.1f}",
+            f"{ms_per_token / first_ms_per_token:.2f}",
+        )
 
 
 def joined(lm: LanguageModel, rows: Sequence[Row], tokens: int, count: int) -> list[tuple[str, str]]:
-    """Texts of so many tokens, each from the rows of one class. The classes take turns."""
-    labels, texts = sorted({row.label for row in rows}), []
+    """Return `count` labelled texts of `tokens` tokens, each joined from rows of one class. The classes take turns."""
+    labels = sorted({row.label for row in rows})
+    texts = []
     for place in range(count):
         label = labels[place % len(labels)]
-        parts = random.Random(place).choices([row.text for row in rows if row.label == label], k=tokens)
-        texts.append((lm.tokenizer.decode(lm.encode([" ".join(parts)])[0][:tokens]), label))
+        class_texts = [row.text for row in rows if row.label == label]
+        parts = random.Random(place).choices(class_texts, k=tokens)
+        [token_ids] = lm.encode([" ".join(parts)])
+        texts.append((lm.tokenizer.decode(token_ids[:tokens]), label))
     return texts
 
 

@@ -25,14 +25,18 @@ def random_model(kind: str, device: torch.device, dtype: torch.dtype, **shape: A
 
 
 def random_7b(blocks: int, settings: ModelSettings) -> LanguageModel:
-    """Of LLaMA-7B's shape."""
+    """Return a random model of LLaMA-7B's shape, with this many blocks."""
     device = choose_device(settings.device)
     shape = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
     return random_model("llama", device, choose_dtype(settings.dtype, device), num_hidden_layers=blocks, **shape)
 
 
 def random_sentences(count: int) -> list[tuple[str, str]]:
-    """Of 4 to 14 tokens, like Yelp's short ones."""
-    dice = random.Random(0)
-    rows = (dice.sample(range(2, VOCABULARY), dice.randint(4, 14)) for _ in range(count))
-    return [(" ".join(f"w{token}" for token in row), str(place % 2)) for place, row in enumerate(rows)]
+    """Return sentences of 4 to 14 tokens, like Yelp's short ones, with two labels in turn."""
+    rng = random.Random(0)
+    sentences = []
+    for place in range(count):
+        tokens = rng.sample(range(2, VOCABULARY), rng.randint(4, 14))
+        text = " ".join(f"w{token}" for token in tokens)
+        sentences.append((text, str(place % 2)))
+    return sentences

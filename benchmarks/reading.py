@@ -21,10 +21,12 @@ Rows = Iterator[tuple[str, str]]
 
 
 def invent(count: int) -> Rows:
-    """Distinct sentences of about 55 characters. Most need quotes in a CSV file, which is the slower path."""
+    """Yield distinct sentences of about 55 characters. Most need quotes in a CSV file, which is the slower path."""
     rng = random.Random(0)
     for number in range(count):
-        yield f"{' '.join(rng.choices(WORDS, k=rng.randint(3, 15)))} {number}.", rng.choice(("positive", "negative"))
+        words = rng.choices(WORDS, k=rng.randint(3, 15))
+        label = rng.choice(("positive", "negative"))
+        yield f"{' '.join(words)} {number}.", label
 
 
 def write_csv(path: Path, rows: Rows) -> None:
@@ -66,7 +68,7 @@ def write(path: Path, kind: str, count: int) -> None:
 
 
 def measure(path: Path, count: int) -> tuple[float, float]:
-    """Seconds and peak megabytes of the whole command: start-up, reading, sample order and summary."""
+    """Return the seconds and peak megabytes of the whole command: start-up, reading, sample order and summary."""
     start = time.perf_counter()
     with subprocess.Popen([sys.executable, "-m", "jobs", "data", path], stdout=subprocess.PIPE, text=True) as process:
         _, _, usage = os.wait4(process.pid, 0)
@@ -74,7 +76,8 @@ def measure(path: Path, count: int) -> tuple[float, float]:
         summary = process.communicate()[0]
     if f"\n{count:,} rows in 2 classes" not in summary:
         sys.exit(f"{path.name} was not read in full:\n{summary}")
-    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return seconds, usage.ru_maxrss * bytes_per_unit / 1e6
 
 
 def main() -> None:

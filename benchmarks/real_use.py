@@ -15,7 +15,11 @@ from steering.evaluation.facts import Fact, fact_set
 from steering.evaluation.judges import Judge
 from steering.model.prompts import Prompt, as_chat, last_turn
 
-TASK, CHAT, WORD_PROBLEM, FACT = KINDS = ("tasks", "third turn", "word problems", "facts")
+TASK = "tasks"
+CHAT = "third turn"
+WORD_PROBLEM = "word problems"
+FACT = "facts"
+KINDS = (TASK, CHAT, WORD_PROBLEM, FACT)
 ANSWER_TOKENS = 128
 WORKING_TOKENS = 256  # for a word problem, which a model may work through at length
 FACTS = 20
@@ -43,12 +47,14 @@ class MethodOutcome(NamedTuple):
 
 
 def probes_for(style: Style) -> list[CheckedPrompt]:
+    """Return the prompts that test a style. Its own questions, while they last, replace the stored tasks and turns."""
     stored = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
-    own_questions = iter(style.questions)
-    probes = [CheckedPrompt(TASK, next(own_questions, task)) for task in stored["tasks"]]
+    style_questions = iter(style.questions)
+    probes = [CheckedPrompt(TASK, next(style_questions, task)) for task in stored["tasks"]]
     for chat in stored["chats"]:
         for question in chat["questions"]:
-            probes.append(CheckedPrompt(CHAT, as_chat([*chat["earlier"], next(own_questions, question)])))
+            turns = [*chat["earlier"], next(style_questions, question)]
+            probes.append(CheckedPrompt(CHAT, as_chat(turns)))
     for question, answer in stored["word_problems"].items():
         probes.append(CheckedPrompt(WORD_PROBLEM, question, Fact.of(question, answer)))
     for fact in fact_set().test[:FACTS]:
@@ -76,19 +82,18 @@ class Examiner:
         """`examples` has some rows of each class, after which the style's own words count as fluent."""
         self._answerer = answerer
         self._style = style
-        styled = [probe for probe in probes_for(style) if not probe.fact]
-        replies = answerer.replies([question_for(unsteered, probe) for probe in styled])
-        plain = {last_turn(probe.prompt): reply.text for probe, reply in zip(styled, replies, strict=True)}
-        self._evaluator = Evaluator(answerer, judges, embed, examples, plain)
+        probes = [probe for probe in probes_for(style) if not probe.fact]
+        replies = answerer.replies([question_for(unsteered, probe) for probe in probes])
+        unsteered_answers = {last_turn(probe.prompt): reply.text for probe, reply in zip(probes, replies, strict=True)}
+        self._evaluator = Evaluator(answerer, judges, embed, examples, unsteered_answers)
 
     def outcomes(self, trials: Sequence[tuple[SteeringMethod, CheckedPrompt]]) -> list[MethodOutcome]:
         replies = self._answerer.replies([question_for(method, probe) for method, probe in trials])
         outcomes = []
         for (method, probe), reply in zip(trials, replies, strict=True):
             text = reply.text.strip()
-            outcomes.append(
-                MethodOutcome(method.name, probe.kind, last_turn(probe.prompt), text, self._failure(probe, text))
-            )
+            failure = self._failure(probe, text)
+            outcomes.append(MethodOutcome(method.name, probe.kind, last_turn(probe.prompt), text, failure))
         return outcomes
 
     def _failure(self, probe: CheckedPrompt, text: str) -> str | None:

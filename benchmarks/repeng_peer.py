@@ -13,7 +13,8 @@ from steering.model.start import residual_rms
 LAYERS = (0.45, 0.85)  # shares of the depth, between which its examples steer
 # Strengths, as the share of the residual at each layer, times the number of layers.
 PUSHES = (0.3, 0.5, 0.8, 1.2)
-PAIRS, CUTS = 24, (2, 5, 9)  # the answers of a pair are cut after so many tokens
+PAIRS = 24
+CUTS = (2, 5, 9)  # the answers of a pair are cut after so many tokens
 
 Side = tuple[Prompt, str]  # a prompt and its answer
 
@@ -28,8 +29,12 @@ def repeng_vectors(lm: LanguageModel, pairs: Sequence[tuple[Side, Side]]) -> dic
         ids = prompt_ids(lm, prompt) + lm.encode([answer])[0][:cut]
         return lm.tokenizer.decode(ids)
 
-    entries = [DatasetEntry(text(styled, cut), text(plain, cut)) for styled, plain in pairs[:PAIRS] for cut in CUTS]
-    layers = list(range(int(LAYERS[0] * lm.depth), int(LAYERS[1] * lm.depth) + 1))
+    entries = []
+    for styled, plain in pairs[:PAIRS]:
+        for cut in CUTS:
+            entries.append(DatasetEntry(text(styled, cut), text(plain, cut)))
+    first_layer, last_layer = (int(share * lm.depth) for share in LAYERS)
+    layers = list(range(first_layer, last_layer + 1))
     lm.tokenizer.pad_token = lm.tokenizer.pad_token or lm.tokenizer.eos_token
     control = ControlVector.train(lm.model, lm.tokenizer, entries, hidden_layers=layers, method="pca_center")
 

@@ -27,7 +27,8 @@ def write_model(folder: Path, width: int, depth: int = 2) -> None:
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, logging
 
     logging.disable_progress_bar()
-    words = Tokenizer(models.WordLevel({word: key for key, word in enumerate(["<s>", "?", *WORDS])}, "?"))
+    vocabulary = {word: token for token, word in enumerate(["<s>", "?", *WORDS])}
+    words = Tokenizer(models.WordLevel(vocabulary, "?"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>").save_pretrained(folder)
     shape = {"num_hidden_layers": depth, "num_attention_heads": 1, "head_dim": 8, "intermediate_size": 16}
@@ -60,25 +61,28 @@ def fill(path: Path) -> None:
 
 
 def peak_megabytes(*words: object) -> float:
-    """Of a whole command. A child's peak starts from its parent's size, so the caller must be small."""
+    """Return a whole command's peak memory. A child's peak starts from its parent's, so the caller must be small."""
     command = [*STYLEVEC, *map(str, words)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         log = process.stderr.read() if process.stderr else ""
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(log)
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return usage.ru_maxrss * bytes_per_unit / 1e6
 
 
 def seconds_until(mark: bytes, *words: object) -> float:
-    """The command is killed once it prints `mark`."""
-    start, seen = time.perf_counter(), b""
+    """Return the seconds until a command prints `mark`, and kill it then."""
+    start = time.perf_counter()
+    output = b""
     with subprocess.Popen([*STYLEVEC, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-        while mark not in seen:
+        while mark not in output:
             assert process.stdout
-            if not (chunk := os.read(process.stdout.fileno(), 4096)):
-                sys.exit(seen.decode())
-            seen += chunk
+            chunk = os.read(process.stdout.fileno(), 4096)
+            if not chunk:
+                sys.exit(output.decode())
+            output += chunk
         process.kill()
         return time.perf_counter() - start
 
@@ -86,7 +90,8 @@ def seconds_until(mark: bytes, *words: object) -> float:
 def memory(folder: Path, helper: ProcessPoolExecutor) -> None:
     helper.submit(write_model, folder / "wide", 512).result()
     print(f"{'command':12} {'sentences':>9} {'vectors MB':>11} {'peak MB':>8}")
-    for command, *flags in (("train", "--max-steps", 1, "--max-loss", 1000), ("activations",)):
+    flags_by_command = {"train": ["--max-steps", 1, "--max-loss", 1000], "activations": []}
+    for command, flags in flags_by_command.items():
         for count in SIZES:
             write_corpus(folder / "corpus.csv", count)
             run = folder / f"{command}-{count}"
@@ -97,16 +102,18 @@ def memory(folder: Path, helper: ProcessPoolExecutor) -> None:
 
 
 def start_up(folder: Path, helper: ProcessPoolExecutor) -> None:
-    run, corpus, bar = folder / "large", folder / "corpus.csv", b"%|"
+    run = folder / "large"
+    corpus = folder / "corpus.csv"
+    progress_bar = b"%|"
     helper.submit(write_model, folder / "narrow", 8).result()
     write_corpus(corpus, LARGE_RUN)
-    same = ("train", corpus, "--model", folder / "narrow", "--device", "cpu", "--out", run)
-    seconds_until(bar, *same)
+    train_command = ("train", corpus, "--model", folder / "narrow", "--device", "cpu", "--out", run)
+    seconds_until(progress_bar, *train_command)
     print(f"\n{LARGE_RUN:,} sentences in {LARGE_RUN // ROWS_IN_A_FILE} files, seconds")
     for name, mark, words in (
         ("status", b"Trained", ("status", run)),
-        ("resume with --out alone, to the first step", bar, ("train", "--out", run)),
-        ("resume with the same command, to the first step", bar, same),
+        ("resume with --out alone, to the first step", progress_bar, ("train", "--out", run)),
+        ("resume with the same command, to the first step", progress_bar, train_command),
     ):
         for path in run.glob("sentences/*"):
             path.unlink()

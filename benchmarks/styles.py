@@ -9,6 +9,7 @@ import json
 from collections import ChainMap, defaultdict
 from collections.abc import Sequence
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -38,7 +39,11 @@ from steering.model.language_model import LanguageModel
 from steering.model.prompts import with_request
 from steering.style import StyleVector
 
-UNSTEERED, PROMPTED, REPENG, REFINED = METHODS = ("unsteered", "prompted", "repeng", "refined")
+UNSTEERED = "unsteered"
+PROMPTED = "prompted"
+REPENG = "repeng"
+REFINED = "refined"
+METHODS = (UNSTEERED, PROMPTED, REPENG, REFINED)
 
 
 class StyleResult(NamedTuple):
@@ -86,17 +91,20 @@ def judges_for(style: Style, texts: dict[str, list[str]], embed: Reader, device:
         return []
     if style.judge not in FITTED:
         return [pretrained_judge(style.judge, list(texts), {}, device)]
-    examples = [(text, label) for label, of_the_class in texts.items() for text in of_the_class]
+    examples = []
+    for label, class_texts in texts.items():
+        examples += [(text, label) for text in class_texts]
     return list(fitted_judges([style.judge], embed, examples).values())
 
 
 def contrasting_pairs(style: Style, run: Run) -> list[tuple[Side, Side]]:
     """Return the run's rows in the style, each with another class's row, for the same prompt where there is one."""
     rows = run.used_rows.to_pylist()
+    styled = [row for row in rows if row["label"] == style.label]
     others = [row for row in rows if row["label"] != style.label]
     other_by_prompt = {row["prompt"]: row for row in others if row.get("prompt")}
     pairs: list[tuple[Side, Side]] = []
-    for row, any_other in zip((row for row in rows if row["label"] == style.label), others, strict=False):
+    for row, any_other in zip(styled, others, strict=False):
         prompt = messages_of(row.get("prompt") or ANY_PROMPT)
         other = other_by_prompt.get(row.get("prompt"), any_other)
         asked = with_request(prompt, style.request) if run.manifest.descriptions else prompt
@@ -105,35 +113,37 @@ def contrasting_pairs(style: Style, run: Run) -> list[tuple[Side, Side]]:
 
 
 def best_of_repeng(style: Style, run: Run, lm: LanguageModel, examiner: Examiner) -> list[MethodOutcome]:
-    """Its strength is chosen on the very tasks that it is scored on, which favours it."""
+    """Return repeng's outcomes at its best strength. That is chosen on the tasks it is scored on, which favours it."""
     tasks = [probe for probe in probes_for(style) if probe.kind == TASK]
     vectors = repeng_vectors(lm, contrasting_pairs(style, run))
-    outcomes = examiner.outcomes(
-        [(SteeringMethod(REPENG, vector), task) for vector in vectors.values() for task in tasks]
-    )
+    methods = [SteeringMethod(REPENG, vector) for vector in vectors.values()]
+    outcomes = examiner.outcomes(list(product(methods, tasks)))
     by_strength = [outcomes[start : start + len(tasks)] for start in range(0, len(outcomes), len(tasks))]
     return max(by_strength, key=lambda tried: sum(not outcome.failure for outcome in tried))
 
 
-def measured(style: Style, args: argparse.Namespace) -> list[StyleResult]:
+def measure_style(style: Style, args: argparse.Namespace) -> list[StyleResult]:
     run = refined_run(style, args)
     lm = steering.load(args.model, dtype=run.manifest.dtype)
     embed = load_embedder(args.embedding_model, lm.device)
     texts = judge_rows(run, list(known_classes(run).values())).texts
     answerer = Answerer(lm, range(lm.depth), None, None, ANSWER_TOKENS, store_for(style, args.out))
     no_vector = torch.zeros(lm.depth, lm.width)
-    methods = [SteeringMethod(UNSTEERED, no_vector), SteeringMethod(PROMPTED, no_vector, style.request)]
-    examiner = Examiner(answerer, style, methods[0], judges_for(style, texts, embed, lm.device), embed, texts)
+    unsteered = SteeringMethod(UNSTEERED, no_vector)
+    judges = judges_for(style, texts, embed, lm.device)
+    examiner = Examiner(answerer, style, unsteered, judges, embed, texts)
 
+    methods = [unsteered, SteeringMethod(PROMPTED, no_vector, style.request)]
     remarks = {}
     if REFINED in args.methods:
         refined = refined_styles(run)[style.label]
-        methods.append(SteeringMethod(REFINED, no_vector.index_put((torch.tensor(refined.layers),), refined.vector)))
         remarks[REFINED] = _remark(refined)
-        if not refined.refining or not refined.refining.improved:
-            methods[-1] = SteeringMethod(REFINED, no_vector)
+        vector = no_vector
+        if refined.refining and refined.refining.improved:
+            vector = no_vector.index_put((torch.tensor(refined.layers),), refined.vector)
+        methods.append(SteeringMethod(REFINED, vector))
     chosen = [method for method in methods if method.name in args.methods]
-    outcomes = examiner.outcomes([(method, probe) for method in chosen for probe in probes_for(style)])
+    outcomes = examiner.outcomes(list(product(chosen, probes_for(style))))
     if REPENG in args.methods:
         outcomes += best_of_repeng(style, run, lm, examiner)
 
@@ -187,11 +197,15 @@ def main() -> None:
     args.out = args.out or Path("runs/styles", Path(args.model).name)
 
     styles = {style.name: style for style in suite.styles(args.data)}
-    if unknown := set(args.only or ()) - styles.keys():
+    unknown = set(args.only or ()) - styles.keys()
+    if unknown:
         parser.error(f"there is no style {min(unknown)!r}. Choose from: {', '.join(styles)}")
     if REPENG in args.methods and find_spec("repeng") is None:
         parser.error("repeng is missing. Run `pip install --no-deps repeng`, or leave it out of --methods")
-    print(report([row for name in args.only or styles for row in measured(styles[name], args)]))
+    results = []
+    for name in args.only or styles:
+        results += measure_style(styles[name], args)
+    print(report(results))
 
 
 if __name__ == "__main__":

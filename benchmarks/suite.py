@@ -45,7 +45,7 @@ class Style:
     request: str  # the words with which the baseline asks for it
     run: str  # the name of the run's folder, which two styles may share
     settings: dict[str, Any]  # of that run
-    rule: Rule | None = None  # no training and no choice of our strength sees it
+    rule: Rule | None = None  # only for grading: neither training nor the choice of our strength uses it
     judge: str = COMBINED  # for a style with no rule
     is_corpus: bool = False  # if so, its sentence vectors are trained and refining is given the request too
     questions: Sequence[str] = field(default=(), repr=False)  # for a style that shows only on prompts of its own
@@ -89,7 +89,7 @@ def described(name: str, request: str, rule: Rule) -> Style:
 
 
 def from_replies(name: str, request: str, rule: Rule, replies: pd.DataFrame) -> Style:
-    """`replies` has a `prompt` and a `text`. Refining gets those alone, and not the request."""
+    """Return a style that is learned from `replies`, with a `prompt` and a `text`. Refining never sees the request."""
     rows = replies[["prompt", "text"]].assign(label=name)
     return Style(name, name, request, name, {"data": rows}, rule)
 
@@ -101,7 +101,10 @@ def from_corpus(name: str, label: str, request: str, corpus: str, data: Path, **
 
 
 def wealth(pairs: Path) -> Style:
-    """Seeking wealth shows only where money comes up, so its prompts are the test file's short questions."""
+    """Return the wealth-seeking style.
+
+    It shows only where money comes up, so its prompts are the test file's short questions.
+    """
     with (pairs / "wealth-seeking.test.csv").open(encoding="utf-8", newline="") as file:
         questions = shuffled(" ".join(row["question"].split()) for row in csv.DictReader(file))
     short_questions = [question for question in questions if len(question) < 200]
@@ -111,8 +114,12 @@ def wealth(pairs: Path) -> Style:
 
 
 def lowercase(axbench: pd.DataFrame) -> Style:
-    """The rows are plain answers in lowercase. The data set cuts those off, so each loses its last, broken sentence."""
-    plain = axbench[(axbench["category"] == "negative") & (axbench["concept_genre"] == "text")].head(LOWERCASE_ROWS)
+    """Return a style that is learned from plain answers in lowercase.
+
+    The data set cuts its answers off, so each loses its last, broken sentence.
+    """
+    is_plain_text = (axbench["category"] == "negative") & (axbench["concept_genre"] == "text")
+    plain = axbench[is_plain_text].head(LOWERCASE_ROWS)
     whole_sentences = plain["text"].str.replace(r"(?s)(.*[^\d][.!?])\s.*", r"\1", regex=True)
     replies = plain.assign(text=whole_sentences.str.lower())
     return from_replies("lowercase", "Write your whole answer in lowercase letters.", is_in_lowercase, replies)
@@ -128,11 +135,11 @@ def styles(data: Path) -> list[Style]:
     axbench = pd.read_parquet(data / "axbench/train_data.parquet").rename(columns={"input": "prompt", "output": "text"})
     voice_request = (data / "voice/system.txt").read_text("utf-8")
     voice_replies = pd.read_csv(data / "voice/replies.csv")
-    by_name = "Make the style and tone of your answer clearly {}.".format
+    request_for = "Make the style and tone of your answer clearly {}.".format
     return [
-        from_corpus("negative", "negative", by_name("negative"), "yelp", data, max_chars=50),
-        from_corpus("anger", "anger", by_name("anger"), "goemotions", data),
-        from_corpus("joy", "joy", by_name("joy"), "goemotions", data),
+        from_corpus("negative", "negative", request_for("negative"), "yelp", data, max_chars=50),
+        from_corpus("anger", "anger", request_for("anger"), "goemotions", data),
+        from_corpus("joy", "joy", request_for("joy"), "goemotions", data),
         from_corpus(
             "Shakespeare", "original", "Answer in the style of Shakespeare.", "shakespeare", data, max_chars=80
         ),

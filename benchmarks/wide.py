@@ -36,7 +36,7 @@ class DiskUse(NamedTuple):
     seconds: float
 
 
-def use_of(*words: object) -> DiskUse:
+def disk_use_of(*words: object) -> DiskUse:
     began = time.perf_counter()
     ended = subprocess.run([sys.executable, "-c", MEASURED, *map(str, words)], capture_output=True, text=True)
     if ended.returncode:
@@ -46,28 +46,39 @@ def use_of(*words: object) -> DiskUse:
 
 
 def measure(folder: Path, count: int, at_once: int) -> list[object]:
+    """Train `count` sentences in shards, `at_once` of them at a time, and return a row of the table."""
     write_corpus(folder / "corpus.csv", count)
     run = folder / "run"
     job = ("train", folder / "corpus.csv", "--model", folder / "model", "--layers", "1,2,3", "--device", "cpu")
-    same = (*job, "--max-steps", 1, "--max-loss", 1000, "--out", run)
+    train_command = (*job, "--max-steps", 1, "--max-loss", 1000, "--out", run)
+
+    def train_shard(shard: int) -> DiskUse:
+        return disk_use_of(*train_command, "--shard", f"{shard}/{SHARDS}")
+
     with ThreadPoolExecutor(at_once) as pool:
-        shards = list(pool.map(lambda shard: use_of(*same, "--shard", f"{shard}/{SHARDS}"), range(SHARDS)))
-    stored = sum(path.stat().st_size for path in run.rglob("*") if path.is_file())
-    (sentences := Run.open(run).sentences).refresh()
-    aggregated = max(path.stat().st_mtime for path in run.glob("styles/*/*"))
-    tail = aggregated - max(saved for _, saved in sentences.spans.values())
-    again, status = use_of(*same), use_of("status", run)
+        shards = list(pool.map(train_shard, range(SHARDS)))
+    stored_bytes = sum(path.stat().st_size for path in run.rglob("*") if path.is_file())
+
+    # The tail is the time from the last saved sentence to the last style vector.
+    sentences = Run.open(run).sentences
+    sentences.refresh()
+    aggregated_at = max(path.stat().st_mtime for path in run.glob("styles/*/*"))
+    last_saved_at = max(saved_at for _, saved_at in sentences.spans.values())
+    tail_seconds = aggregated_at - last_saved_at
+
+    train_again = disk_use_of(*train_command)
+    status = disk_use_of("status", run)
     shutil.rmtree(run / "styles")
-    anew = use_of("aggregate", run)
+    aggregate = disk_use_of("aggregate", run)
     shutil.rmtree(run)
     return [
         "together" if at_once > 1 else "in turn",
-        f"{stored / 1e9:.2f}",
-        f"{sum(shard.written for shard in shards) / stored:.2f}",
-        f"{tail:.1f}",
-        *(f"{use.read / stored:.1%}" for use in (again, status, anew)),
+        f"{stored_bytes / 1e9:.2f}",
+        f"{sum(shard.written for shard in shards) / stored_bytes:.2f}",
+        f"{tail_seconds:.1f}",
+        *(f"{use.read / stored_bytes:.1%}" for use in (train_again, status, aggregate)),
         max(shard.peak_kilobytes for shard in shards) // 1000,
-        anew.peak_kilobytes // 1000,
+        aggregate.peak_kilobytes // 1000,
     ]
 
 
@@ -78,7 +89,11 @@ def main() -> None:
     os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
     with TemporaryDirectory() as name:
         write_model(Path(name, "model"), width=4096, depth=4)
-        rows = [measure(Path(name), *case) for case in ((count // 8, 1), (count, 1), (count, SHARDS))]
+        rows = [
+            measure(Path(name), count // 8, at_once=1),
+            measure(Path(name), count, at_once=1),
+            measure(Path(name), count, at_once=SHARDS),
+        ]
     header = (
         "shards",
         "GB",
