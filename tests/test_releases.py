@@ -14,6 +14,9 @@ import pytest
 import torch
 
 from jobs import api
+from jobs.run import upgrade
+from jobs.run.checkpoints import refining_checkpoint
+from jobs.run.style_files import style_path
 from steering import StyleVector
 from tests.jobs.cluster.runs import states
 from tests.jobs.runs import contents, manifest, rows, styles
@@ -92,3 +95,13 @@ def test_its_finished_run_is_exported_extended_and_compared_again(release, style
     assert len(rows(Path("finished"))) == 12
     assert all(row in rows(Path("finished")) for row in rows(release / "finished"))
     assert set(api.results("finished")["status"]) == {"finished"}
+
+
+def test_a_half_refined_class_keeps_a_label_that_is_no_file_name(tmp_path):
+    label = "warm/cold"
+    style = StyleVector(label=label, method="trained", model="any", layers=(1,), vector=torch.ones(1, 4))
+    style.save(style_path(tmp_path, "trained", label))
+    checkpoint = refining_checkpoint(tmp_path, label)
+    checkpoint.parent.mkdir()
+    checkpoint.touch()
+    assert upgrade.ledger(tmp_path, "refining") == ([{"unit": label}], [])

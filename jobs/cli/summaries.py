@@ -106,7 +106,7 @@ def _next_steps(folder: Path, styles: Mapping[str, Mapping[str, "StyleVector"]],
         method = fallback_method
         labels = list(styles[method])
         commands.append(["stylevec", "run", "--out", str(folder)])
-    styled_labels = [label for label in labels if label != run.neutral]
+    styled_labels = [label for label in labels if label != run.neutral] or labels
     vector_file = style_path(folder, method, styled_labels[-1])
     commands.append(["stylevec", "generate", EXAMPLE_PROMPT, "--vector", str(vector_file)])
     return "\nTry next:\n" + "\n".join(f"  {shlex.join(command)}" for command in commands)

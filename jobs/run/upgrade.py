@@ -25,7 +25,7 @@ from jobs.corpus import Row, select
 from jobs.corpus.chats import messages_of
 from jobs.corpus.corpus import digest, row_id
 from jobs.run.files import short_digest
-from jobs.run.style_files import StyleFile, style_files
+from jobs.run.style_files import StyleFile, style_files, style_path
 from jobs.wording import as_cell
 from steering.evaluation.class_names import default_request
 
@@ -92,7 +92,9 @@ def ledger(folder: Path, stage: str) -> tuple[list[dict[str, Any]], list[dict[st
         return [], [{}] if is_finished else []
     if stage == "refining":
         refined = [file for file in vectors if file.method == "refined" and "start_digest" in file.metadata]
-        half_done = [{"unit": path.stem} for path in folder.glob("refining/*.safetensors")]
+        # A checkpoint's file has the name of its class's vectors, which need not be the label itself.
+        labels = {style_path(folder, file.method, file.label).name: file.label for file in vectors}
+        half_done = [{"unit": labels.get(path.name, path.stem)} for path in folder.glob("refining/*.safetensors")]
         records = [_refining_records(folder, file) for file in refined]
         return half_done + [asked for asked, _ in records], [finished for _, finished in records]
 

@@ -72,8 +72,10 @@ class SlurmSettings:
         for word, following in pairwise([*self.passed_on, ""]):
             if word == f"--{name}" or (has_short_form and word == "-c"):
                 value = following
-            elif word.startswith(f"--{name}=") or (has_short_form and re.fullmatch(r"-c\d+", word)):
-                value = word.partition("=")[2] or word[2:]
+            elif word.startswith(f"--{name}="):
+                value = word.partition("=")[2]
+            elif has_short_form and re.fullmatch(r"-c\d+", word):
+                value = word.removeprefix("-c")
         variable = "MEM_PER_NODE" if name == "mem" else name.upper().replace("-", "_")
         return os.environ.get(f"SBATCH_{variable}") or value
 

@@ -60,7 +60,7 @@ class Closeness(NamedTuple):
 def write_adapter(mix: Mix, lm: LanguageModel, config: Any, folder: Path) -> Closeness:
     """Fit, check and write the adapter, into the draft of an `atomic_folder`. `config` is from the model's folder."""
     style = mix.whole
-    layers = style.layers
+    layers = tuple(layer % lm.depth for layer in style.layers)
     vectors = style.scaled(1, lm.model.dtype).to(lm.device)
     if not vectors.any():
         raise InputError("At this strength the vector is zero, and the adapter would steer nothing.")
@@ -87,11 +87,12 @@ def write_adapter(mix: Mix, lm: LanguageModel, config: Any, folder: Path) -> Clo
         factors[layer] = Factors(a, b)
 
     closeness = _closeness(lm, held_out, steering, partial(_adapted, targets, factors))
-    if not max(closeness.left, closeness.left_in_long) <= MAX_KL_SHARE:
+    is_close = closeness.left <= MAX_KL_SHARE and closeness.left_in_long <= MAX_KL_SHARE  # NaN is not close
+    if not is_close:
         raise InputError(f"{closeness} At most {MAX_KL_SHARE:.0%} may be left, so nothing was written. {ALTERNATIVES}")
     _write_files(folder, lm, style.revision, _served_blocks_name(lm, config), name, factors)
     if config.model_type in gguf_files.ARCHITECTURES:
-        arrays = {layer % lm.depth: [factors[layer].a.numpy(), factors[layer].b.numpy()] for layer in layers}
+        arrays = {layer: [factors[layer].a.numpy(), factors[layer].b.numpy()] for layer in layers}
         gguf_files.write_lora(folder / GGUF_NAME, config.model_type, arrays)
     write_card(folder, mix, "adapter", f"It is a LoRA of rank 1 that adds the vector to the residual. {closeness}")
     return closeness

@@ -280,8 +280,9 @@ class ChatTemplate:
         return None
 
     def _marks_in_vocabulary(self) -> ReasoningMarks | None:
-        for token in self._added_tokens:
-            if THINKING_TAG.fullmatch(token) and _closing_tag(token) in self._added_tokens:
+        """Only special tokens count, since a model that does not reason may write an ordinary tag in its answer."""
+        for token, is_special in self._added_tokens.items():
+            if is_special and THINKING_TAG.fullmatch(token) and _closing_tag(token) in self._added_tokens:
                 return ReasoningMarks(token, _closing_tag(token))
         return None
 

@@ -44,16 +44,22 @@ def continue_rows(
     }
     input_ids = [[pad_id] * (longest - len(row)) + list(row) for row in rows]
     attention_mask = [[0] * (longest - len(row)) + [1] * len(row) for row in rows]
-    output = lm.model.generate(
-        input_ids=torch.tensor(input_ids, device=lm.device),
-        attention_mask=torch.tensor(attention_mask, device=lm.device),
-        max_new_tokens=max_new_tokens,
-        pad_token_id=pad_id,
-        eos_token_id=end_ids or None,
-        **options,
-    )
+    with lm.model.get_output_embeddings().register_forward_pre_hook(_contiguous):
+        output = lm.model.generate(
+            input_ids=torch.tensor(input_ids, device=lm.device),
+            attention_mask=torch.tensor(attention_mask, device=lm.device),
+            max_new_tokens=max_new_tokens,
+            pad_token_id=pad_id,
+            eos_token_id=end_ids or None,
+            **options,
+        )
     new_rows = output[:, longest:].tolist()
     return [list(takewhile(lambda token: token not in end_ids, row)) for row in new_rows]
+
+
+def _contiguous(_: Any, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """The head gets a slice of each row. Unless that is made contiguous, torch copies a frozen head for every row."""
+    return tuple(arg.contiguous() for arg in args)
 
 
 def has_room(lm: LanguageModel, prompt_tokens: int, max_new_tokens: int) -> bool:

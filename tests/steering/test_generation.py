@@ -148,3 +148,13 @@ def test_an_adapter_is_named_as_one(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(InputError, match=r"PEFT adapter.*merge_and_unload"):
         steering.load(tmp_path)
+
+
+def test_the_head_is_not_copied_for_each_row():
+    lm = tiny_lm("gpt2")
+    head_shape = list(lm.model.get_output_embeddings().weight.T.shape)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        continue_rows(lm, [[1, 2, 3], [4, 5, 6], [7, 8, 9]], 1)
+    shapes = [shape for event in profile.events() for shape in event.input_shapes]
+    assert head_shape in shapes
+    assert [3, *head_shape] not in shapes

@@ -53,7 +53,7 @@ def read_class(file: TextFile, label: str, options: Options, suffix: str) -> Sou
 def read_prompt_list(file: TextFile, label: str, options: Options, suffix: str) -> Source:
     """Read a table with a column of prompts, or else a prompt a line, where any comma is text."""
     lines = file.lines()
-    head = [line for line in lines[:HEAD_ROWS] if line.strip()]
+    head = [line for line in lines if line.strip()][:HEAD_ROWS]
     is_csv = suffix in (".csv", ".tsv")
     has_single_header = names_role([head[0].strip(' "')], PROMPT_TO_ANSWER, None)
     if not has_single_header:

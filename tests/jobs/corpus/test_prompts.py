@@ -10,6 +10,7 @@ from tests.jobs.corpus.files import delimited, json_lines, workbook, write
 PROMPTS = ["Describe the café, briefly.", 'What does "naïve" mean?', "Is €5 a lot; or not?"]
 FILES = {
     "lines.txt": "\r\n\r\n".join(PROMPTS),
+    "blank lines first.txt": "\n" * 60 + "\n".join(PROMPTS),
     "one column.csv": delimited([["prompt"], *zip(PROMPTS)], lineterminator="\r\n"),
     "no header.csv": delimited(zip(PROMPTS)),
     "quoted.csv": delimited([["Prompts"], *zip(PROMPTS)], quoting=1),
