@@ -152,6 +152,7 @@ def test_an_adapter_is_named_as_one(tmp_path):
 
 def test_the_head_is_not_copied_for_each_row():
     lm = tiny_lm("gpt2")
+    lm.model.requires_grad_(False)
     head_shape = list(lm.model.get_output_embeddings().weight.T.shape)
     with torch.profiler.profile(record_shapes=True) as profile:
         continue_rows(lm, [[1, 2, 3], [4, 5, 6], [7, 8, 9]], 1)
