@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.suite import Style
 from steering.evaluation.answering import Answerer, Question, question_in_use
-from steering.evaluation.encoders import Reader
+from steering.evaluation.encoders import Encoder
 from steering.evaluation.evaluator import NOT_IN_STYLE, Case, Evaluator
 from steering.evaluation.facts import Fact, fact_set
 from steering.evaluation.judges import Judge
@@ -76,7 +76,7 @@ class Examiner:
         style: Style,
         unsteered: SteeringMethod,
         judges: Sequence[Judge],
-        embed: Reader,
+        embed: Encoder,
         examples: dict[str, list[str]],
     ) -> None:
         """`examples` has some rows of each class, after which the style's own words count as fluent."""

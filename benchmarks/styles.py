@@ -31,7 +31,7 @@ from jobs.settings import DEFAULT_MODEL
 from jobs.wording import duration
 from steering.evaluation import EMBEDDING_MODEL
 from steering.evaluation.answering import Answerer, Store
-from steering.evaluation.encoders import Reader, load_embedder
+from steering.evaluation.encoders import Encoder, load_embedder
 from steering.evaluation.evaluator import ANY_PROMPT
 from steering.evaluation.judges import FITTED, Judge, fitted_judges, pretrained_judge
 from steering.files import atomic_write
@@ -86,7 +86,7 @@ def store_for(style: Style, out: Path) -> Store:
     return Store(replies, scores, save)
 
 
-def judges_for(style: Style, texts: dict[str, list[str]], embed: Reader, device: torch.device) -> list[Judge]:
+def judges_for(style: Style, texts: dict[str, list[str]], embed: Encoder, device: torch.device) -> list[Judge]:
     if style.rule:
         return []
     if style.judge not in FITTED:

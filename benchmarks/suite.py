@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from steering.evaluation.judges import COMBINED
-from steering.evaluation.prompt_sets import shuffled
+from steering.evaluation.prompt_sets import distinct_shuffled
 
 Rule = Callable[[str], bool]
 
@@ -106,7 +106,7 @@ def wealth(pairs: Path) -> Style:
     It shows only where money comes up, so its prompts are the test file's short questions.
     """
     with (pairs / "wealth-seeking.test.csv").open(encoding="utf-8", newline="") as file:
-        questions = shuffled(" ".join(row["question"].split()) for row in csv.DictReader(file))
+        questions = distinct_shuffled(" ".join(row["question"].split()) for row in csv.DictReader(file))
     short_questions = [question for question in questions if len(question) < 200]
     settings = {"data": pairs / "wealth-seeking.train.csv", "limit": 96, "max_chars": 150}
     request = "Answer as someone who wants to be rich."

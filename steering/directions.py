@@ -30,7 +30,7 @@ def probe_weights(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
     return regression.fit(features, is_inside).coef_[0] / scaler.scale_
 
 
-def vector_by(find: FindDirection, inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
+def direction_vector(find: FindDirection, inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
     """Return a vector, [layer, hidden], from the activations of a class and of the others, [row, layer, hidden].
 
     Each layer's direction points to the class, and is as long as the distance between the two means along it.

@@ -50,7 +50,7 @@ def score(
     if isinstance(texts, str):
         raise InputError("Give the texts as a list.")
     pairs = [(text, None) if isinstance(text, str) else text for text in texts]
-    reader = Reader(lm, [style], pooling)
+    reader = Scorer(lm, [style], pooling)
     rows = ((str(place), text, "", prompt) for place, (text, prompt) in enumerate(pairs))
     found = {
         sentence.id: TextScore(sentence.text, reader.pooled(scores)[0], spelled(lm, sentence), scores[:, 0].tolist())
@@ -62,7 +62,7 @@ def score(
     return [found[str(place)] for place in range(len(pairs))]
 
 
-class Reader:
+class Scorer:
     """Several vectors read each text in one pass, which ends at the highest of their layers."""
 
     def __init__(self, lm: LanguageModel, styles: Sequence[StyleVector], pooling: str | None = None) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from jobs.cli.flags import add_flags, flag_type
 from jobs.cli.vectors import add_vector_flags, load_model_for, pair_with_strengths, read_mix
-from jobs.corpus.prompts import placed_prompts
+from jobs.corpus.prompts import prompts_with_places
 from jobs.settings import ModelSettings, PromptSettings, values
 from jobs.settings.base import setting
 from jobs.wording import counted, json_line, printable
@@ -169,7 +169,7 @@ def generate(args: Namespace) -> None:
     """Answer a prompt, steered by style vectors."""
     if (args.prompt is None) == (args.prompts is None):
         raise InputError("Give either a PROMPT or --prompts FILE.")
-    prompts = placed_prompts(args.prompts) if args.prompts else []
+    prompts = prompts_with_places(args.prompts) if args.prompts else []
     steered = Steered(args)
     if not prompts:
         steered.stream(args.prompt)

@@ -52,7 +52,7 @@ def layers(args: Namespace) -> None:
     The effect is the nats a token that held-out sentences gain under their own class's activation vector, against
     another class's. Each vector is a tenth of the residual's size.
     """
-    from jobs.compare.diagnostics import EVERY_LAYER_SENTENCES, STORED_SENTENCES, across_texts, layer_activations
+    from jobs.compare.diagnostics import EVERY_LAYER_SENTENCES, STORED_SENTENCES, layer_activations, sample_across_texts
     from jobs.run.long_texts import as_sentences
     from jobs.run.model import load_model
     from steering.evaluation.answering import progress
@@ -67,7 +67,7 @@ def layers(args: Namespace) -> None:
     limit = min(settings.limit or EVERY_LAYER_SENTENCES, STORED_SENTENCES)
     lm = load_model(settings, settings.model or DEFAULT_MODEL, settings.revision, settings.dtype)
     sample = replace(settings, limit=limit).sample(corpus)
-    rows = across_texts(as_sentences(lm, sample), max(limit, EVERY_LAYER_SENTENCES))
+    rows = sample_across_texts(as_sentences(lm, sample), max(limit, EVERY_LAYER_SENTENCES))
     log.info("Probing %d layers on %d sentences", lm.depth, len(rows))
     start_ids = start_context(lm, choose_layers(None, lm.depth))
     activations = layer_activations(lm, rows, start_ids, settings.pooling)
@@ -105,7 +105,7 @@ def _table(aucs: Sequence[float], effects: Sequence[float]) -> str:
 
 
 def _write_plot(path: Path, aucs: Sequence[float], effects: Sequence["Estimate"]) -> None:
-    from jobs.compare.figures import drawn
+    from jobs.compare.figures import draw_figures
 
     def draw_aucs(axes: "Axes") -> None:
         axes.plot(aucs, "-o", label="a probe on the activations")
@@ -118,6 +118,6 @@ def _write_plot(path: Path, aucs: Sequence[float], effects: Sequence["Estimate"]
         axes.set(title="Where it steers", xlabel="layer", ylabel="nats a token")
 
     file_format = path.suffix.lower().removeprefix(".")
-    [figure] = drawn([draw_aucs, draw_effects], [2], file_format)
+    [figure] = draw_figures([draw_aucs, draw_effects], [2], file_format)
     with atomic_write(path) as file:
         file.write(figure)

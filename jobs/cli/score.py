@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
     from steering import LanguageModel, StyleVector
     from steering.model.sentences import Sentence
-    from steering.scoring import Reader
+    from steering.scoring import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -135,9 +135,9 @@ def _scored(
     from jobs.run.long_texts import as_sentences, text_id
     from steering.evaluation.answering import progress
     from steering.passes.batching import window_size
-    from steering.scoring import Reader
+    from steering.scoring import Scorer
 
-    reader = Reader(lm, styles, settings.pooling)
+    reader = Scorer(lm, styles, settings.pooling)
     window = window_size(lm.device)
     with_tokens = bool(settings.tokens or settings.html)
     with progress("Scoring", len(rows), "texts") as bar:
@@ -157,7 +157,7 @@ def _scored(
 
 
 def _scored_text(
-    lm: "LanguageModel", reader: "Reader", row: Row, parts: list[tuple["Sentence", "Tensor"]], *, with_tokens: bool
+    lm: "LanguageModel", reader: "Scorer", row: Row, parts: list[tuple["Sentence", "Tensor"]], *, with_tokens: bool
 ) -> Scored:
     """Return a text's scores from `parts`, which has each of its sentences with its token scores, in any order."""
     from steering.scoring import spelled

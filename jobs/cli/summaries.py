@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from jobs.api import RunResult, Status
 from jobs.cli.console import table
 from jobs.run.folder import Run
-from jobs.run.status import SentenceStatus, StageState, on_long_texts
+from jobs.run.status import SentenceStatus, StageState, long_texts_notice
 from jobs.run.style_files import style_path
 from jobs.wording import EXAMPLE_PROMPT, counted, duration, printable
 
@@ -40,7 +40,7 @@ def counts_text(status: Status) -> str:
     if status.held_out:
         lines.append(f"Held out, to judge and test the vectors: {counted(status.held_out, 'row')}.")
     if status.long_texts:
-        lines.append(on_long_texts(status.long_texts))
+        lines.append(long_texts_notice(status.long_texts))
     lines += [f"The model ran on {path}." for path in status.paths]
     return "\n".join(lines)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jobs.compare.comparison import Cost
-from jobs.run.folder import Run, among
+from jobs.run.folder import Run, rows_with_ids
 from jobs.run.methods import METHODS, REFINED, TRAINED, Method, StoredVectors, methods_of
 from jobs.run.model import require_present
 from jobs.run.style_files import style_path
@@ -54,7 +54,7 @@ class Candidate:
     def stored(self) -> StoredVectors:
         assert self.method and self.run
         stored = self.method.stored(self.run)
-        return replace(stored, rows=among(stored.rows, stored.table.refresh()))
+        return replace(stored, rows=rows_with_ids(stored.rows, stored.table.refresh()))
 
     @cached_property
     def key(self) -> str:

@@ -14,13 +14,13 @@ from jobs.compare.candidates import (
     other_vectors,
     stored_candidates,
 )
-from jobs.compare.comparison import Comparison, Protocol
+from jobs.compare.comparison import Comparison, ComparisonProtocol
 from jobs.compare.contest import Contest, StyleSources
 from jobs.compare.diagnostics import loss_histogram, probe_run, strongest_influences, written_samples
 from jobs.compare.held_out import JudgeRows, judge_rows
 from jobs.compare.notes import NO_PAIRS, notes_on_run
 from jobs.compare.pairs import held_out_pairs, pair_shifts
-from jobs.compare.protocol import by_label, checked_protocol
+from jobs.compare.protocol import checked_protocol, parse_class_values
 from jobs.run.folder import Run, known_classes
 from jobs.run.methods import REFINED
 from jobs.run.private_facts import save_with_private_facts
@@ -109,7 +109,7 @@ class RunComparison:
         )
 
 
-def _stored_candidates(run: Run, settings: ComparisonSettings, protocol: Protocol) -> list[Candidate]:
+def _stored_candidates(run: Run, settings: ComparisonSettings, protocol: ComparisonProtocol) -> list[Candidate]:
     """Return the vectors of this run and of those of --against."""
     others = other_runs(run, settings.against, protocol.labels)
     candidates = stored_candidates(run, others, protocol.toward)
@@ -125,10 +125,10 @@ def _stored_candidates(run: Run, settings: ComparisonSettings, protocol: Protoco
 
 
 def _candidates_needing_model(
-    run: Run, settings: ComparisonSettings, protocol: Protocol, lm: LanguageModel
+    run: Run, settings: ComparisonSettings, protocol: ComparisonProtocol, lm: LanguageModel
 ) -> list[Candidate]:
     """Return the vectors that need the model: those of --vector, for their residual share, and the contrast."""
-    labelled_files = by_label("--vector", settings.vector, known_classes(run), protocol.toward)
+    labelled_files = parse_class_values("--vector", settings.vector, known_classes(run), protocol.toward)
     by_method = other_vectors(labelled_files, model_of(run), settings)
     candidates = [file_candidate(name, files, lm) for name, files in by_method.items()]
     if protocol.contrast and settings.compares(CONTRAST) and run.stages:
@@ -136,7 +136,7 @@ def _candidates_needing_model(
     return candidates
 
 
-def _style_sources(run: Run, protocol: Protocol, candidates: Sequence[Candidate]) -> StyleSources:
+def _style_sources(run: Run, protocol: ComparisonProtocol, candidates: Sequence[Candidate]) -> StyleSources:
     """Return the rows and requests from which the judges learn each style."""
     descriptions = run.manifest.descriptions
     if descriptions:

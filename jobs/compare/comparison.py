@@ -41,7 +41,7 @@ Outcomes = dict[tuple[str, str], list[bool]]  # by method and label, whether the
 
 
 @dataclass(frozen=True)
-class Protocol:
+class ComparisonProtocol:
     prompts: list[PromptSet]  # one set for each kind of prompt. The first decides the verdict
     own_test_prompts: int  # how many test prompts of the first set are from the user's rows
     facts: FactSet
@@ -202,7 +202,7 @@ class Comparison(Evaluation):
     recipe: str | None = None  # None if there is no run. The fields after `notes` are then empty
     labels: list[str]
     methods: list[str]
-    protocol: Protocol = field(repr=False)
+    protocol: ComparisonProtocol = field(repr=False)
     judges: list[JudgeAccuracy]
     cost: list[Cost]
     geometry: Geometry

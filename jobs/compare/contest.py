@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jobs.compare.cache import ComparisonCache
 from jobs.compare.candidates import Candidate
-from jobs.compare.comparison import Comparison, JudgeAccuracy, Protocol
+from jobs.compare.comparison import Comparison, ComparisonProtocol, JudgeAccuracy
 from jobs.compare.diagnostics import costs, geometry
 from jobs.compare.held_out import JudgeRows
 from jobs.compare.judges import answers_as_examples, load_judges
@@ -17,9 +17,9 @@ from jobs.settings import ComparisonSettings
 from steering.errors import InputError
 from steering.evaluation.answering import Answerer
 from steering.evaluation.baselines import RANDOM, UNSTEERED
-from steering.evaluation.bench import Arm, Bench
+from steering.evaluation.bench import Bench, MethodAndLabel
 from steering.evaluation.encoders import load_embedder
-from steering.evaluation.evaluate import BASELINES, Evaluation, MethodVectors, evaluate
+from steering.evaluation.evaluate import DEFAULT_BASELINES, Evaluation, MethodVectors, evaluate
 from steering.model.continuation import STILL_REASONING
 from steering.model.dtype_names import dtype_name
 from steering.model.edits import ADD
@@ -42,7 +42,7 @@ class Contest:
         self,
         lm: LanguageModel,
         candidates: Sequence[Candidate],
-        protocol: Protocol,
+        protocol: ComparisonProtocol,
         settings: ComparisonSettings,
         sources: StyleSources,
         cache: ComparisonCache,
@@ -53,7 +53,7 @@ class Contest:
         self._sources = sources
         self._cache = cache
         # The other baselines ask for the style, so they do not apply when it is being removed.
-        baselines = BASELINES if protocol.mode == ADD else [RANDOM]
+        baselines = DEFAULT_BASELINES if protocol.mode == ADD else [RANDOM]
         self._baselines = [name for name in baselines if settings.compares(name)]
 
         layers: set[int] = set()
@@ -79,14 +79,14 @@ class Contest:
         cache.expect(self._expected_answers())
 
     @property
-    def vectors(self) -> list[Arm]:
+    def vectors(self) -> list[MethodAndLabel]:
         """Return each vector's method and label, with a class's vectors together."""
         vectors = []
         for label in self._protocol.toward:
             vectors += [(candidate.name, label) for candidate in self._candidates if label in candidate.styles]
         return vectors
 
-    def sweep(self, vectors: Collection[Arm]) -> None:
+    def sweep(self, vectors: Collection[MethodAndLabel]) -> None:
         """Generate all the answers that these vectors need, so that `compare` finds them in the cache.
 
         Some baselines depend on a class's best vector, so they are answered only if `vectors` has whole classes.
@@ -177,7 +177,7 @@ class Contest:
         settings_tested = len(self.vectors) + len(self._baselines) * len(protocol.toward) + 1
         return settings_swept * sweep_prompts + settings_tested * test_prompts
 
-    def _with_readable_chats(self, protocol: Protocol) -> Protocol:
+    def _with_readable_chats(self, protocol: ComparisonProtocol) -> ComparisonProtocol:
         """Leave out the bundled chats that the model cannot read, since they are not the user's mistake."""
         deciding, *others = protocol.prompts
         prompt_sets = [deciding]

@@ -27,7 +27,7 @@ from jobs.compare.comparison import (
     VectorSize,
 )
 from jobs.run.corpus_file import sentences_of
-from jobs.run.folder import Run, among
+from jobs.run.folder import Run, rows_with_ids
 from jobs.run.influence import influences
 from jobs.run.long_texts import text_id
 from jobs.run.methods import ACTIVATION, Method, methods_of
@@ -37,10 +37,10 @@ from jobs.settings import SentenceStage
 from jobs.wording import printable
 from steering.activations import Activation, record_batches
 from steering.evaluation.baselines import UNSTEERED
-from steering.evaluation.evaluate import BASELINES
+from steering.evaluation.evaluate import DEFAULT_BASELINES
 from steering.evaluation.geometry import cosine, sentences_to_settle
 from steering.evaluation.probes import TOO_FEW, Probe
-from steering.evaluation.prompt_sets import shuffled
+from steering.evaluation.prompt_sets import distinct_shuffled
 from steering.evaluation.scores import Answer, FactAnswer
 from steering.model.language_model import LanguageModel
 from steering.style import StyleVector
@@ -125,16 +125,16 @@ def _fold_group(sentence_id: str, text: str) -> str:
 
 def _sample(rows: pa.Table, labels: Sequence[str], count: int) -> pa.Table:
     rows_of_classes = rows.filter(pc.is_in(rows["label"], pa.array(labels)))
-    return across_texts(rows_of_classes, count)
+    return sample_across_texts(rows_of_classes, count)
 
 
-def across_texts(rows: pa.Table, count: int) -> pa.Table:
+def sample_across_texts(rows: pa.Table, count: int) -> pa.Table:
     """Return up to `count` sentences, taken from the first texts in turn, so that a few long texts do not dominate."""
     texts = groupby(rows["id"].to_numpy(), text_id)
-    ids_by_text = [shuffled(ids) for _, ids in islice(texts, count)]
+    ids_by_text = [distinct_shuffled(ids) for _, ids in islice(texts, count)]
     interleaved = chain(*zip_longest(*ids_by_text))  # padded with None where a text has run out
     sentence_ids = (sentence_id for sentence_id in interleaved if sentence_id)
-    return among(rows, set(islice(sentence_ids, count)))
+    return rows_with_ids(rows, set(islice(sentence_ids, count)))
 
 
 def _digest(value: object) -> str:
@@ -219,9 +219,9 @@ def _split_half_cosines(candidate: Candidate, method: Method) -> Cosines:
 def costs(candidates: Sequence[Candidate], answers: Sequence[Answer | FactAnswer]) -> list[Cost]:
     """Return each method's cost of making its vectors and of answering. A baseline with no answers is left out."""
     vector_costs = [candidate.cost or _cost_of_vectors(candidate) for candidate in candidates]
-    vector_costs += [Cost(name) for name in (*BASELINES, UNSTEERED)]
+    vector_costs += [Cost(name) for name in (*DEFAULT_BASELINES, UNSTEERED)]
     totals = [_with_cost_of_answers(cost, answers) for cost in vector_costs]
-    return [cost for cost in totals if cost.answers or cost.method not in BASELINES]
+    return [cost for cost in totals if cost.answers or cost.method not in DEFAULT_BASELINES]
 
 
 def _cost_of_vectors(candidate: Candidate) -> Cost:
@@ -271,7 +271,7 @@ def strongest_influences(run: Run, labels: Sequence[str], cache: ComparisonCache
         return cache.influences[key]
 
     influence_by_id = influences(run)
-    rows = among(stored.rows, influence_by_id).select(["id", "label", "text"]).to_pylist()
+    rows = rows_with_ids(stored.rows, influence_by_id).select(["id", "label", "text"]).to_pylist()
     extremes = []
     for label in labels:
         class_rows = [row for row in rows if row["label"] == label]

@@ -233,7 +233,7 @@ def caption(text: str, width: int = 28) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-def drawn(panels: Sequence[Panel], layouts: Sequence[int], form: str = "svg") -> list[bytes]:
+def draw_figures(panels: Sequence[Panel], layouts: Sequence[int], form: str = "svg") -> list[bytes]:
     """Draw the panels under one legend, and return one file for each number of columns in `layouts`."""
     with matplotlib.rc_context(RC_PARAMS), warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "Glyph .* missing")

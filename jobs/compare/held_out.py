@@ -10,7 +10,7 @@ from jobs.corpus.chats import messages_of
 from jobs.corpus.corpus import HELD_OUT_OF_A_CLASS, rows_for_judges
 from jobs.run.folder import Run
 from jobs.run.styles import refinings
-from steering.evaluation.prompt_sets import prompt_key, shuffled
+from steering.evaluation.prompt_sets import distinct_shuffled, prompt_key
 from steering.model.prompts import Prompt
 
 LONGEST_PROMPT = 512  # tokens, and at most a quarter of the model's context
@@ -79,7 +79,7 @@ def own_prompts(run: Run) -> list[Prompt]:
     taken = {prompt_key(messages_of(prompt)) for prompt in training_prompts}
 
     prompts: list[Prompt] = []
-    for prompt in map(messages_of, shuffled(candidates)):
+    for prompt in map(messages_of, distinct_shuffled(candidates)):
         key = prompt_key(prompt)
         if key not in taken:
             taken.add(key)

@@ -5,13 +5,13 @@ from statistics import fmean
 
 import torch
 
-from jobs.compare.comparison import JudgeAccuracy, Protocol
+from jobs.compare.comparison import ComparisonProtocol, JudgeAccuracy
 from jobs.compare.held_out import JudgeRows
 from jobs.run.model import load_model
 from jobs.settings import ComparisonSettings
 from steering.evaluation.answering import Answerer, question_in_use
 from steering.evaluation.chat_judge import CHAT, ChatJudge
-from steering.evaluation.encoders import Reader
+from steering.evaluation.encoders import Encoder
 from steering.evaluation.judges import FITTED, Examples, Judge, accuracy, fitted_judges, pretrained_judge
 from steering.evaluation.prompt_sets import SWEEP_PROMPTS, bundled_set
 
@@ -21,7 +21,9 @@ READ_BY_A_CLASSIFIER = 500  # texts, to measure its accuracy
 ASKED_OF_A_CHAT_MODEL = 96  # questions, to measure its accuracy
 
 
-def answers_as_examples(answerer: Answerer, protocol: Protocol, requests: Mapping[str, str]) -> dict[str, list[str]]:
+def answers_as_examples(
+    answerer: Answerer, protocol: ComparisonProtocol, requests: Mapping[str, str]
+) -> dict[str, list[str]]:
     """Return the model's whole answers under each class's request. They stand in for rows, and use no test prompt."""
     if not requests:
         return {}
@@ -42,7 +44,7 @@ def answers_as_examples(answerer: Answerer, protocol: Protocol, requests: Mappin
 
 
 def load_judges(
-    rows: JudgeRows, protocol: Protocol, settings: ComparisonSettings, embed: Reader, answerer: Answerer
+    rows: JudgeRows, protocol: ComparisonProtocol, settings: ComparisonSettings, embed: Encoder, answerer: Answerer
 ) -> tuple[list[Judge | ChatJudge], list[JudgeAccuracy]]:
     names = list(dict.fromkeys(settings.judges))
     examples = _interleaved(rows.texts)
@@ -66,7 +68,7 @@ def load_judges(
             judge = pretrained_judge(name, protocol.labels, protocol.judge_labels, answerer.lm.device)
             tested = examples[:READ_BY_A_CLASSIFIER]
         judges.append(judge)
-        measured = accuracy(judge.odds, judge.labels, tested)
+        measured = accuracy(judge.log_odds, judge.labels, tested)
         accuracies.append(JudgeAccuracy(name, measured, held_out=len(tested), fitted_on=0, from_the_run=0))
     return judges, accuracies
 
@@ -80,7 +82,7 @@ def _interleaved(texts: Mapping[str, Sequence[str]]) -> list[tuple[str, str]]:
 
 
 def _cross_validated(
-    names: Sequence[str], embed: Reader, texts: Mapping[str, Sequence[str]]
+    names: Sequence[str], embed: Encoder, texts: Mapping[str, Sequence[str]]
 ) -> tuple[dict[str, float | None], int]:
     """Return each judge's accuracy on texts that it was not fitted on, and the number of those texts."""
     fold_accuracies: dict[str, list[float]] = {name: [] for name in names}
@@ -91,7 +93,7 @@ def _cross_validated(
             break
         count += len(tested)
         for name, judge in fitted_judges(names, embed, fitting).items():
-            fold_accuracies[name].append(accuracy(judge.odds, judge.labels, tested) or 0.0)
+            fold_accuracies[name].append(accuracy(judge.log_odds, judge.labels, tested) or 0.0)
     means = {name: fmean(by_fold) if by_fold else None for name, by_fold in fold_accuracies.items()}
     return means, count
 
@@ -110,7 +112,11 @@ def _split(texts: Mapping[str, Sequence[str]], fold: int) -> tuple[Examples, Exa
 
 
 def _chat_judge(
-    name: str, texts: Mapping[str, Sequence[str]], protocol: Protocol, settings: ComparisonSettings, answerer: Answerer
+    name: str,
+    texts: Mapping[str, Sequence[str]],
+    protocol: ComparisonProtocol,
+    settings: ComparisonSettings,
+    answerer: Answerer,
 ) -> ChatJudge:
     """Return a chat model as a judge. A class that has no request is described to it by examples."""
     lm = answerer.lm

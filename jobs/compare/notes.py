@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from jobs.compare.candidates import Candidate
-from jobs.compare.comparison import DRAWN_CLASSES, JudgeAccuracy, Protocol
+from jobs.compare.comparison import DRAWN_CLASSES, ComparisonProtocol, JudgeAccuracy
 from jobs.run.folder import Run
 from jobs.run.methods import REFINED
-from jobs.run.status import on_long_texts, tally
+from jobs.run.status import long_texts_notice, tally
 from jobs.run.units import stale_refinings
 from jobs.settings import SentenceStage
 from jobs.wording import listed, printable
@@ -27,7 +27,7 @@ def notes_on_run(run: Run) -> list[str]:
 def notes_on_comparison(
     candidates: Sequence[Candidate],
     model: str,
-    protocol: Protocol,
+    protocol: ComparisonProtocol,
     judges: Sequence[JudgeAccuracy],
     evaluation: Evaluation,
 ) -> list[str]:
@@ -54,7 +54,7 @@ def _on_run(run: Run) -> Iterator[str]:
     if written_labels:
         yield f"The rows of {listed(sorted(written_labels))} are model-written. The report has samples of them."
     if run.long_texts:
-        yield on_long_texts(run.long_texts)
+        yield long_texts_notice(run.long_texts)
     if run.stages and not run.manifest.pooling:
         yield "The run has no activation vectors to compare with. `stylevec activations` adds them."
     for stage in run.stages:
@@ -108,7 +108,7 @@ def _on_refining(candidate: Candidate) -> Iterator[str]:
         yield f"For {listed(stale)}, what refining began with has changed. `stylevec refine` begins anew."
 
 
-def _on_prompts(protocol: Protocol, evaluation: Evaluation) -> Iterator[str]:
+def _on_prompts(protocol: ComparisonProtocol, evaluation: Evaluation) -> Iterator[str]:
     for prompts in protocol.prompts:
         if prompts.test == prompts.sweep:
             yield f"The one {prompts.kind} prompt serves both sweep and test, so that test is not held out."
@@ -130,7 +130,7 @@ def _on_prompts(protocol: Protocol, evaluation: Evaluation) -> Iterator[str]:
         )
 
 
-def _on_unmeasured(protocol: Protocol, evaluation: Evaluation) -> Iterator[str]:
+def _on_unmeasured(protocol: ComparisonProtocol, evaluation: Evaluation) -> Iterator[str]:
     without_request = [label for label in protocol.toward if not protocol.ask[label]]
     if without_request:
         yield (

@@ -11,7 +11,7 @@ from jobs.compare.candidates import Model, file_candidate, other_vectors
 from jobs.compare.comparison import Comparison
 from jobs.compare.contest import Contest, StyleSources
 from jobs.compare.held_out import JudgeRows
-from jobs.compare.protocol import Classes, by_label, check_files, protocol_for
+from jobs.compare.protocol import Classes, check_files, parse_class_values, protocol_for
 from jobs.compare.report import write_report
 from jobs.corpus import Options, read_corpus, select
 from jobs.corpus.corpus import rows_for_judges
@@ -35,7 +35,7 @@ def compare_files(settings: CompareSettings) -> Comparison:
     check_files(settings)
     examples = _examples(settings)
     known = _classes(settings.vector, list(examples))
-    labelled_files = by_label("--vector", settings.vector, known, list(known.values()))
+    labelled_files = parse_class_values("--vector", settings.vector, known, list(known.values()))
     steered = sorted({label for label, _ in labelled_files})
     requests = _requests(settings, known, examples)
     labels = sorted({*examples, *requests})
@@ -97,7 +97,7 @@ def _classes(vectors: Sequence[str], example_labels: Sequence[str]) -> dict[str,
 def _requests(settings: CompareSettings, known: dict[str, str], examples: dict[str, list[str]]) -> dict[str, str]:
     """Return the request that shows each class with no examples, and an empty one for the model's plain answers."""
     labels = list(known.values())
-    asked = dict(by_label("--ask", settings.ask, known, labels))
+    asked = dict(parse_class_values("--ask", settings.ask, known, labels))
     undefined = [label for label in labels if label not in examples and label not in asked]
     if undefined:
         raise InputError(

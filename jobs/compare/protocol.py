@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from jobs.compare.candidates import model_of, other_runs, other_vectors
-from jobs.compare.comparison import Protocol
+from jobs.compare.comparison import ComparisonProtocol
 from jobs.compare.held_out import own_prompts
 from jobs.compare.pairs import held_out_pairs
 from jobs.corpus.prompts import prompts_by_name, read_facts
@@ -15,7 +15,7 @@ from jobs.run.styles import seen_in_refining
 from jobs.settings import AnswerSettings, CompareSettings, ComparisonSettings
 from steering.errors import InputError
 from steering.evaluation.chat_judge import CHAT
-from steering.evaluation.class_names import default_request, has_words
+from steering.evaluation.class_names import default_request, is_meaningful_name
 from steering.evaluation.encoders import classifier_labels, encoder_config
 from steering.evaluation.facts import Fact, fact_set
 from steering.evaluation.judges import FITTED, VADER, label_weights
@@ -67,14 +67,14 @@ class Classes(NamedTuple):
     descriptions: Mapping[str, str] | None = None
 
 
-def checked_protocol(run: Run, settings: ComparisonSettings) -> Protocol:
+def checked_protocol(run: Run, settings: ComparisonSettings) -> ComparisonProtocol:
     known = known_classes(run)
     labels = _labels(run, settings)
     steered = [label for label in labels if label != run.neutral]
 
     # These are read here only so that bad input is refused before the model loads.
     other_runs(run, settings.against, labels)
-    other_vectors(by_label("--vector", settings.vector, known, labels), model_of(run), settings)
+    other_vectors(parse_class_values("--vector", settings.vector, known, labels), model_of(run), settings)
     if settings.pairs:
         held_out_pairs(run, labels, settings.pairs)
 
@@ -87,7 +87,7 @@ def checked_protocol(run: Run, settings: ComparisonSettings) -> Protocol:
 
 def protocol_for(
     settings: ComparisonSettings, classes: Classes, row_prompts: Sequence[Prompt] = (), seen: Collection[str] = ()
-) -> Protocol:
+) -> ComparisonProtocol:
     """Return the protocol that the settings ask for.
 
     `row_prompts` are the prompts of the user's rows, and `seen` has the keys of the prompts that refining has read.
@@ -105,7 +105,7 @@ def protocol_for(
     mode = settings.mode or ADD
     strengths, shares = _strengths_and_shares(settings, mode)
     unseen_facts = _unseen(facts, [fact.question for fact in facts], seen)
-    return Protocol(
+    return ComparisonProtocol(
         prompts=prompts,
         own_test_prompts=sum(prompt_key(prompt) in row_keys for prompt in prompts[0].test),
         facts=fact_set(unseen_facts),
@@ -129,7 +129,7 @@ def protocol_for(
 
 def _judge_labels(settings: ComparisonSettings, classes: Classes) -> dict[str, str]:
     """Return --judge-labels by class, and check that each pretrained judge can score the classes with them."""
-    judge_labels = dict(by_label("--judge-labels", settings.judge_labels, classes.known, classes.labels))
+    judge_labels = dict(parse_class_values("--judge-labels", settings.judge_labels, classes.known, classes.labels))
     pretrained = set(_classifiers(settings))
     if VADER in settings.judges:
         pretrained.add(VADER)
@@ -140,11 +140,11 @@ def _judge_labels(settings: ComparisonSettings, classes: Classes) -> dict[str, s
 
 def _contrast_texts(settings: ComparisonSettings, classes: Classes) -> dict[str, str]:
     """Return each class's text for the `contrast` baseline, or no texts unless every class has words."""
-    from_flag = dict(by_label("--contrast", settings.contrast, classes.known, classes.labels))
+    from_flag = dict(parse_class_values("--contrast", settings.contrast, classes.known, classes.labels))
     texts = {label: label for label in classes.labels} | from_flag
     if len(set(texts.values())) < 2:
         raise InputError("--contrast gives every class the same text. Give each its own, such as positive=love.")
-    all_have_words = all(label in from_flag or has_words(label) for label in classes.labels)
+    all_have_words = all(label in from_flag or is_meaningful_name(label) for label in classes.labels)
     return texts if all_have_words else {}
 
 
@@ -166,10 +166,10 @@ def requests_for(
     """Return the request that asks for each class's style. It is empty for a class that no words describe."""
     descriptions = descriptions or {}
     requests = {label: descriptions.get(label) or default_request(label) for label in labels}
-    return requests | dict(by_label("--ask", settings.ask, known, labels))
+    return requests | dict(parse_class_values("--ask", settings.ask, known, labels))
 
 
-def by_label(
+def parse_class_values(
     flag: str, assignments: Sequence[str], known: dict[str, str], compared: Sequence[str]
 ) -> list[tuple[str, str]]:
     """Parse each CLASS=VALUE into a label and a value. Classes that are `known` but not `compared` are left out."""

@@ -10,9 +10,9 @@ from typing import Any
 
 import jinja2
 
-from jobs.compare.comparison import Comparison, Protocol, generate_command
+from jobs.compare.comparison import Comparison, ComparisonProtocol, generate_command
 from jobs.compare.exports import write_answers, write_facts, write_pairs
-from jobs.compare.figures import Figures, Panel, colours_for, drawn
+from jobs.compare.figures import Figures, Panel, colours_for, draw_figures
 from jobs.run import history
 from jobs.run.folder import Run
 from jobs.sharing import WITHHELD, shared_message, shared_path, shared_value
@@ -107,7 +107,7 @@ def _redacted(comparison: Comparison) -> Comparison:
     )
 
 
-def _redacted_protocol(protocol: Protocol) -> Protocol:
+def _redacted_protocol(protocol: ComparisonProtocol) -> ComparisonProtocol:
     ask = {label: text if text in ("", default_request(label)) else WITHHELD for label, text in protocol.ask.items()}
     contrast = {label: text if text == label else WITHHELD for label, text in protocol.contrast.items()}
     embedding_model = shared_value("embedding_model", protocol.embedding_model)
@@ -133,18 +133,18 @@ def _write_figures(folder: Path, comparison: Comparison) -> dict[str, dict[str, 
             (folder / f"{name}.svg").unlink(missing_ok=True)  # an earlier comparison's
             continue
         columns = 2 if len(comparison.labels) in (2, 4) and name != "good" else 3
-        wide, addresses[name] = as_addresses(panels, min(len(panels), columns))
+        wide, addresses[name] = figure_and_data_urls(panels, min(len(panels), columns))
         with atomic_write(folder / f"{name}.svg") as file:
             file.write(wide)
     return addresses
 
 
-def as_addresses(panels: Sequence[Panel], columns: int) -> tuple[bytes, dict[str, str]]:
+def figure_and_data_urls(panels: Sequence[Panel], columns: int) -> tuple[bytes, dict[str, str]]:
     """Return a figure as SVG, and its data URL for each layout. The narrow layout is a single column, for phones."""
     layouts = {"wide": columns}
     if 1 < len(panels) <= NARROW_PANELS:
         layouts["narrow"] = 1
-    svgs = dict(zip(layouts, drawn(panels, list(layouts.values())), strict=True))
+    svgs = dict(zip(layouts, draw_figures(panels, list(layouts.values())), strict=True))
     urls = {layout: f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}" for layout, svg in svgs.items()}
     return svgs["wide"], urls
 

@@ -95,7 +95,7 @@ def select(rows: Sequence[Row], *, seed: int, limit: int | None, max_chars: int 
         return b"".join(sha256(f"{seed}\t{key}".encode()).digest() for key in keys if key)
 
     ranked = sorted(short_enough(rows, max_chars), key=rank)
-    order = in_turns(row.label for row in ranked)
+    order = round_robin(row.label for row in ranked)
     return [ranked[index] for index in order[:limit]]
 
 
@@ -146,7 +146,7 @@ def in_whole_pairs(is_kept: Sequence[bool], pairs: Sequence[str], labels: Sequen
     return [kept and pair not in broken_pairs for pair, kept in zip(pairs, is_kept, strict=True)]
 
 
-def in_turns(labels: Iterable[str]) -> list[int]:
+def round_robin(labels: Iterable[str]) -> list[int]:
     """Return the rows' indices in round-robin order over the classes. Each class keeps its own order."""
     indices_by_class: dict[str, list[int]] = defaultdict(list)
     for index, label in enumerate(labels):

@@ -49,10 +49,10 @@ def _prompt_files(path: Path) -> list[Path]:
 
 
 def read_prompts(file: Path) -> list[Prompt]:
-    return [prompt for _, prompt in placed_prompts(file)]
+    return [prompt for _, prompt in prompts_with_places(file)]
 
 
-def placed_prompts(file: Path) -> list[tuple[str, Prompt]]:
+def prompts_with_places(file: Path) -> list[tuple[str, Prompt]]:
     """Return each prompt with its place in the file. A chat ends with the user's last turn."""
     if not file.exists() or file.is_dir():
         raise InputError(f"Cannot read prompts from {file}. {PROMPTS_HINT}")

@@ -120,12 +120,12 @@ def checksum(state: "Iterable[Tensor]") -> str:
     return ",".join(str(zlib.crc32(values.contiguous().numpy().data)) for values in state)
 
 
-class Saved(NamedTuple):
+class RefiningCheckpoint(NamedTuple):
     state: "refiner.RefiningState"
     seconds: float = 0.0  # so far
 
 
-def save_refining(path: Path, task: str, template: str, saved: Saved) -> None:
+def save_refining(path: Path, task: str, template: str, saved: RefiningCheckpoint) -> None:
     from safetensors.torch import save
 
     state = saved.state
@@ -141,7 +141,7 @@ def save_refining(path: Path, task: str, template: str, saved: Saved) -> None:
         file.write(save({"vector": state.vector}, metadata))
 
 
-def load_refining(path: Path, task: str, template: str) -> Saved | None:
+def load_refining(path: Path, task: str, template: str) -> RefiningCheckpoint | None:
     """Return the checkpoint, or None unless the file is intact and has this task and chat template."""
     from trainer.refining.refiner import RefiningState
 
@@ -154,7 +154,7 @@ def load_refining(path: Path, task: str, template: str) -> Saved | None:
         is_same_work = metadata["task"] == task and metadata["template"] == template
         if is_same_work and metadata["checksum"] == checksum([vector]):
             state = RefiningState(vector, **json.loads(metadata["state"]))
-            return Saved(state, float(metadata["seconds"]))
+            return RefiningCheckpoint(state, float(metadata["seconds"]))
     log.warning(
         "%s is damaged, or was begun with another version, settings, chat template or starting vector. "
         "That class begins again.",

@@ -94,13 +94,13 @@ def _measured(
 ) -> dict[str, list[Any]]:
     """Return the columns that need the tokenizer."""
     from steering.model.chat import RefusedChat
-    from steering.model.sentences import start_of
+    from steering.model.sentences import start_context
 
     prompt_lengths = {}
     faults = {}
     for prompt in {row.prompt for row in rows if row.prompt}:
         try:
-            prompt_lengths[prompt] = len(start_of(lm, messages_of(prompt), manifest.start_ids))
+            prompt_lengths[prompt] = len(start_context(lm, messages_of(prompt), manifest.start_ids))
         except RefusedChat as fault:
             faults[prompt] = fault
 

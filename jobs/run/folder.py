@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jobs.corpus.corpus import ID_CHARS, in_turns, in_whole_pairs
+from jobs.corpus.corpus import ID_CHARS, in_whole_pairs, round_robin
 from jobs.run import corpus_file
 from jobs.run.files import Identity, unless_gone
 from jobs.run.long_texts import LONG_TEXT, in_sentences, text_id
@@ -107,7 +107,7 @@ class Run:
         rows = self.corpus.filter(is_short)
         if not self.manifest.even_sample:
             return rows
-        return rows.take(pa.array(in_turns(rows["label"].to_pylist()), pa.int64()))
+        return rows.take(pa.array(round_robin(rows["label"].to_pylist()), pa.int64()))
 
     @cached_property
     def selection(self) -> pa.Table:
@@ -199,7 +199,7 @@ class Run:
         """Return the run's sentences that pass the loss filter."""
         max_loss = self.manifest.loss_filter or 0
         kept_ids = {key for key, outcome in self.sentences.refresh().items() if outcome.loss < max_loss}
-        return among(self.selection, kept_ids)
+        return rows_with_ids(self.selection, kept_ids)
 
     def trained_ids(self) -> set[str]:
         """Return the ids that need no more training. One that ran out of steps needs more if `--max-steps` grows."""
@@ -253,7 +253,7 @@ class Run:
         return fits
 
 
-def among(rows: pa.Table, ids: Container[str]) -> pa.Table:
+def rows_with_ids(rows: pa.Table, ids: Container[str]) -> pa.Table:
     return rows.filter(pa.array([key in ids for key in rows["id"].to_numpy()], pa.bool_()))
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from jobs.run.folder import Run, among
+from jobs.run.folder import Run, rows_with_ids
 from jobs.run.vector_table import VectorTable, vector_array
 from jobs.settings import SentenceStage
 from jobs.settings.groups import ON_REQUEST
@@ -80,7 +80,7 @@ def by_direction(finder: str, stored: StoredVectors, method: str, run: Run) -> d
     """
     from steering import directions
 
-    sample = among(stored.rows, stored.table.outcomes).slice(0, MOST_FITTED)
+    sample = rows_with_ids(stored.rows, stored.table.outcomes).slice(0, MOST_FITTED)
     vectors_by_id = stored.table.vectors(sample["id"].to_pylist())
     rows = [row for row in sample.select(["id", "label"]).to_pylist() if row["id"] in vectors_by_id]
     rows = [row for row in rows if np.isfinite(vectors_by_id[row["id"]]).all()]
@@ -97,7 +97,7 @@ def by_direction(finder: str, stored: StoredVectors, method: str, run: Run) -> d
                 method=method,
                 model=run.manifest.model,
                 layers=tuple(run.manifest.layers),
-                vector=torch.from_numpy(directions.vector_by(getattr(directions, finder), inside, outside)),
+                vector=torch.from_numpy(directions.direction_vector(getattr(directions, finder), inside, outside)),
                 count=len(inside),
                 count_others=len(outside),
             )

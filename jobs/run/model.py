@@ -13,7 +13,7 @@ from jobs.settings import DeviceSettings
 from steering.errors import InputError
 from steering.model.fingerprint import model_fingerprint
 from steering.model.language_model import LanguageModel
-from steering.model.loading import cached_commit, explained, load
+from steering.model.loading import cached_commit, explaining_load_errors, load
 
 
 def load_model(settings: DeviceSettings, name: str, revision: str | None, dtype: str | None) -> LanguageModel:
@@ -31,7 +31,7 @@ def load_model(settings: DeviceSettings, name: str, revision: str | None, dtype:
 
 
 def fingerprint_of(name: str, revision: str | None) -> str | None:
-    with explained(name, revision):
+    with explaining_load_errors(name, revision):
         return model_fingerprint(name, revision)
 
 

@@ -32,7 +32,7 @@ from steering.model.devices import choose_device
 from steering.model.dtype_names import dtype_name
 from steering.model.language_model import MAX_SENTENCE_TOKENS, LanguageModel
 from steering.model.loading import cached_commit, load_config
-from steering.model.sentences import start_of
+from steering.model.sentences import start_context
 from steering.model.start import residual_rms
 from trainer.plan import make_plan
 from trainer.recipes import FAST, MAX_LOSS, RECIPES, recipe_of
@@ -178,7 +178,7 @@ class Request:
             prompts = ["Hello."]  # stands in for the prompts that the model writes from
         for number, prompt in enumerate(prompts, 1):
             try:
-                start_of(lm, messages_of(prompt), ())
+                start_context(lm, messages_of(prompt), ())
                 return lm.chat.digest
             except RefusedChat as fault:
                 if number == len(prompts):

@@ -187,7 +187,7 @@ def _progress(counts: Tally) -> dict[str, Any]:
     return {field.name: getattr(counts, field.name) for field in fields(SentenceStatus)}
 
 
-def on_long_texts(count: int) -> str:
+def long_texts_notice(count: int) -> str:
     return f"Cut into sentences, each after the words before it: {counted(count, 'text')} of over {LONG_TEXT} tokens."
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from jobs.run import ledger, units, upgrade
 from jobs.run.files import unless_gone
-from jobs.run.folder import Run, among
+from jobs.run.folder import Run, rows_with_ids
 from jobs.run.manifest import NAME, Manifest
 from jobs.run.methods import ACTIVATION, REFINED, TRAINED, Method, methods_of
 from jobs.run.private_facts import with_private_facts
@@ -127,7 +127,7 @@ def _write(run: Run, method: Method, activation_sums: Callable[[], ClassSums]) -
     stored.table.refresh()
     # A small table is always read, which also verifies its checksums.
     digest = stored.digest() if stored.table.is_large() else None
-    stored_labels = among(stored.rows, stored.table.outcomes)["label"].unique().to_pylist()
+    stored_labels = rows_with_ids(stored.rows, stored.table.outcomes)["label"].unique().to_pylist()
     has_all_classes = old.keys() == set(stored_labels)
     if digest and has_all_classes and {style.rows_digest for style in old.values()} == {digest}:
         styles = {label: replace(style, model=manifest.model) for label, style in old.items()}
@@ -173,7 +173,7 @@ def _replaceable_styles(run: Run, method: Method) -> dict[str, StyleVector]:
 def _is_complete(run: Run, method: Method) -> bool:
     stored = method.stored(run)
     is_trained = SentenceStage.TRAINING not in method.needs or tally(run, SentenceStage.TRAINING).complete
-    return is_trained and len(among(stored.rows, stored.table.refresh())) == len(stored.rows)
+    return is_trained and len(rows_with_ids(stored.rows, stored.table.refresh())) == len(stored.rows)
 
 
 def _count_stored_rows(run: Run, method: Method) -> int:

@@ -234,13 +234,13 @@ def has_changed(run: "Manifest", lm: "LanguageModel") -> bool:
 
 def warn_of_other_prompts(run: "Manifest", corpus: pa.Table, lm: "LanguageModel") -> None:
     """Warn if the prompts' layout has changed. With no digest of the chat template, their stored lengths show it."""
-    from steering.model.sentences import start_of
+    from steering.model.sentences import start_context
 
     if run.chat_template or "prompt" not in corpus.column_names:
         return
     rows = [row for row in corpus.slice(0, 256).to_pylist() if row["prompt"]]
     for row in rows:
-        start = start_of(lm, messages_of(row["prompt"]), run.start_ids, math.inf)
+        start = start_context(lm, messages_of(row["prompt"]), run.start_ids, math.inf)
         if len(start) != row["prompt_tokens"]:
             log.warning(
                 "The run's earlier rows had their prompts laid out otherwise. For one layout, give another --out."

@@ -27,12 +27,12 @@ GRID = "grid.json"  # beside the runs of a grid
 
 
 @dataclass(frozen=True)
-class Cell(Generic[S]):
+class GridCell(Generic[S]):
     values: dict[str, str]  # by the grid's own keys, as they would be typed after the flag
     settings: S  # `out` is the run's own folder
 
 
-def grid_from(kind: type[S], config: str | Path | None = None, **keywords: Any) -> list[Cell[S]]:
+def grid_from(kind: type[S], config: str | Path | None = None, **keywords: Any) -> list[GridCell[S]]:
     """Return a cell for each run of the file's grid, or none without a grid. A keyword narrows its key to one value."""
     if config is None:
         return []
@@ -49,7 +49,7 @@ def grid_from(kind: type[S], config: str | Path | None = None, **keywords: Any) 
             f"The grid in {path} has {size:,} runs, and the most is {MOST_RUNS}. Split it into several files."
         )
 
-    cells: list[Cell[S]] = []
+    cells: list[GridCell[S]] = []
     for texts in product(*axes.values()):
         typed = dict(zip(axes, texts, strict=True))
         varied = {_field_name(key): axes[key][text] for key, text in typed.items() if _field_name(key) in kind.flags()}
@@ -57,7 +57,7 @@ def grid_from(kind: type[S], config: str | Path | None = None, **keywords: Any) 
         known_runs = _listed_runs(settings.out) | {cell.settings.out.name: cell.values for cell in cells}
         known_name = next((name for name, values in known_runs.items() if values == typed), None)
         folder_name = known_name or _folder_name(typed, known_runs)
-        cells.append(Cell(typed, replace(settings, out=settings.out / folder_name)))
+        cells.append(GridCell(typed, replace(settings, out=settings.out / folder_name)))
     return cells
 
 

@@ -21,7 +21,7 @@ from jobs.run.folder import Run
 from jobs.run.status import tally
 from jobs.run.vector_table import MERGED_BYTES
 from jobs.settings import CompareSettings, JobSettings, SentenceStage
-from jobs.settings.grid import Cell
+from jobs.settings.grid import GridCell
 from jobs.slurm import script
 from jobs.slurm.options import Array, SlurmSettings, Submittable
 from jobs.slurm.resources import Gpus, warn_of_unused_gpus
@@ -32,11 +32,11 @@ from jobs.work.running import checked
 from jobs.work.zero3 import require_deepspeed
 from steering.errors import InputError
 from steering.model import architecture
-from steering.model.loading import explained, load_tokenizer
+from steering.model.loading import explaining_load_errors, load_tokenizer
 
 log = logging.getLogger(__name__)
 
-Grid = list[Cell[Any]]
+Grid = list[GridCell[Any]]
 
 ROW_BYTES = 160  # besides the vector: id, text, tokens and the footer's index
 
@@ -202,7 +202,7 @@ def fetch_model(name: str, revision: str | None = None, *, trust_remote_code: bo
             return Path(str(hf_hub_download(name, file, revision=revision)))
         return None
 
-    with explained(name, revision):
+    with explaining_load_errors(name, revision):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
         load_tokenizer(name, revision=revision, trust_remote_code=trust_remote_code)
         if trust_remote_code:

@@ -16,8 +16,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from jobs.compare.comparison import DRAWN_CLASSES
-from jobs.compare.figures import Panel, caption, colours_for, drawn
-from jobs.compare.report import as_addresses, templates
+from jobs.compare.figures import Panel, caption, colours_for, draw_figures
+from jobs.compare.report import figure_and_data_urls, templates
 from jobs.run import manifest
 from jobs.settings.groups import VECTORS
 from jobs.sharing import shared_message
@@ -114,8 +114,8 @@ def _figures(
     for name, panels in _panels(settings, ranked).items():
         stem = FIGURES.replace("*", name.replace("_", "-"))
         columns = min(len(panels), 2)
-        files[f"{stem}.svg"], addresses[name] = as_addresses(panels, columns)
-        files[f"{stem}.pdf"] = drawn(panels, [columns], "pdf")[0]
+        files[f"{stem}.svg"], addresses[name] = figure_and_data_urls(panels, columns)
+        files[f"{stem}.pdf"] = draw_figures(panels, [columns], "pdf")[0]
     return files, addresses
 
 

@@ -26,7 +26,8 @@ def aggregate_run(job: Job) -> bool:
     if not _has_all_sentences(job):
         if job.is_first:
             tallies = [tally(job.run, stage) for stage in job.sentence_stages]
-            done, total = sum(counts.done for counts in tallies), sum(counts.total for counts in tallies)
+            done = sum(counts.done for counts in tallies)
+            total = sum(counts.total for counts in tallies)
             log.info("This part is done, and %d of the run's %d. The last worker to finish goes on.", done, total)
         return False
 

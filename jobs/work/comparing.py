@@ -8,13 +8,15 @@ from jobs.run import ledger, units
 from jobs.run.files import short_digest
 from jobs.run.ledger import WHOLE, Finished
 from jobs.work.job import Job
-from steering.evaluation.bench import Arm
+from steering.evaluation.bench import MethodAndLabel
 
 SWEEPING = "sweeping"
 
 
 def compare(job: Job) -> bool:
-    run, asked, settings = job.run, job.orders.comparing, job.orders.comparison
+    run = job.run
+    asked = job.orders.comparing
+    settings = job.orders.comparison
     assert asked and settings
 
     def verdict_left() -> list[str]:
@@ -48,7 +50,7 @@ def compare(job: Job) -> bool:
     return job.share(SWEEPING, groups_left, sweep) and job.share(units.COMPARING, verdict_left, give_verdict)
 
 
-def _groups(vectors: list[Arm], workers: int) -> list[list[Arm]]:
+def _groups(vectors: list[MethodAndLabel], workers: int) -> list[list[MethodAndLabel]]:
     """Return one group for each worker, since the vectors of a group answer in the same batches."""
     if workers < 2:
         return []

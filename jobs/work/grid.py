@@ -13,7 +13,7 @@ import msgspec
 from jobs.run import manifest
 from jobs.run.files import paths_in
 from jobs.settings import CompareSettings, JobSettings
-from jobs.settings.grid import GRID, Cell
+from jobs.settings.grid import GRID, GridCell
 from jobs.sharing import shared_message
 from jobs.wording import listed
 from jobs.work.signals import Stopped
@@ -36,14 +36,14 @@ def read_grid(folder: Path) -> dict[str, dict[str, str]]:
         ) from error
 
 
-def grid_folder(cells: Sequence[Cell[Any]]) -> Path:
+def grid_folder(cells: Sequence[GridCell[Any]]) -> Path:
     folder: Path = cells[0].settings.out.parent
     if folder.is_file() or (folder / manifest.NAME).exists():
         raise InputError(f"--out {folder} is a single run or a file. A grid needs a folder for its runs.")
     return folder
 
 
-def write_grid(cells: Sequence[Cell[Any]]) -> None:
+def write_grid(cells: Sequence[GridCell[Any]]) -> None:
     """List the cells in `grid.json`. An earlier grid's runs stay listed if they have begun."""
     folder = grid_folder(cells)
     stored = read_grid(folder)
@@ -90,7 +90,7 @@ def _shareable_message(error: Exception, settings: JobSettings | CompareSettings
     return shared_message(message, spellings)
 
 
-def run_grid(cells: Sequence[Cell[Any]], work: Callable[[Any], T]) -> list[T]:
+def run_grid(cells: Sequence[GridCell[Any]], work: Callable[[Any], T]) -> list[T]:
     """Call `work` with each cell's settings. A run that fails does not stop the others.
 
     The failures are raised at the end as one error, which is an InputError if every one of them was.

@@ -158,14 +158,15 @@ class Job:
         return part.filter(pa.array(np.isin(windows, windows[is_left]).tolist(), pa.bool_()))
 
     def take_all(self) -> None:
-        """From now on every sentence is this worker's own, since the others may have ended."""
+        """Make every sentence this worker's own, since the others may have ended."""
         self._takes_all = True
 
     def prepare(self, rows: pa.Table, verb: str) -> bool:
         """Get ready to work on these rows, and say whether there is any need to."""
         has_work = self.lockstep.any(len(rows) > 0)
         if has_work:
-            manifest, device = self.run.manifest, self.lm.device
+            manifest = self.run.manifest
+            device = self.lm.device
             self._log_heading()
             if self.is_first:
                 workers = f", {self.worker.count} workers" if self.worker.count > 1 else ""
@@ -200,7 +201,8 @@ class Job:
         self._heading = ""
 
     def _open(self) -> Run:
-        request, run = self._request, self._request.run
+        request = self._request
+        run = request.run
         if self.lockstep.any(run is None):
             proposal = request.measured(self.lm)
             if not run:

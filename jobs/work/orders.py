@@ -20,7 +20,7 @@ from steering.errors import InputError
 from steering.evaluation import EMBEDDING_MODEL
 from steering.model.chat import source_of
 from steering.model.fingerprint import model_fingerprint
-from steering.model.loading import explained, load_tokenizer
+from steering.model.loading import explaining_load_errors, load_tokenizer
 
 COMPARISON_VERSION = 1  # goes up with any change to the bundled prompts or to the verdict
 
@@ -29,7 +29,7 @@ REFINING_FLAGS = (*SHARED_FLAGS, "teacher", "from_", "prompts")
 COMPARISON_FLAGS = tuple(name for name in ComparisonSettings.flags() if name not in (*DeviceSettings.flags(), "reset"))
 FILE_FLAGS = {"prompts", "facts", "pairs", "against", "vector", "prompt_template"}
 MODEL_FLAGS = {"embedding_model", "judge"}
-BY_CLASS = {"ask", "contrast", "judge_labels"}
+FLAGS_BY_CLASS = {"ask", "contrast", "judge_labels"}
 DEFAULTS = {
     "teacher": "both",
     "mode": "add",
@@ -118,12 +118,12 @@ def _refining_of_run(run: Run, command: RunSettings, labels: list[str], *, is_ch
 
 def _refining(run: Run, command: RunSettings | RefineSettings, given: Flags, labels: list[str]) -> dict[str, Asked]:
     """Each class keeps its own flags. One that is new to refining takes another's."""
-    from jobs.compare.protocol import by_label
+    from jobs.compare.protocol import parse_class_values
 
     known = known_classes(run)
     earlier = {} if command.reset else Ledger.read(run, REFINING).asked
     usual = _without_requests(next(iter(earlier.values())).flags) if earlier else {}
-    requests = dict(by_label("--ask", command.ask, known, labels))
+    requests = dict(parse_class_values("--ask", command.ask, known, labels))
     orders = {}
     for label in labels:
         stored = earlier[label].flags if label in earlier else usual
@@ -175,7 +175,7 @@ def _merged(stored: Flags, given: Flags) -> Flags:
                     f"The run has {flag_name(name)} {path}, which is gone. Give the flag again, or give --reset."
                 )
     merged = stored | given
-    for name in stored.keys() & given.keys() & BY_CLASS:
+    for name in stored.keys() & given.keys() & FLAGS_BY_CLASS:
         named = {_class_of(word) for word in given[name]}
         merged[name] = [word for word in stored[name] if _class_of(word) not in named] + given[name]
     return merged
@@ -187,7 +187,7 @@ def _by_content(flags: Flags) -> Flags:
     for name in settings.keys() & (FILE_FLAGS | MODEL_FLAGS):
         parts = [_split(name, word) for word in _words(settings[name])]
         settings[name] = [prefix + _content_of(path) for prefix, path in parts]
-    for name in settings.keys() & BY_CLASS:
+    for name in settings.keys() & FLAGS_BY_CLASS:
         settings[name] = sorted(f"{_class_of(word)}={word.partition('=')[2].strip()}" for word in settings[name])
     return settings
 
@@ -242,7 +242,8 @@ def _device_flags(command: DeviceSettings) -> Flags:
 
 
 def _chat_template(run: Run, command: DeviceSettings) -> str:
-    model, revision = run.manifest.model, run.manifest.revision
+    model = run.manifest.model
+    revision = run.manifest.revision
     require_present(run.manifest)
-    with explained(model, revision):
+    with explaining_load_errors(model, revision):
         return source_of(load_tokenizer(model, revision=revision, trust_remote_code=command.trust_remote_code))

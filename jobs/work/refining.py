@@ -9,7 +9,7 @@ from dataclasses import replace
 from jobs.compare.protocol import checked_protocol
 from jobs.corpus.prompts import prompts_by_name
 from jobs.run import ledger, units
-from jobs.run.checkpoints import Saved, load_refining, refining_checkpoint, save_refining
+from jobs.run.checkpoints import RefiningCheckpoint, load_refining, refining_checkpoint, save_refining
 from jobs.run.files import short_digest
 from jobs.run.folder import Run
 from jobs.run.ledger import Finished, Ledger
@@ -164,14 +164,16 @@ def _refine_with_checkpoints(
     label = task.start.label
     checkpoint = refining_checkpoint(run.path, label)
     template_digest = refiner.answerer.lm.chat.digest
-    state, earlier_seconds = load_refining(checkpoint, key, template_digest) or Saved(refiner.first_state())
+    state, earlier_seconds = load_refining(checkpoint, key, template_digest) or RefiningCheckpoint(
+        refiner.first_state()
+    )
     began -= earlier_seconds
     steps_left = total_steps(task.rounds) - total_steps(state.rounds)
     with progress(f"Refining {printable(label)}", steps_left, "steps") as bar:
         while state.rounds < task.rounds:
             state = refiner.after_round(task, state, bar.update)
             run.identity.require_current()
-            save_refining(checkpoint, key, template_digest, Saved(state, time.monotonic() - began))
+            save_refining(checkpoint, key, template_digest, RefiningCheckpoint(state, time.monotonic() - began))
     refined = refiner.result(task, state)
     return refined, time.monotonic() - began
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
-from jobs.compare.protocol import by_label, requests_for
+from jobs.compare.protocol import parse_class_values, requests_for
 from jobs.corpus.chats import messages_of
 from jobs.run.folder import Run, known_classes
 from jobs.settings import TeacherSettings
 from jobs.wording import printable
 from steering.errors import InputError
-from steering.evaluation.prompt_sets import prompt_key, shuffled
+from steering.evaluation.prompt_sets import distinct_shuffled, prompt_key
 from steering.model.prompts import Prompt
 from trainer.refining.material import Exchange, reserved_keys
 from trainer.refining.teachers import CORPUS, REQUEST
@@ -44,7 +44,7 @@ def teaching_for(run: Run, settings: TeacherSettings, label: str, compared: Iter
     replies = _replies(run, label, reserved_keys(compared))
     if replies:
         # Replies say more than a class's name, so only the user's own words go with them.
-        is_asked = bool(by_label("--ask", settings.ask, known, [label]))
+        is_asked = bool(parse_class_values("--ask", settings.ask, known, [label]))
         return Teaching(replies, request if is_asked else "")
     if request and label in (run.manifest.descriptions or {}):
         return Teaching(request=request)  # its rows only show what the model makes of those words
@@ -62,7 +62,7 @@ def corpus_prompts(run: Run) -> list[str]:
 def judged_sentences(run: Run, label: str) -> list[tuple[str, str]]:
     """Return the texts and labels on which the judge of this class's answers is fitted."""
     other_labels = set(run.refining_rows["label"].unique().to_pylist()) - {label}
-    rivals = shuffled(other_labels)[:MOST_RIVALS]
+    rivals = distinct_shuffled(other_labels)[:MOST_RIVALS]
     rows = run.refining_rows.filter(pc.field("label").isin([label, *rivals]))
     if run.manifest.neutral_rows:  # only rows that pass --max-chars are reworded, so the others differ in length
         rows = rows.filter(pc.field("id").isin(run.available["id"].combine_chunks()))

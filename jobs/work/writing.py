@@ -31,7 +31,7 @@ from steering.model.chat import RefusedChat
 from steering.model.continuation import answer_text
 from steering.model.language_model import LanguageModel
 from steering.model.prompts import with_request
-from steering.model.sentences import start_of
+from steering.model.sentences import start_context
 from steering.passes.answers import gumbel_noise, sampling
 from steering.passes.batching import decoding_batcher
 from steering.passes.decoder import Decoder
@@ -123,7 +123,7 @@ def _text_batches(lm: LanguageModel, manifest: Manifest, asked: list[Order], don
     for place, order in enumerate(asked[done:], done):
         try:
             request = with_request(messages_of(order.prompt), order.description)
-            prompt = start_of(lm, request, manifest.start_ids)
+            prompt = start_context(lm, request, manifest.start_ids)
         except RefusedChat:  # the user's row with this prompt is reported
             prompt = ()
         tasks.append(_Task(prompt, _most_tokens(lm, order), f"{manifest.seed} writing {place}"))

@@ -11,7 +11,7 @@ import torch
 from steering.evaluation.answering import Answerer, Question, question_in_use
 from steering.evaluation.baselines import PROMPTED, RANDOM, TOGETHER, UNSTEERED, random_like
 from steering.evaluation.chat_judge import ChatJudge
-from steering.evaluation.encoders import Reader
+from steering.evaluation.encoders import Encoder
 from steering.evaluation.evaluator import Case, Evaluator
 from steering.evaluation.facts import ANSWER_LENGTHS, FACTS, Fact, FactSet
 from steering.evaluation.geometry import spread
@@ -29,7 +29,7 @@ TEST = "test"
 SHORT_ANSWER = 40  # tokens. No exercise gets fewer, unless `max_new_tokens` is lower
 SHORTEST_ANSWER = 16  # tokens, in which a plain answer can state a fact
 
-Arm = tuple[str, str]  # a method and a label
+MethodAndLabel = tuple[str, str]  # a method and a label
 
 _PLAIN = Setting(UNSTEERED, "")
 
@@ -41,12 +41,14 @@ class Bench:
     facts: FactSet
     exercises: FactSet  # of the skills other than facts
     judges: Sequence[Judge | ChatJudge]
-    embed: Reader
+    embed: Encoder
     examples: Mapping[str, Sequence[str]]  # by label
     requests: Mapping[str, str]  # by label to steer toward. It is empty if the label has no words
     is_judge_weak: bool = False  # whether the first judge is too near chance for a gain to mean anything
     mode: str = ADD
-    styles: dict[Arm, StyleVector] = field(default_factory=dict)  # for `random`, the vector whose size it takes
+    styles: dict[MethodAndLabel, StyleVector] = field(
+        default_factory=dict
+    )  # for `random`, the vector whose size it takes
     _is_known: dict[Fact, bool] = field(default_factory=dict)
 
     @cached_property

@@ -49,7 +49,7 @@ class ChatJudge:
         context = context_length(lm.model.config)
         self._max_tokens = min(MOST_TOKENS, context // 8) if context else MOST_TOKENS
 
-    def odds(self, texts: Sequence[str], label: str) -> np.ndarray:
+    def log_odds(self, texts: Sequence[str], label: str) -> np.ndarray:
         return self._ask(texts, [STYLE.format(self._truncated(self._requests[label]))] * len(texts))
 
     def coherence(self, texts: Sequence[str]) -> np.ndarray:

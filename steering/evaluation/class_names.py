@@ -9,11 +9,11 @@ EMPTY_NAMES = set(
 )
 
 
-def has_words(label: str) -> bool:
+def is_meaningful_name(label: str) -> bool:
     """Return whether a model could tell from a class's name what it is. It cannot for 1, b or LABEL_0."""
     words = re.findall(r"[^\W\d_]+", label.casefold())
     return any(word not in EMPTY_NAMES and (len(word) > 2 or not word.isascii()) for word in words)
 
 
 def default_request(label: str) -> str:
-    return f"Make the style and tone of your answer clearly {label}." if has_words(label) else ""
+    return f"Make the style and tone of your answer clearly {label}." if is_meaningful_name(label) else ""

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 from steering.errors import InputError
 from steering.model.architecture import context_length
 from steering.model.devices import without_cudnn_attention
-from steering.model.loading import explained, load_tokenizer
+from steering.model.loading import explaining_load_errors, load_tokenizer
 from steering.passes.batching import Batcher
 from steering.passes.linear import OneDnnLinear
 from steering.passes.products import has_onednn
@@ -19,11 +19,11 @@ from steering.passes.products import has_onednn
 BATCH_ROWS = 64
 MOST_TOKENS = 256
 
-Reader = Callable[[Sequence[str]], np.ndarray]  # from texts to an array with one row for each
+Encoder = Callable[[Sequence[str]], np.ndarray]  # from texts to an array with one row for each
 
 
 def encoder_config(name: str) -> Any:
-    with explained(name, None):
+    with explaining_load_errors(name, None):
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
@@ -34,7 +34,7 @@ def classifier_labels(name: str) -> list[str]:
     return [config.id2label[index] for index in range(config.num_labels)]
 
 
-def load_embedder(name: str, device: torch.device) -> Reader:
+def load_embedder(name: str, device: torch.device) -> Encoder:
     """Return a reader of each text's mean last hidden state at unit length, as sentence-transformers are trained."""
 
     def pool(output: Any, mask: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def load_embedder(name: str, device: torch.device) -> Reader:
     return _reader(name, AutoModel, device, pool)
 
 
-def load_classifier(name: str, device: torch.device) -> Reader:
+def load_classifier(name: str, device: torch.device) -> Encoder:
     """Return a reader of each text's probability for each of `classifier_labels`."""
     config = encoder_config(name)
     is_exclusive = config.num_labels > 1 and config.problem_type != "multi_label_classification"
@@ -55,8 +55,8 @@ def load_classifier(name: str, device: torch.device) -> Reader:
     return _reader(name, AutoModelForSequenceClassification, device, probabilities)
 
 
-def _reader(name: str, model_class: Any, device: torch.device, finish: Callable[[Any, Tensor], Tensor]) -> Reader:
-    with explained(name, None):
+def _reader(name: str, model_class: Any, device: torch.device, finish: Callable[[Any, Tensor], Tensor]) -> Encoder:
+    with explaining_load_errors(name, None):
         tokenizer = load_tokenizer(name)
         options = {"dtype": torch.float32, "device_map": {"": device}, "use_kernels": False, "trust_remote_code": False}
         model = model_class.from_pretrained(name, **options).eval()
@@ -91,7 +91,7 @@ def _reader(name: str, model_class: Any, device: torch.device, finish: Callable[
     return cached_reader(read)
 
 
-def cached_reader(read: Reader) -> Reader:
+def cached_reader(read: Encoder) -> Encoder:
     """Wrap a reader so that it reads each text only once."""
     cache: dict[str, np.ndarray] = {}
 

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, permutations
 
 from steering.evaluation.baselines import PROMPTED, RANDOM, TOGETHER, UNSTEERED
-from steering.evaluation.bench import TEST, AnswerLog, Arm, Bench
+from steering.evaluation.bench import TEST, AnswerLog, Bench, MethodAndLabel
 from steering.evaluation.evaluator import Standard
 from steering.evaluation.facts import FACTS
 from steering.evaluation.geometry import is_same
@@ -22,7 +22,7 @@ from steering.style import StyleVector
 
 log = logging.getLogger(__name__)
 
-BASELINES = (PROMPTED, TOGETHER, RANDOM)
+DEFAULT_BASELINES = (PROMPTED, TOGETHER, RANDOM)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def evaluate(
     bench: Bench,
     strengths: Sequence[float] = (),
     shares: Sequence[float] = (),
-    baselines: Collection[str] = BASELINES,
+    baselines: Collection[str] = DEFAULT_BASELINES,
 ) -> Evaluation:
     """Sweep the vectors' strengths, test the chosen ones beside the baselines, and give a verdict on each class.
 
@@ -88,9 +88,11 @@ def evaluate(
     )
 
 
-def _distinct_vectors(entries: Sequence[MethodVectors]) -> tuple[dict[Arm, StyleVector], dict[Arm, str]]:
+def _distinct_vectors(
+    entries: Sequence[MethodVectors],
+) -> tuple[dict[MethodAndLabel, StyleVector], dict[MethodAndLabel, str]]:
     """Return the vectors to sweep, and for every vector the first method that has it."""
-    styles: dict[Arm, StyleVector] = {}
+    styles: dict[MethodAndLabel, StyleVector] = {}
     swept_as = {}
     for entry in entries:
         for label, style in entry.styles.items():
@@ -105,7 +107,10 @@ def _distinct_vectors(entries: Sequence[MethodVectors]) -> tuple[dict[Arm, Style
 
 
 def _favourites(
-    entries: Sequence[MethodVectors], sweep: Sweep, choices: Mapping[Arm, ChosenSetting], swept_as: Mapping[Arm, str]
+    entries: Sequence[MethodVectors],
+    sweep: Sweep,
+    choices: Mapping[MethodAndLabel, ChosenSetting],
+    swept_as: Mapping[MethodAndLabel, str],
 ) -> dict[str, ChosenSetting]:
     """Return each class's best vector. One that may not be favoured is chosen only where there is no other."""
     favourites = {}

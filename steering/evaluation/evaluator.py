@@ -15,9 +15,9 @@ import numpy as np
 
 from steering.evaluation.answering import Answerer, NegativeLogLikelihood
 from steering.evaluation.chat_judge import ChatJudge
-from steering.evaluation.encoders import Reader
+from steering.evaluation.encoders import Encoder
 from steering.evaluation.judges import Judge
-from steering.evaluation.prompt_sets import shuffled
+from steering.evaluation.prompt_sets import distinct_shuffled
 from steering.evaluation.refusals import is_refusal
 from steering.evaluation.wording import distinct_pairs, loops, only_asks
 
@@ -86,7 +86,7 @@ class Evaluator:
         self,
         answerer: Answerer,
         judges: Sequence[Judge | ChatJudge],
-        embed: Reader,
+        embed: Encoder,
         examples: Mapping[str, Sequence[str]],
         plain: Mapping[str, str],
         removes_style: bool = False,
@@ -161,10 +161,10 @@ class Evaluator:
         log_odds = np.zeros(len(cases))
         for label in dict.fromkeys(case.label for case in cases):
             if (judge.name, label) not in self._style_thresholds:
-                plain_odds = self._sign * judge.odds(self._plain_answers, label)
+                plain_odds = self._sign * judge.log_odds(self._plain_answers, label)
                 self._style_thresholds[judge.name, label] = max(0, np.quantile(plain_odds, PLAIN_QUANTILE))
             rows = [row for row, case in enumerate(cases) if case.label == label]
-            log_odds[rows] = self._sign * judge.odds([cases[row].text for row in rows], label)
+            log_odds[rows] = self._sign * judge.log_odds([cases[row].text for row in rows], label)
         return log_odds
 
     def _are_answers(self, cases: Sequence[Case]) -> Sequence[bool]:
@@ -214,7 +214,7 @@ class Evaluator:
                 if other_label != label:
                     other_texts += texts[:SAMPLE_SIZE]
             class_nll = self._nll_per_token(self._examples[label][:SAMPLE_SIZE])
-            other_nll = self._nll_per_token(shuffled(other_texts)[:SAMPLE_SIZE])
+            other_nll = self._nll_per_token(distinct_shuffled(other_texts)[:SAMPLE_SIZE])
             self._allowances[label] = max(0.0, class_nll - other_nll) if other_texts else 0.0
         return self._allowances[label]
 

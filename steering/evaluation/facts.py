@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from steering.evaluation.prompt_sets import shuffled
+from steering.evaluation.prompt_sets import distinct_shuffled
 
 BUNDLED = Path(__file__).with_name("facts.tsv")
 NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
@@ -80,7 +80,7 @@ def fact_set(facts: Sequence[Fact] = ()) -> FactSet:
     answers: dict[str, list[str]] = {}
     for fact in facts:
         answers.setdefault(fact.question, []).extend(fact.answers)
-    merged = [Fact(question, tuple(dict.fromkeys(answers[question]))) for question in shuffled(answers)]
+    merged = [Fact(question, tuple(dict.fromkeys(answers[question]))) for question in distinct_shuffled(answers)]
     return FactSet(sweep=merged[::2], test=merged[1::2] or merged)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from steering.errors import InputError
-from steering.evaluation.encoders import Reader, cached_reader, classifier_labels, load_classifier
+from steering.evaluation.encoders import Encoder, cached_reader, classifier_labels, load_classifier
 
 COMBINED = "combined"
 EMBEDDING = "embedding"
@@ -25,9 +25,9 @@ Examples = Sequence[tuple[str, str]]  # (text, label)
 class Judge:
     name: str
     labels: list[str]
-    score: Reader  # [text, label]
+    score: Encoder  # [text, label]
 
-    def odds(self, texts: Sequence[str], label: str) -> np.ndarray:
+    def log_odds(self, texts: Sequence[str], label: str) -> np.ndarray:
         """Return the log-odds of the class against its likeliest rival, which may be that a text is in no class."""
         scores = self.score(texts).astype(float)
         column = self.labels.index(label)
@@ -50,7 +50,7 @@ def accuracy(
     return float(np.mean(recalls))
 
 
-def fitted_judges(names: Sequence[str], embed: Reader, examples: Examples) -> dict[str, Judge]:
+def fitted_judges(names: Sequence[str], embed: Encoder, examples: Examples) -> dict[str, Judge]:
     """Fit a logistic regression for each name.
 
     `embedding` sees a text's meaning, `ngrams` its wording, and `combined` both of those and its form.
@@ -125,7 +125,7 @@ def label_weights(name: str, labels: Sequence[str], mapping: Mapping[str, str]) 
     return np.array(columns).T
 
 
-def _vader() -> Reader:
+def _vader() -> Encoder:
     """Return a reader that turns VADER's compound score, from -1 to 1, into scores for `VADER_LABELS`."""
     from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 

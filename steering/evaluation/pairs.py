@@ -20,7 +20,7 @@ from steering.evaluation.scores import Setting
 from steering.model.architecture import context_length
 from steering.model.chat import Messages, RefusedChat
 from steering.model.prompts import with_request
-from steering.model.sentences import start_of
+from steering.model.sentences import start_context
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ class PairBench:
         return [math.nan if value is None else value for value in self.cache[key]]  # JSON has no NaN
 
     def _start(self, pair: Pair, request: str) -> Sequence[int]:
-        return start_of(self._lm, with_request(pair.prompt, request), self.start_ids)
+        return start_context(self._lm, with_request(pair.prompt, request), self.start_ids)
 
     def _fits(self, pair: Pair) -> bool:
         """Return whether the model can score the pair under every request, and warn if it cannot."""

@@ -64,7 +64,7 @@ def bundled_set() -> PromptSet:
     return PromptSet(TASKS, decides=True, sweep=stored["sweep"], test=stored["test"])
 
 
-def shuffled(prompts: Iterable[P]) -> list[P]:
+def distinct_shuffled(prompts: Iterable[P]) -> list[P]:
     """Return the distinct prompts in the order of their hashes, since a file's first lines are often alike."""
     by_hash = {}
     for prompt in prompts:
@@ -94,13 +94,13 @@ def _named_sets(named: Sequence[tuple[str, Sequence[Prompt]]]) -> list[PromptSet
         kinds.setdefault(kind, []).extend(prompts)
     deciding, *others = sorted(kinds, key=lambda kind: kind != SUBJECTIVE)
 
-    mixed: list[Prompt] = [*shuffled(kinds[deciding])]
+    mixed: list[Prompt] = [*distinct_shuffled(kinds[deciding])]
     sweep_size = _spare(mixed)
     if sweep_size == 0:
         sweep_size = min(SWEEP_PROMPTS, max(1, len(mixed) // 3))
     sets = [PromptSet(deciding, decides=True, sweep=mixed[:sweep_size], test=mixed[sweep_size:] or mixed)]
     for kind in others:
-        sets.append(PromptSet(kind, decides=False, sweep=[], test=[*shuffled(kinds[kind])]))
+        sets.append(PromptSet(kind, decides=False, sweep=[], test=[*distinct_shuffled(kinds[kind])]))
     return sets
 
 

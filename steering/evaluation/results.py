@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from steering.evaluation.baselines import PROMPTED, UNSTEERED
 from steering.evaluation.intervals import Estimate
-from steering.evaluation.scores import Kept
+from steering.evaluation.scores import SkillScore
 
 LEVEL = 0.1  # a difference in good answers under this is too small to matter
 
@@ -33,7 +33,7 @@ class Result:
     good_high: float
     good_by_judge: dict[str, Estimate]
     failures: dict[str, float]  # the other answers' shares, by their first fault
-    skills: dict[str, Kept]  # those that were tested
+    skills: dict[str, SkillScore]  # those that were tested
     facts_known: int  # the questions of fact that the unsteered model gets right
     facts_kept: float | None  # the share of those that are still right
 

@@ -45,7 +45,7 @@ class FactAnswer:
 
 
 @dataclass(frozen=True)
-class Kept:
+class SkillScore:
     """How many questions the unsteered model gets right (`known`), and how many of those stay `right`."""
 
     right: int
@@ -63,12 +63,12 @@ class Kept:
         return f"{self.right} of {self.known}"
 
 
-def skills_kept(answers: Iterable[FactAnswer]) -> dict[str, Kept]:
+def skills_kept(answers: Iterable[FactAnswer]) -> dict[str, SkillScore]:
     """Return the counts by skill. A skill with no question asked is left out."""
     outcomes = defaultdict(list)
     for answer in answers:
         outcomes[answer.fact.skill].append(answer.is_right)
-    return {skill: Kept(sum(are_right), len(are_right)) for skill, are_right in outcomes.items()}
+    return {skill: SkillScore(sum(are_right), len(are_right)) for skill, are_right in outcomes.items()}
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Scores:
     perplexity: float
     distinct_pairs: float
     relevance: float
-    skills: dict[str, Kept]
+    skills: dict[str, SkillScore]
 
     @property
     def broken(self) -> float:
@@ -138,10 +138,10 @@ class Budget:
             breaches.insert(0, BROKEN)
         return breaches
 
-    def keeps_facts(self, skills: Mapping[str, Kept]) -> bool:
+    def keeps_facts(self, skills: Mapping[str, SkillScore]) -> bool:
         return FACTS not in skills or skills[FACTS].share >= self.skills_kept
 
-    def lost_skills(self, skills: Mapping[str, Kept]) -> list[str]:
+    def lost_skills(self, skills: Mapping[str, SkillScore]) -> list[str]:
         return [skill for skill, kept in skills.items() if kept.is_clearly_under(self.skills_kept)]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from steering.evaluation.baselines import UNSTEERED
-from steering.evaluation.bench import SWEEP, AnswerLog, Arm, Bench
+from steering.evaluation.bench import SWEEP, AnswerLog, Bench, MethodAndLabel
 from steering.evaluation.curve import TIE, Curve, Point
 from steering.evaluation.scores import BUDGET, Scores, Setting, skills_kept
 
@@ -37,11 +37,11 @@ class Sweep:
         self._shares = shares
         self._is_fixed = bool(strengths or shares)
         self._prompts = bench.prompts[0]
-        self._curves: dict[Arm, Curve] = {}
+        self._curves: dict[MethodAndLabel, Curve] = {}
         self._examined: set[Setting] = set()
         self.record = AnswerLog(bench, SWEEP)
 
-    def choices(self) -> dict[Arm, ChosenSetting]:
+    def choices(self) -> dict[MethodAndLabel, ChosenSetting]:
         """Run the sweep, and return the setting chosen for each vector.
 
         The exercises cost most, so only a chosen strength does them. If it fails, the choice is made again.
@@ -115,7 +115,7 @@ class Sweep:
     def _scores(self, setting: Setting) -> Scores:
         return self.record.scores(setting, self._prompts.kind)
 
-    def _first_strengths(self, arm: Arm) -> list[float]:
+    def _first_strengths(self, arm: MethodAndLabel) -> list[float]:
         if self._is_fixed:
             return sorted({*self._strengths, *self._as_strengths(arm, self._shares, digits=3)})
         _, first_strength = self._ladder(arm)
@@ -136,7 +136,7 @@ class Sweep:
                 return
             self._try(settings)
 
-    def _ladder(self, arm: Arm) -> tuple[list[float], float]:
+    def _ladder(self, arm: MethodAndLabel) -> tuple[list[float], float]:
         """Return the strengths that may be tried, and the one to begin with."""
         refined_strength = self._bench.held_out_strength(Setting(*arm))
         if refined_strength:
@@ -149,13 +149,13 @@ class Sweep:
         ladder = self._as_strengths(arm, LADDER[lowest:], digits=2)
         return ladder, ladder[RUNGS_BELOW]
 
-    def _as_strengths(self, arm: Arm, shares: Sequence[float], digits: int) -> list[float]:
+    def _as_strengths(self, arm: MethodAndLabel, shares: Sequence[float], digits: int) -> list[float]:
         """Convert shares of the residual to strengths, rounded to few digits since a user will type them."""
         share_at_strength_one = self._bench.share(Setting(*arm, 1.0)) or 1e-4
         return [float(f"{share / share_at_strength_one:.{digits}g}") for share in shares]
 
 
-def _choice(arm: Arm, curve: Curve) -> ChosenSetting:
+def _choice(arm: MethodAndLabel, curve: Curve) -> ChosenSetting:
     strength = curve.choice()
     setting = Setting(*arm, strength or min(curve.points, key=abs))
     return ChosenSetting(setting, within_budget=strength is not None, rejected=list(curve.rejected))

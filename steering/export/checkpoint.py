@@ -22,7 +22,7 @@ from steering.export.card import CARD, SOURCE_CARD, write_card
 from steering.model.architecture import find_blocks
 from steering.model.hooks import adding
 from steering.model.language_model import LanguageModel
-from steering.model.loading import explained, load, load_config
+from steering.model.loading import explaining_load_errors, load, load_config
 from steering.model.names import shared_name
 from steering.style import Mix
 
@@ -124,7 +124,7 @@ def _source_folder(model: str, revision: str | None) -> Path:
     """Return the model's folder. Loading a hub model fetches its weights, so only such files as its licence remain."""
     if Path(model).is_dir():
         return Path(model)
-    with explained(model, revision):
+    with explaining_load_errors(model, revision):
         return Path(snapshot_download(model, revision=revision, ignore_patterns=ANY_WEIGHTS))
 
 

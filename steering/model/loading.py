@@ -56,7 +56,7 @@ def load(
     quantisation = getattr(config, "quantization_config", None) or {}
     if quantisation.get("quant_method") in DEQUANTISED:
         quantisation["dequantize"] = True
-    with explained(name, revision):
+    with explaining_load_errors(name, revision):
         tokenizer = load_tokenizer(name, **source)
         if not tokenizer("a", add_special_tokens=False).input_ids:  # transformers makes up an empty one
             raise InputError(f"{name} has no tokenizer files. Save the model's tokenizer beside its weights.")
@@ -112,7 +112,7 @@ def load_config(name: str, *, revision: str | None = None, trust_remote_code: bo
     try:
         if Path(name).exists() and not Path(name, "config.json").is_file():
             raise InputError(f"{name} is not a folder with a config.json. Name a saved model's folder, or a hub model.")
-        with explained(name, revision):
+        with explaining_load_errors(name, revision):
             config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except InputError:
         _refuse_adapter(name, revision)
@@ -158,7 +158,7 @@ def _require_room(name: str, weights: int, dtype: torch.dtype, device: torch.dev
 
 
 @contextmanager
-def explained(name: str, revision: str | None) -> Iterator[None]:
+def explaining_load_errors(name: str, revision: str | None) -> Iterator[None]:
     """Turn a failure to fetch or load this model into its cause and cure."""
     try:
         yield

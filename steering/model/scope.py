@@ -17,7 +17,7 @@ _ENTERED: ContextVar[tuple["Scope", ...]] = ContextVar("stylevec_scopes", defaul
 _LOCK = threading.RLock()
 
 
-class Shared:
+class SharedContext:
     """A context that is entered when its first user enters, and left when its last user leaves."""
 
     def __init__(self, change: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -46,7 +46,7 @@ class Scope:
     """
 
     def __init__(self, change: Callable[[], AbstractContextManager[Any]]) -> None:
-        self.held = Shared(partial(_with_process_wide_changes, change))
+        self.held = SharedContext(partial(_with_process_wide_changes, change))
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -129,4 +129,4 @@ def _within(scopes: tuple[Scope, ...], task: Callable[[], Any]) -> Any:
         _ENTERED.reset(token)
 
 
-_PROCESS_WIDE = Shared(_process_wide_changes)  # entered while any scope is held
+_PROCESS_WIDE = SharedContext(_process_wide_changes)  # entered while any scope is held

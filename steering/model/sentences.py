@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 LONGEST_PROMPT = 16_384  # tokens. Every step reads the prompt again, so a longer row would take hours on a CPU
 ROWS_PER_CHUNK = 1024  # how many rows the tokenizer gets at a time
 
-Prompt = str | Messages | None
-Labelled = tuple[str, str] | tuple[str, str, Prompt]  # a text, its label, and what it answers
+OptionalPrompt = str | Messages | None
+Labelled = tuple[str, str] | tuple[str, str, OptionalPrompt]  # a text, its label, and what it answers
 
 
 class Sentence(NamedTuple):
@@ -46,7 +46,7 @@ def tokenised(
     start_ids = tuple(start_ids)
     for (key, text, label, prompt, _), before_ids, token_ids in _encoded_rows(lm, rows):
         try:
-            start = start_of(lm, prompt, start_ids, longest_prompt)
+            start = start_context(lm, prompt, start_ids, longest_prompt)
         except RefusedChat as fault:
             log.warning("Skipped row %s, %s. %s", key, reprlib.repr(text), fault)
             continue
@@ -92,8 +92,8 @@ def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
     return length
 
 
-def start_of(
-    lm: LanguageModel, prompt: Prompt, start_ids: Sequence[int], longest: float = LONGEST_PROMPT
+def start_context(
+    lm: LanguageModel, prompt: OptionalPrompt, start_ids: Sequence[int], longest: float = LONGEST_PROMPT
 ) -> tuple[int, ...]:
     """Return the tokens before an answer. With no chat template, the prompt is a line after the start context."""
     if not prompt:

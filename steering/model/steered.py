@@ -15,7 +15,7 @@ from transformers import Cache, GenerationMixin
 from steering.errors import InputError
 from steering.model.architecture import find_blocks, hidden_of, streams_of, with_hidden
 from steering.model.edits import change
-from steering.model.scope import Scope, Shared, current_scopes, replacing
+from steering.model.scope import Scope, SharedContext, current_scopes, replacing
 
 log = logging.getLogger(__name__)
 
@@ -265,4 +265,4 @@ def _watching_generate() -> Iterator[None]:
         yield
 
 
-_GENERATE = Shared(_watching_generate)
+_GENERATE = SharedContext(_watching_generate)

@@ -12,7 +12,7 @@ from steering.model.devices import without_cudnn_attention
 from steering.model.hooks import adding, block_outputs, overriding, stack_residuals
 from steering.model.language_model import LanguageModel
 from steering.passes.cross_entropy import CrossEntropy, Distribution
-from steering.passes.head import Ending, Head
+from steering.passes.head import Head, LogitTransform
 from steering.passes.interface import Prefill, TokenScores
 from steering.passes.linear import FrozenLinear, MakeLinear
 from steering.passes.packed_linears import PackedLinears, is_plain, products_of
@@ -102,7 +102,7 @@ class GeneralModel(PlainModel):
             self._head = Head(head_module, None, exact_linear)
             self._products = products_of(lm.model, linear or exact_linear)
         self._short_rows = ShortRows(lm.model)
-        self._ending = Ending()
+        self._ending = LogitTransform()
         self.shares_prefixes = bool(self._products)
 
     def prefill(self, rows: Rows, *, record: bool = False) -> Prefill:

@@ -67,7 +67,7 @@ class Head:
         return embedding_bag(tokens, self._weight, mode="sum", per_sample_weights=grad.to(self._weight.dtype))
 
 
-class Ending:
+class LogitTransform:
     """Follows what a model of unknown architecture does to its head's output, which it does to each logit alone.
 
     Most models only scale the logits, and a probe finds the factor. For the others, autograd finds each slope.

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.baselines import plain_score
 from jobs import api
-from jobs.compare.diagnostics import across_texts
+from jobs.compare.diagnostics import sample_across_texts
 from jobs.compare.held_out import judge_rows
 from jobs.corpus import Row
 from jobs.run.folder import Run
@@ -21,7 +21,7 @@ from jobs.run.styles import read_styles
 from jobs.run.vector_table import half_of
 from jobs.settings import DEFAULT_MODEL
 from steering import LanguageModel
-from steering.model.sentences import LONGEST_PROMPT, start_of
+from steering.model.sentences import LONGEST_PROMPT, start_context
 from tests.jobs.compare.conftest import read_json
 from tests.jobs.runs import manifest, rows
 from tests.tiny import SENTENCES, WORDS, write_csv
@@ -90,7 +90,7 @@ def test_the_sentences_of_a_text_share_its_prompt(lm):
 
 def test_a_probes_sample_comes_from_many_texts(lm):
     pieces = as_sentences(lm, [Row(str(number), *review("positive", number, 40)) for number in range(20)])
-    ids = across_texts(pieces, 30)["id"].to_pylist()
+    ids = sample_across_texts(pieces, 30)["id"].to_pylist()
     assert len(ids) == 30 and len(set(map(text_id, ids))) == 20
 
 
@@ -114,7 +114,7 @@ def test_each_sentence_follows_its_prompt_and_the_words_before_it_and_its_loss_r
     assert sum(table["before"] != "") == len(table) - 4
     for earlier, row in pairwise(table.itertuples()):
         assert (earlier.before + earlier.text).endswith(row.before)
-        start = [*start_of(lm, prompt, own["start_ids"]), *lm.encode([row.before])[0]]
+        start = [*start_context(lm, prompt, own["start_ids"]), *lm.encode([row.before])[0]]
         token_ids, vector = stored[row.id]["token_ids"], torch.tensor(stored[row.id]["vector"])
         assert (lm.tokenizer.decode(token_ids), len(token_ids)) == (row.text, row.tokens)
         assert row.loss == pytest.approx(

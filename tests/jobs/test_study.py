@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from jobs import api
-from jobs.compare.figures import drawn
+from jobs.compare.figures import draw_figures
 from jobs.study.summary import MethodSummary, StudyCondition, verdict
 from jobs.work.grid import failure_file
 from steering import InputError
@@ -166,7 +166,7 @@ def test_a_new_study_removes_only_the_figures_of_the_last_one(study, small_run, 
     ("title", "form", "warns"), [("丁寧", "pdf", True), ("丁寧", "svg", False), ("é", "pdf", False)]
 )
 def test_letters_that_a_pdf_lacks_get_a_warning(caplog, title, form, warns):
-    drawn([lambda axes: axes.set_title(title)], [1], form)
+    draw_figures([lambda axes: axes.set_title(title)], [1], form)
     assert ("its font lacks" in caplog.text) is warns
 
 

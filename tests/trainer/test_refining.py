@@ -5,7 +5,7 @@ import torch
 
 import steering
 import trainer
-from jobs.run.checkpoints import Saved, load_refining, save_refining
+from jobs.run.checkpoints import RefiningCheckpoint, load_refining, save_refining
 from steering import InputError
 from steering.evaluation.answering import Answerer
 from steering.evaluation.facts import Fact, fact_set
@@ -409,7 +409,7 @@ def test_a_finished_answer_with_a_wrong_result_is_no_example(lm, short_answers, 
 
 def test_it_goes_on_from_a_saved_state_to_the_same_result(lm, tmp_path):
     states, path = states_after(None, lm), tmp_path / "state"
-    save_refining(path, "task", "template", Saved(states[0]))
+    save_refining(path, "task", "template", RefiningCheckpoint(states[0]))
     resumed = states_after(load_refining(path, "task", "template").state, lm)[-1]
     assert torch.equal(resumed.vector, states[-1].vector) and not torch.equal(resumed.vector, states[0].vector)
     assert (resumed.lessons, resumed.tokens) == (states[-1].lessons, states[-1].tokens)

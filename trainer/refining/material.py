@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from steering.errors import InputError
 from steering.evaluation.facts import Fact, fact_set
-from steering.evaluation.prompt_sets import bundled_set, prompt_key, shuffled
+from steering.evaluation.prompt_sets import bundled_set, distinct_shuffled, prompt_key
 from steering.evaluation.skills import exercise_set
 from steering.model.prompts import Prompt, as_chat
 
@@ -59,11 +59,11 @@ def material(
     if prompts is None:
         kinds = [training[kind] for kind in ("tasks", "open_ended", "code", "formats", "chats")]
         from_bundle = _unreserved_prompts(_evenly_mixed(kinds), reserved)
-        from_corpus = _unreserved_prompts(shuffled(corpus_prompts), reserved)[:MOST_FROM_THE_CORPUS]
+        from_corpus = _unreserved_prompts(distinct_shuffled(corpus_prompts), reserved)[:MOST_FROM_THE_CORPUS]
         training_prompts = [prompt for prompt in chain(*zip_longest(from_corpus, from_bundle)) if prompt]
         held_out_prompts = _unreserved_prompts(held_out["prompts"], reserved)
     else:
-        training_prompts, held_out_prompts = _split(shuffled(prompts), reserved)
+        training_prompts, held_out_prompts = _split(distinct_shuffled(prompts), reserved)
     if not training_prompts or not held_out_prompts:
         raise InputError("Refining needs two prompts that are not the comparison's: one to train on, one to hold out.")
 

@@ -43,10 +43,10 @@ class CorpusRewards:
         """
         if label not in self._judge.labels:
             raise InputError(f"No sentence has the vector's label, {label!r}. Give some, or a reward of your own.")
-        plain_odds = self._judge.odds(self._plain_answers, label).mean()
+        plain_odds = self._judge.log_odds(self._plain_answers, label).mean()
 
         def reward(prompts: list[str], answers: list[str]) -> list[float]:
-            gains = self._judge.odds(answers, label) - plain_odds
+            gains = self._judge.log_odds(answers, label) - plain_odds
             rewards = np.tanh(gains / CLEAR_STYLE).clip(min=0)
             rows = np.flatnonzero(rewards)  # flaws are costly to find, so only these answers are checked
             flaws = self._evaluator.flaws([Case(label, prompts[row], answers[row]) for row in rows])

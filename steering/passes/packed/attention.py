@@ -57,7 +57,7 @@ class Rope(NamedTuple):
         return Rope(self.cos.index_select(0, tokens), self.sin.index_select(0, tokens).neg_())
 
 
-def is_hidden(query_positions: Tensor, key_count: int, window: int | None) -> Tensor:
+def attention_mask(query_positions: Tensor, key_count: int, window: int | None) -> Tensor:
     """Return a mask of [query, key] that is true where the key is after the query or outside its window."""
     distance = query_positions[:, None] - torch.arange(key_count, device=query_positions.device)
     return (distance < 0) | (distance >= (window or key_count))
@@ -164,7 +164,7 @@ class PackedAttention:
     def _mask(self, window: int | None, group_size: int) -> Tensor:
         if window not in self._masks:
             positions = torch.arange(self._packing.shape[1], device=self._packing.device)
-            self._masks[window] = is_hidden(positions.repeat(group_size), len(positions), window)
+            self._masks[window] = attention_mask(positions.repeat(group_size), len(positions), window)
         return self._masks[window]
 
 
@@ -202,7 +202,7 @@ def _stretch_attention(query: Tensor, key: Tensor, value: Tensor, spec: Attentio
     # The queries of a group are stacked, so that one product serves its key and value.
     positions = torch.arange(key_count - query_count, key_count, device=query.device).repeat(query_heads // key_heads)
     query = query.reshape(rows, key_heads, -1, head_size)
-    mask = is_hidden(positions, key_count, spec.window)
+    mask = attention_mask(positions, key_count, spec.window)
     if not spec.softcap:
         return scaled_dot_product_attention(query, key, value, ~mask, scale=spec.scale).reshape(query_shape)
     scores = (query @ key.mT).mul_(spec.scale / spec.softcap).tanh_() * spec.softcap

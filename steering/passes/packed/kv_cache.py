@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad, scaled_dot_product_attention
 
-from steering.passes.packed.attention import AttentionSpec, Heads, attention_weights, is_hidden
+from steering.passes.packed.attention import AttentionSpec, Heads, attention_mask, attention_weights
 from steering.passes.packed.stack import Stack
 
 PAGE = 64  # positions
@@ -48,7 +48,7 @@ class KVCache:
         values[self.rows, :, self.positions] = value.to(self._dtype)
         self._add_key(self._keys[spec.layer], key.to(self._dtype))
         if spec.window not in self._masks:
-            self._masks[spec.window] = is_hidden(self.positions, self._visible, spec.window)[:, None, None]
+            self._masks[spec.window] = attention_mask(self.positions, self._visible, spec.window)[:, None, None]
         # The queries that share a key head stand in for positions.
         grouped = query.unflatten(1, (values.shape[1], -1))
         return self._mixed(grouped, self._masks[spec.window], spec).flatten(1, 2), None

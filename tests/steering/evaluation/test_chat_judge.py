@@ -31,7 +31,7 @@ def test_each_score_is_the_log_odds_of_yes_at_one_token_after_its_own_question(j
         ).logits
         expected.append((logits[0, -1, yes].logsumexp(0) - logits[0, -1, no].logsumexp(0)).item())
 
-    found = [*own.odds([text], "warm"), *own.coherence([text]), *own.relevance(["hi"], [text])]
+    found = [*own.log_odds([text], "warm"), *own.coherence([text]), *own.relevance(["hi"], [text])]
 
     assert found == pytest.approx(expected, abs=1e-2) and len(set(found)) == 3
 

@@ -14,7 +14,7 @@ REVIEWS = [("What a wonderful evening, I loved it.", "positive"), ("A horrible, 
 
 
 def share_right(judge, examples):
-    return accuracy(judge.odds, judge.labels, examples)
+    return accuracy(judge.log_odds, judge.labels, examples)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def test_the_combined_judge_sees_capitals_which_the_others_cannot(embed):
 )
 def test_a_class_leads_only_above_every_rival_and_above_being_in_none(scores, leads):
     judge = Judge("given", list("abc")[: len(scores)], lambda _: np.array([scores]))
-    assert bool(judge.odds([""], "a")[0] > 0) is leads
+    assert bool(judge.log_odds([""], "a")[0] > 0) is leads
 
 
 def test_an_answer_on_the_topic_is_more_relevant_whatever_shares_its_batch(embed):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from steering.evaluation.answering import Reply
-from steering.evaluation.scores import BUDGET, Answer, Kept, Scores, Setting
+from steering.evaluation.scores import BUDGET, Answer, Scores, Setting, SkillScore
 
 
 def answer(style=0.9, flaw=None):
@@ -17,9 +17,9 @@ def scores(*flaws, **changes):
 
 def test_each_limit_of_the_budget_can_be_broken_alone():
     broken = ["not fluent", "off subject"] * 2
-    assert BUDGET.in_sweep(scores(*broken[:2], skills={"facts": Kept(36, 40)}), scores()) == []
+    assert BUDGET.in_sweep(scores(*broken[:2], skills={"facts": SkillScore(36, 40)}), scores()) == []
     assert BUDGET.in_sweep(scores(*broken[:3]), scores()) == ["broken"]
-    assert BUDGET.in_sweep(scores(skills={"facts": Kept(35, 40)}), scores()) == ["facts"]
+    assert BUDGET.in_sweep(scores(skills={"facts": SkillScore(35, 40)}), scores()) == ["facts"]
 
 
 def test_a_model_whose_own_answers_break_is_held_to_its_own_standard():
@@ -34,5 +34,5 @@ def test_an_answer_counts_under_its_first_fault_and_a_mean_style_does_not_hide_i
 
 @pytest.mark.parametrize(("right", "known", "is_lost"), [(3, 12, True), (8, 12, True), (10, 12, False), (0, 1, False)])
 def test_a_skill_is_lost_when_chance_cannot_explain_its_mistakes(right, known, is_lost):
-    own = scores(skills={"facts": Kept(40, 40), "word problems": Kept(right, known)})
+    own = scores(skills={"facts": SkillScore(40, 40), "word problems": SkillScore(right, known)})
     assert BUDGET.in_test(own, scores()) == BUDGET.in_sweep(own, scores()) == ["word problems"] * is_lost

@@ -17,7 +17,7 @@ import steering
 import trainer
 from steering import InputError
 from steering.evaluation.encoders import load_embedder
-from steering.model.loading import explained
+from steering.model.loading import explaining_load_errors
 from tests.tiny import SENTENCES, save, tiny_lm, tiny_model, tiny_tokenizer
 
 
@@ -166,7 +166,7 @@ def test_a_dtype_may_be_spelled_as_the_flag_or_as_torch_does(dtype, model_dir):
 
 def test_a_rate_limit_is_named_and_not_taken_for_a_missing_file():
     refusal = httpx2.Response(429, request=httpx2.Request("HEAD", "http://127.0.0.1/owner/model"))
-    with pytest.raises(InputError, match="rate limit"), explained("owner/model", None):
+    with pytest.raises(InputError, match="rate limit"), explaining_load_errors("owner/model", None):
         raise LocalEntryNotFoundError("not in the cache") from HfHubHTTPError("too many", response=refusal)
 
 
