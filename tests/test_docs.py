@@ -1,6 +1,7 @@
 """The manual's examples run, and its flags, names and links exist. This is the promise to programs that follow it."""
 
 import inspect
+import json
 import re
 import shlex
 from pathlib import Path
@@ -76,7 +77,12 @@ def test_the_python_examples_run(as_defaults, tmp_path):
 def test_the_first_commands_run(page, stylevec, as_defaults, model_dir, briefly):
     as_defaults(model_dir)
     write_csv(Path("reviews.csv"), SENTENCES[:24])
-    outputs = [stylevec(*words, *briefly * (words[0] == "run")).out for words in commands(page)]
+    Path("HuggingFaceTB/SmolLM2-1.7B-Instruct").symlink_to(model_dir)
+    replies = [
+        {"prompt": f"Review number {number}?", "response": text} for number, (text, _) in enumerate(SENTENCES[:24])
+    ]
+    Path("replies.jsonl").write_text("\n".join(map(json.dumps, replies)))
+    outputs = [stylevec(*words, *briefly * (words[0] in ("run", "compare"))).out for words in commands(page)]
     assert len(outputs) > 2 and all(outputs)
 
 
