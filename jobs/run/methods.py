@@ -1,4 +1,7 @@
-"""The table of methods, each of which makes style vectors from a run's stored vectors. A new method is a new row."""
+"""The table of methods, each of which makes style vectors from a run's stored vectors.
+
+A new method is a last row of `METHODS`, and a name in `jobs/settings/groups.py`, which must load without torch.
+"""
 
 import hashlib
 import sys

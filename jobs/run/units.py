@@ -29,7 +29,7 @@ COMPARING = "comparing"
 # The names of inputs. Any other name is a file of the run or, for one class, the method of one of its vectors.
 SENTENCES = "sentences"
 ROWS = "rows"
-VECTORS = "vectors"
+STYLE_VECTORS = "vectors"
 RECOMMENDATIONS = "recommendations"
 AGGREGATED = "aggregated vectors"
 RECOMMENDED_FACTS = ("strength", "strength_from", "usable", "answer_only")
@@ -52,7 +52,7 @@ def digest_of_input(run: Run, name: str) -> str:
     if name == SENTENCES:
         stored = [_stored_counts(run, stage) for stage in run.stages]
         return short_digest([run.manifest.loss_filter, run.manifest.model, run.manifest.methods, stored])
-    if name not in (AGGREGATED, VECTORS, RECOMMENDATIONS):
+    if name not in (AGGREGATED, STYLE_VECTORS, RECOMMENDATIONS):
         return _file_digest(run.path / name)
     files = style_files(run.path)
     if name == RECOMMENDATIONS:

@@ -234,7 +234,8 @@ class ComparisonSettings(AnswerSettings):
     methods: tuple[str, ...] | None = setting(
         _method_names,
         "M,M",
-        f"some of {', '.join(VECTORS + BASELINES)} (default: all but pca and probe). For `run`, `activation` "
+        f"some of {', '.join(VECTORS + BASELINES)} (default: all but {' and '.join(ON_REQUEST)}). "
+        "For `run`, `activation` "
         "alone skips training, and all baselines are compared unless some are named",
         separator=",",
     )

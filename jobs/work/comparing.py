@@ -24,7 +24,7 @@ def compare(job: Job) -> bool:
 
     if not verdict_left():
         return True
-    inputs = units.digests_of(run, units.SENTENCES, units.VECTORS)
+    inputs = units.digests_of(run, units.SENTENCES, units.STYLE_VECTORS)
     comparison = RunComparison(run, settings, lambda: job.lm)
     job.commit(has_work=True)
 
