@@ -12,11 +12,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from jobs import api
 from jobs.run import upgrade
 from jobs.run.checkpoints import refining_checkpoint
+from jobs.run.folder import Run
+from jobs.run.ledger import Ledger
 from jobs.run.style_files import style_path
+from jobs.run.styles import refinings
 from steering import StyleVector
 from tests.jobs.cluster.runs import states
 from tests.jobs.runs import contents, manifest, rows, styles
@@ -105,3 +109,18 @@ def test_a_half_refined_class_keeps_a_label_that_is_no_file_name(tmp_path):
     checkpoint.parent.mkdir()
     checkpoint.touch()
     assert upgrade.ledger(tmp_path, "refining") == ([{"unit": label}], [])
+
+
+@pytest.mark.parametrize("release", ["8ef4c8f"], indirect=True)
+def test_a_refined_vector_keeps_its_request_when_its_model_moves(release, stylevec):
+    path = "finished/styles/refined/positive.safetensors"
+    metadata = styles(Path("finished"), "refined")["positive"][1] | {"request": "Be glad."}
+    del metadata["checksum"]
+    save_file(load_file(path), path, metadata)
+
+    stylevec("train", "--out", "finished", "--model", MODEL, "--limit", 11)
+
+    run = Run.open(Path("finished"))
+    assert "request" not in styles(run.path, "refined")["positive"][1]
+    assert refinings(run)["positive"].request == "Be glad."
+    assert Ledger.read(run, "refining").asked["positive"].flags["ask"] == ["positive= Be glad."]

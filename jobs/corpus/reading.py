@@ -14,7 +14,14 @@ from jobs.corpus.readers import paper
 from jobs.corpus.readers.delimited import read_delimited
 from jobs.corpus.readers.in_memory import read_in_memory
 from jobs.corpus.readers.json_tables import read_json
-from jobs.corpus.readers.plain_text import read_class, read_documents, read_folder, read_prompt_list, read_text
+from jobs.corpus.readers.plain_text import (
+    read_class,
+    read_documents,
+    read_folder,
+    read_prompt_list,
+    read_text,
+    refuse_messenger_export,
+)
 from jobs.corpus.source import Source
 from jobs.wording import cause, printable, quoted
 from steering.errors import InputError
@@ -87,6 +94,8 @@ def read_file(path: Path, options: Options, label: str | None, *, is_table: bool
         return [read_json(file, options, label)]
     if label is not None and isinstance(options, PromptOptions):
         return [read_prompt_list(file, label, options, suffix)]
+    if label is None and suffix == ".txt":
+        refuse_messenger_export(file)
     if is_table or label is None or suffix in (".csv", ".tsv"):
         return [read_delimited(file, options, label)]
     return [read_class(file, label, options, suffix)]

@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -64,9 +65,20 @@ class Ledger:
         return finished is not None and finished.settings == asked.settings and finished.is_current(digest_now)
 
 
+def store_implied(run: Run, stage: str) -> None:
+    """Write the records that an earlier release's files imply, before any of those files is rewritten."""
+    if run.manifest.has_ledger:
+        return
+    ledger = Ledger.read(run, stage)
+    records: list[Asked | Finished] = [*ledger.asked.values(), *ledger.finished.values()]
+    for record in records:
+        if not _path_of(run, record).exists():
+            store(run, record)
+
+
 def store(run: Run, record: Asked | Finished) -> bool:
     """Write the record unless it is there already, and say whether it was new."""
-    path = run.path / FOLDER / _file_name(record.stage, short_digest(record.unit), type(record))
+    path = _path_of(run, record)
     content = json.dumps(asdict(record), indent=2).encode() + b"\n"
     with unless_gone():
         if path.read_bytes() == content:
@@ -84,6 +96,10 @@ def _records(run: Run, stage: str, kind: type[Record], implied: list[dict[str, A
         with unless_gone(), suppress(ValueError):
             records.append(msgspec.convert(json.loads(path.read_bytes()), kind))
     return {record.unit: record for record in records}
+
+
+def _path_of(run: Run, record: Asked | Finished) -> Path:
+    return run.path / FOLDER / _file_name(record.stage, short_digest(record.unit), type(record))
 
 
 def _file_name(stage: str, unit_digest: str, kind: type) -> str:

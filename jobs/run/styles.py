@@ -12,7 +12,7 @@ from jobs.run.files import unless_gone
 from jobs.run.folder import Run, rows_with_ids
 from jobs.run.manifest import NAME, Manifest
 from jobs.run.methods import ACTIVATION, REFINED, TRAINED, Method, methods_of
-from jobs.run.private_facts import with_private_facts
+from jobs.run.private_facts import save_with_private_facts, with_private_facts
 from jobs.run.status import tally, warn_of_yield
 from jobs.run.style_files import style_path, vector_digest
 from jobs.run.units import stale_refinings
@@ -97,7 +97,8 @@ def follow_model(run: Run) -> None:
     for method, styles in read_styles(run.path).items():
         for label, style in styles.items():
             if style.run == run.manifest.id and style.model != run.manifest.model:
-                replace(style, model=run.manifest.model).save(style_path(run.path, method, label))
+                moved = replace(style, model=run.manifest.model)
+                save_with_private_facts(run.path, moved, style_path(run.path, method, label))
 
 
 def add_methods(run: Run, methods: Sequence[str]) -> None:

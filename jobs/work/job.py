@@ -180,6 +180,8 @@ class Job:
         """Store what the command asks of the run, and record the command if it changes anything."""
         self.has_worked |= has_work
         self.has_found_work |= has_work
+        if self.orders.records or self._request.is_moved:
+            ledger.store_implied(self.run, REFINING)
         are_new = [ledger.store(self.run, asked) for asked in self.orders.records]
         is_extended = self._request.commit()
         if has_work or is_extended or any(are_new):

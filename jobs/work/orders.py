@@ -103,6 +103,11 @@ def _refining_of_refine(run: Run, command: RefineSettings) -> dict[str, Asked]:
 def _refining_of_run(run: Run, command: RunSettings, labels: list[str], *, is_chat_model: bool) -> dict[str, Asked]:
     earlier = {} if command.reset else Ledger.read(run, REFINING).asked
     orders = _refining(run, command, _given(command, (*SHARED_FLAGS, "teacher")), labels)
+    # A class that --toward leaves out keeps its flags. The run is not finished without it, unless refining is off.
+    known = known_classes(run).values()
+    for label, asked in Ledger.read(run, REFINING).asked.items():
+        if asked.is_wanted and label in known:
+            orders.setdefault(label, asked)
 
     def is_wanted(label: str) -> bool:
         if command.no_refine or command.refine or command.teacher:

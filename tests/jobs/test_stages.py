@@ -115,6 +115,7 @@ def test_more_sentences_make_the_later_stages_stale_and_their_flags_stay(run, st
     second, protocol = refinings(Run.open(run))["negative"], read_json(run)["protocol"]
     assert second.start_digest != first.start_digest and second.teacher == "corpus"
     assert (protocol["system"], protocol["toward"], protocol["max_new_tokens"]) == ("be brief", ["negative"], 2)
+    assert states(run)["refining"] == "done"
 
     before = contents(run)
     stylevec("refine", run, "--label", "negative", "--system", "be brief")

@@ -52,7 +52,7 @@ def _markdown(file: TextFile) -> Iterator[Paragraph]:
         for part in inline.children or ():
             if part.type in ("text", "code_inline"):
                 pieces.append(part.content)
-            elif part.type in ("softbreak", "hardbreak"):
+            elif part.type in ("softbreak", "hardbreak") or part.content.lower().startswith("<br"):
                 pieces.append(" ")
         prose = " ".join("".join(pieces).split())
         if prose:

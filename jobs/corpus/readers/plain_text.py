@@ -36,7 +36,7 @@ def read_lines(file: TextFile, label: str) -> Source:
 def read_class(file: TextFile, label: str, options: Options, suffix: str) -> Source:
     if suffix not in documents.SUFFIXES and is_table(file, options):
         return read_delimited(file, options, label)
-    _refuse_messenger_export(file)
+    refuse_messenger_export(file)
     document = documents.paragraphs_in(file, suffix)
     if not document:
         return read_lines(file, label)
@@ -124,7 +124,7 @@ def read_documents(folder: Path, label: str, options: Options) -> Source:
     multiline_files = 0
     for path in files:
         file = read_text(path, options)
-        _refuse_messenger_export(file)
+        refuse_messenger_export(file)
         # A text file here is one text whether or not its lines are wrapped.
         document = documents.paragraphs_in(file, _suffix(path)) if _suffix(path) in documents.SUFFIXES else None
         if document:
@@ -153,7 +153,7 @@ def _suffix(path: Path) -> str:
     return unpacked_name(path).suffix.lower()
 
 
-def _refuse_messenger_export(file: TextFile) -> None:
+def refuse_messenger_export(file: TextFile) -> None:
     """Refuse a file in which a third of the lines begin with a date. A message may run over several lines."""
     lines = [line for line in file.text[:10_000].split("\n") if line.strip()]
     dated = [line for line in lines if _DATED_MESSAGE.match(line)]

@@ -99,6 +99,11 @@ def test_subtitles_give_what_is_said(name, text):
 @pytest.mark.parametrize("start", ["03/10/2024, 18:10 - Ana: ", "[3.10.24, 6:10:05 PM] Ana Lima: "])
 def test_a_messengers_export_is_refused(start):
     assert "a date and a name" in refusal(f"ana={write('chat.txt', f'{start}see you{chr(10)}{start}soon')}")
+    assert "a date and a name" in refusal("chat.txt")
+
+
+def test_a_line_break_in_html_parts_two_words():
+    assert pairs(f"me={write('a.md', 'It is<br>late.')}") == [("It is late.", "me")]
 
 
 def test_the_pieces_of_a_text_are_joined():
