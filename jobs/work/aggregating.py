@@ -33,6 +33,8 @@ def aggregate_run(job: Job) -> bool:
 
     # Aggregating also merges the files and reads their checksums, so every command does it once.
     is_for_this_worker = job.speaks_for_all
+    if units.is_done(job.run.as_stored(), Asked(units.AGGREGATING)):
+        job.begin_stage(heading="")  # Doing it again is only a check, and is not announced as a stage.
 
     def left() -> list[str]:
         is_due = is_for_this_worker or not units.is_done(job.run.as_stored(), Asked(units.AGGREGATING))

@@ -41,7 +41,9 @@ def described(model_dir, tmp_path_factory):
 def prompts_read(monkeypatch):
     """Those that the model writes an answer to."""
     seen, start_of = [], writing.start_of
-    monkeypatch.setattr(writing, "start_context", lambda lm, prompt, ids: seen.append(prompt) or start_of(lm, prompt, ids))
+    monkeypatch.setattr(
+        writing, "start_context", lambda lm, prompt, ids: seen.append(prompt) or start_of(lm, prompt, ids)
+    )
     return seen
 
 
