@@ -40,9 +40,9 @@ def described(model_dir, tmp_path_factory):
 @pytest.fixture
 def prompts_read(monkeypatch):
     """Those that the model writes an answer to."""
-    seen, start_of = [], writing.start_of
+    seen, start_context = [], writing.start_context
     monkeypatch.setattr(
-        writing, "start_context", lambda lm, prompt, ids: seen.append(prompt) or start_of(lm, prompt, ids)
+        writing, "start_context", lambda lm, prompt, ids: seen.append(prompt) or start_context(lm, prompt, ids)
     )
     return seen
 
