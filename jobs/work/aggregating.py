@@ -17,6 +17,8 @@ from jobs.work.workers import Worker
 
 log = logging.getLogger(__name__)
 
+LATE_RANK_SECONDS = 60  # how long a rank that is done waits for one that is still starting
+
 
 def aggregate_run(job: Job) -> bool:
     if job.has_later_stages:
@@ -63,10 +65,18 @@ def _has_all_sentences(job: Job) -> bool:
 
 
 def _wait_for_the_others(job: Job) -> None:
-    """Wait only while every sentence that is left is a live worker's. Another shard may not have begun."""
+    """Wait only while every sentence that is left is a live worker's. Another shard may not have begun.
+
+    A launcher starts its ranks together, so for a while one that has not been seen yet counts as alive.
+    """
+    deadline = time.monotonic() + LATE_RANK_SECONDS
+    unseen_ranks = set(range(job.worker.count)) - {job.worker.rank}
     while True:
         began = time.monotonic()
         others = [member for member in job.team.others() if member.sentences == job.member.sentences]
+        unseen_ranks -= {member.rank for member in others if member.shard == job.member.shard}
+        if began < deadline:
+            others += [Member("starting", rank, job.worker.count, job.member.shard) for rank in unseen_ranks]
         if not others or not _have_the_rest(job, others):
             return
         job.has_found_work = True

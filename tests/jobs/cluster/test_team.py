@@ -1,6 +1,7 @@
 """Workers share the units of every stage."""
 
 import json
+import os
 import shutil
 import signal
 import threading
@@ -33,13 +34,21 @@ def refine_in_step(folder):
     refining._refine_class = meeting
 
 
+def start_rank_one_late(run):
+    """It begins only after rank 0 has done its own sentences."""
+    if os.environ["RANK"] == "1":
+        while not list(run.glob("activations/*.parquet")):
+            threading.Event().wait(0.05)
+        threading.Event().wait(2)
+
+
 @pytest.mark.parametrize("how", ["ranks", "shards"])
 def test_two_workers_share_every_stage_and_end_as_one_does(
     how, whole_job, whole_run, run, start, start_ranks, tmp_path
 ):
     words, before = ["run", *whole_job, "--out", run], [partial(refine_in_step, tmp_path)]
     if how == "ranks":
-        workers = start_ranks(2, *words, before=before)
+        workers = start_ranks(2, *words, before=[*before, partial(start_rank_one_late, run)])
     else:
         workers = [start(*words, "--shard", f"{shard}/2", before=before) for shard in range(2)]
     logs = [worker.ends() for worker in workers]
