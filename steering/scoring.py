@@ -50,12 +50,12 @@ def score(
     if isinstance(texts, str):
         raise InputError("Give the texts as a list.")
     pairs = [(text, None) if isinstance(text, str) else text for text in texts]
-    reader = Scorer(lm, [style], pooling)
+    scorer = Scorer(lm, [style], pooling)
     rows = ((str(place), text, "", prompt) for place, (text, prompt) in enumerate(pairs))
-    found = {
-        sentence.id: TextScore(sentence.text, reader.pooled(scores)[0], spelled(lm, sentence), scores[:, 0].tolist())
-        for sentence, scores in reader.token_scores(tokenised(lm, rows, reader.start_ids))
-    }
+    found = {}
+    for sentence, scores in scorer.token_scores(tokenised(lm, rows, scorer.start_ids)):
+        [pooled_score] = scorer.pooled(scores)
+        found[sentence.id] = TextScore(sentence.text, pooled_score, token_texts(lm, sentence), scores[:, 0].tolist())
     for place, (text, _) in enumerate(pairs):
         if str(place) not in found:
             raise InputError(f"Text {place}, {text[:40]!r}, is empty or too long. `stylevec score` cuts long texts.")
@@ -119,13 +119,16 @@ def baseline_of(vector: Tensor, residual: Tensor) -> tuple[float, ...]:
 
 
 def plain_baseline(lm: LanguageModel, layers: Sequence[int], vector: Tensor) -> tuple[float, ...]:
-    """Return the baseline for a vector that has no other class, from built-in text. The median passes over sinks."""
+    """Return the baseline for a vector that has no other class, from built-in text.
+
+    It takes the median over the tokens, so that the huge residual of an attention sink does not count.
+    """
     ascending = sorted(layers)
     usual = plain_residuals(lm, ascending)[1:].median(dim=0).values
     return baseline_of(vector, usual[[ascending.index(layer) for layer in layers]])
 
 
-def spelled(lm: LanguageModel, sentence: Sentence) -> list[str]:
+def token_texts(lm: LanguageModel, sentence: Sentence) -> list[str]:
     """Return the text of each token. A character that takes several tokens goes with the last of them."""
     context = list(sentence.start_ids[-1:])
 

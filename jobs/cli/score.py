@@ -137,15 +137,15 @@ def _scored(
     from steering.passes.batching import window_size
     from steering.scoring import Scorer
 
-    reader = Scorer(lm, styles, settings.pooling)
+    scorer = Scorer(lm, styles, settings.pooling)
     window = window_size(lm.device)
     with_tokens = bool(settings.tokens or settings.html)
     with progress("Scoring", len(rows), "texts") as bar:
         for start in range(0, len(rows), window):
             chunk = rows[start : start + window]
-            sentences = sentences_of(as_sentences(lm, chunk), lm, reader.start_ids)
+            sentences = sentences_of(as_sentences(lm, chunk), lm, scorer.start_ids)
             parts_by_text: dict[str, list[tuple[Sentence, Tensor]]] = defaultdict(list)
-            for sentence, scores in reader.token_scores(sentences):
+            for sentence, scores in scorer.token_scores(sentences):
                 row_id = text_id(sentence.id)
                 is_new_text = row_id not in parts_by_text
                 bar.update(int(is_new_text))
@@ -153,14 +153,14 @@ def _scored(
 
             for row in chunk:
                 if row.id in parts_by_text:
-                    yield _scored_text(lm, reader, row, parts_by_text[row.id], with_tokens=with_tokens)
+                    yield _scored_text(lm, scorer, row, parts_by_text[row.id], with_tokens=with_tokens)
 
 
 def _scored_text(
-    lm: "LanguageModel", reader: "Scorer", row: Row, parts: list[tuple["Sentence", "Tensor"]], *, with_tokens: bool
+    lm: "LanguageModel", scorer: "Scorer", row: Row, parts: list[tuple["Sentence", "Tensor"]], *, with_tokens: bool
 ) -> Scored:
     """Return a text's scores from `parts`, which has each of its sentences with its token scores, in any order."""
-    from steering.scoring import spelled
+    from steering.scoring import token_texts
 
     def place_in_text(part: tuple["Sentence", "Tensor"]) -> int:
         sentence, _ = part
@@ -168,13 +168,13 @@ def _scored_text(
         return int(number or 0)
 
     parts = sorted(parts, key=place_in_text)
-    by_sentence = [reader.pooled(scores) for _, scores in parts]
+    by_sentence = [scorer.pooled(scores) for _, scores in parts]
     result = Scored(row, [fmean(by_style) for by_style in zip(*by_sentence, strict=True)])
     if not all(map(math.isfinite, result.scores)):
         raise InputError("The model's numbers overflowed. Use --dtype bf16 or fp32.")
     if with_tokens:
         for sentence, scores in parts:
-            result.tokens += spelled(lm, sentence)
+            result.tokens += token_texts(lm, sentence)
             result.token_scores += scores[:, 0].tolist()
     return result
 

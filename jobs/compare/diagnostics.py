@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, combinations, groupby, islice, zip_longest
+from itertools import chain, combinations, groupby, islice
 
 import numpy as np
 import pyarrow as pa
@@ -42,6 +42,7 @@ from steering.evaluation.geometry import cosine, sentences_to_settle
 from steering.evaluation.probes import TOO_FEW, Probe
 from steering.evaluation.prompt_sets import distinct_shuffled
 from steering.evaluation.scores import Answer, FactAnswer
+from steering.interleaving import interleaved
 from steering.model.language_model import LanguageModel
 from steering.style import StyleVector
 
@@ -132,9 +133,7 @@ def sample_across_texts(rows: pa.Table, count: int) -> pa.Table:
     """Return up to `count` sentences, taken from the first texts in turn, so that a few long texts do not dominate."""
     texts = groupby(rows["id"].to_numpy(), text_id)
     ids_by_text = [distinct_shuffled(ids) for _, ids in islice(texts, count)]
-    interleaved = chain(*zip_longest(*ids_by_text))  # padded with None where a text has run out
-    sentence_ids = (sentence_id for sentence_id in interleaved if sentence_id)
-    return rows_with_ids(rows, set(islice(sentence_ids, count)))
+    return rows_with_ids(rows, set(interleaved(ids_by_text)[:count]))
 
 
 def _digest(value: object) -> str:

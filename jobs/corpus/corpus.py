@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
-from itertools import chain, compress, zip_longest
+from itertools import compress
 from typing import NamedTuple
 
 from jobs.corpus.source import Source
 from jobs.wording import counted, excerpt, listed
+from steering.interleaving import interleaved
 
 ID_CHARS = 32
 HELD_OUT_ROWS = 2500  # the most that are held out, over all classes
@@ -151,5 +152,4 @@ def round_robin(labels: Iterable[str]) -> list[int]:
     indices_by_class: dict[str, list[int]] = defaultdict(list)
     for index, label in enumerate(labels):
         indices_by_class[label.casefold()].append(index)
-    rounds = zip_longest(*(indices_by_class[label] for label in sorted(indices_by_class)))
-    return [index for index in chain.from_iterable(rounds) if index is not None]
+    return interleaved(indices_by_class[label] for label in sorted(indices_by_class))

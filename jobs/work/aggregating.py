@@ -84,6 +84,7 @@ def _wait_for_the_others(job: Job) -> None:
 
 
 def _have_the_rest(job: Job, others: list[Member]) -> bool:
+    """Return whether some sentences are left, and all of them are in the shares of these other workers."""
     run = job.run
     tasks = []
     if SentenceStage.TRAINING in job.sentence_stages:
@@ -98,7 +99,8 @@ def _have_the_rest(job: Job, others: list[Member]) -> bool:
         if left:
             is_any_left = True
             theirs = set().union(*(_share_of(member, rows) for member in others))
-            if left - (theirs - _share_of(job.member, rows)):
+            only_theirs = theirs - _share_of(job.member, rows)
+            if not left <= only_theirs:
                 return False
     return is_any_left
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import torch
@@ -106,8 +105,7 @@ class Job:
     def member(self) -> Member:
         manifest = self.run.manifest
         sentences = short_digest([self.sentence_stages, manifest.limit, manifest.activation_limit, manifest.max_steps])
-        member = Member(self.worker.name, self.worker.rank, self.worker.count, self.settings.shard)
-        return msgspec.structs.replace(member, sentences=sentences)
+        return Member(self.worker.name, self.worker.rank, self.worker.count, self.settings.shard, sentences)
 
     @cached_property
     def lm(self) -> LanguageModel:
@@ -144,8 +142,8 @@ class Job:
             do(unit)
             self.did_this_stage = True
 
-        more_to_share = {"rows": True, AGGREGATING: self.has_later_stages, REFINING: bool(self.orders.comparing)}
-        return self.team.share(stage, left, do_here, waits=more_to_share.get(stage, False) or not self.settings.shard)
+        waits = not self.settings.shard or self._has_work_to_share_after(stage)
+        return self.team.share(stage, left, do_here, waits=waits)
 
     def rows_to_read(self, rows: pa.Table, done: set[str]) -> pa.Table:
         """Return this worker's part of `rows`, less the windows in which all is done.
@@ -196,6 +194,13 @@ class Job:
 
     def sentences(self, rows: pa.Table) -> Iterator[Sentence]:
         return sentences_of(rows, self.lm, self.run.manifest.start_ids)
+
+    def _has_work_to_share_after(self, stage: str) -> bool:
+        if stage == AGGREGATING:
+            return self.has_later_stages
+        if stage == REFINING:
+            return bool(self.orders.comparing)
+        return stage == "rows"
 
     def _log_heading(self) -> None:
         if self._heading and self.is_first:

@@ -55,7 +55,10 @@ class Orders:
 
     @property
     def records(self) -> list[Asked]:
-        return [*self.refining.values(), *filter(None, [self.comparing])]
+        records = list(self.refining.values())
+        if self.comparing:
+            records.append(self.comparing)
+        return records
 
 
 def with_stored_methods(command: RunSettings) -> RunSettings:
@@ -101,17 +104,20 @@ def _refining_of_refine(run: Run, command: RefineSettings) -> dict[str, Asked]:
 
 
 def _refining_of_run(run: Run, command: RunSettings, labels: list[str], *, is_chat_model: bool) -> dict[str, Asked]:
-    earlier = {} if command.reset else Ledger.read(run, REFINING).asked
+    stored = Ledger.read(run, REFINING).asked
+    earlier = {} if command.reset else stored
     orders = _refining(run, command, _given(command, (*SHARED_FLAGS, "teacher")), labels)
     # A class that --toward leaves out keeps its flags. The run is not finished without it, unless refining is off.
     known = known_classes(run).values()
-    for label, asked in Ledger.read(run, REFINING).asked.items():
+    for label, asked in stored.items():
         if asked.is_wanted and label in known:
             orders.setdefault(label, asked)
 
     def is_wanted(label: str) -> bool:
-        if command.no_refine or command.refine or command.teacher:
-            return not command.no_refine
+        if command.no_refine:
+            return False
+        if command.refine or command.teacher:
+            return True
         if command.methods and "refined" not in command.methods:
             return False
         if label in earlier and not command.methods:
@@ -122,7 +128,7 @@ def _refining_of_run(run: Run, command: RunSettings, labels: list[str], *, is_ch
 
 
 def _refining(run: Run, command: RunSettings | RefineSettings, given: Flags, labels: list[str]) -> dict[str, Asked]:
-    """Each class keeps its own flags. One that is new to refining takes another's."""
+    """Return each class's order. A class keeps its stored flags, and a new class takes those of the first."""
     from jobs.compare.protocol import parse_class_values
 
     known = known_classes(run)
@@ -140,7 +146,7 @@ def _refining(run: Run, command: RunSettings | RefineSettings, given: Flags, lab
 
 
 def _comparison_flags(run: Run, command: RunSettings | CompareSettings) -> Flags:
-    """A run's first comparison puts the prompts as refining did."""
+    """Return the flags of the comparison. A run's first one takes the prompt flags that refining had."""
     stored: Flags = {}
     if not command.reset:
         earlier = Ledger.read(run, COMPARING).asked.get(WHOLE)

@@ -64,7 +64,7 @@ STAGES: tuple[Stage | Sequel, ...] = (
 
 def run_stages(job: "Job") -> bool:
     """Work through the stages that the job wants. Return whether this worker saw the last of them to its end."""
-    wanted = [stage for stage in STAGES if (stage.follows if isinstance(stage, Sequel) else stage.name) in job.wanted]
+    wanted = [stage for stage in STAGES if _asked_for_as(stage) in job.wanted]
     for number, stage in enumerate(wanted, 1):
         job.begin_stage(f"Stage {number} of {len(wanted)}: {stage.name}")
         work = resolve_name(stage.work)
@@ -84,6 +84,10 @@ def states(run: Run) -> list[StageState]:
             stage.name, _state(counts), stage.unit, known.done, known.total, known.seconds_left, known.saved_steps
         )
     return list(found.values())
+
+
+def _asked_for_as(stage: Stage | Sequel) -> str:
+    return stage.follows if isinstance(stage, Sequel) else stage.name
 
 
 def _state(counts: Units | None) -> Phase:

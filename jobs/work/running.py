@@ -38,12 +38,10 @@ def run_job(command: JobSettings | CompareSettings) -> Job:
     job = Job(request, command, orders)
     with closing(job.tracker):
         work(job)
-        if (
-            job.is_last
-            and not job.worker.is_ours
-            and (job.has_worked or job.comparison or workers > 1 or job.tracker.is_new)
-        ):
-            job.tracker.result(job.run, job.comparison)
+        if job.is_last and not job.worker.is_ours:
+            has_news = job.has_worked or job.comparison or workers > 1 or job.tracker.is_new
+            if has_news:
+                job.tracker.result(job.run, job.comparison)
     zero3.leave(job.lockstep)
     if job.is_last and isinstance(command, RunSettings) and command.zero3:
         words = shlex.join(["stylevec", "compare", str(command.out), "--device-map", "auto"])

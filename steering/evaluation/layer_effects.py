@@ -1,13 +1,13 @@
 """Where a style can be steered: what each layer's activation vector does to the likelihood of held-out sentences."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain, zip_longest
 
 import torch
 
 from steering.activations import Activation
 from steering.evaluation.answering import Answerer
 from steering.evaluation.intervals import Estimate, estimate
+from steering.interleaving import interleaved
 from steering.means import ClassSums
 from steering.model.language_model import LanguageModel
 from steering.model.start import residual_rms
@@ -63,5 +63,4 @@ def _test_sentences(activations: Sequence[Activation]) -> list[Activation]:
     for activation in activations:
         classes.setdefault(activation.label, []).append(activation)
     candidates = [members[: int(TESTED_SHARE * len(members))] for members in classes.values()]
-    interleaved = [activation for activation in chain(*zip_longest(*candidates)) if activation]
-    return interleaved[:MOST_TESTED]
+    return interleaved(candidates)[:MOST_TESTED]

@@ -45,7 +45,7 @@ class Head:
         return logits
 
     def _buffer_for(self, x: Tensor) -> Tensor:
-        """On a CPU the logits reuse one buffer, since mapping fresh pages takes a tenth of a step."""
+        """Return room for the logits. One buffer is reused, since mapping fresh pages takes a tenth of a step."""
         if len(getattr(self._scratch, "buffer", ())) < len(x):
             rows = len(x) * 5 // 4  # Spare rows cost nothing until they are touched.
             self._scratch.buffer = x.new_empty(rows, self.vocabulary)

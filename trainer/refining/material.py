@@ -3,7 +3,6 @@
 import logging
 import tomllib
 from collections.abc import Collection, Iterable, Sequence
-from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +10,7 @@ from steering.errors import InputError
 from steering.evaluation.facts import Fact, fact_set
 from steering.evaluation.prompt_sets import bundled_set, distinct_shuffled, prompt_key
 from steering.evaluation.skills import exercise_set
+from steering.interleaving import interleaved
 from steering.model.prompts import Prompt, as_chat
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def material(
         kinds = [training[kind] for kind in ("tasks", "open_ended", "code", "formats", "chats")]
         from_bundle = _unreserved_prompts(_evenly_mixed(kinds), reserved)
         from_corpus = _unreserved_prompts(distinct_shuffled(corpus_prompts), reserved)[:MOST_FROM_THE_CORPUS]
-        training_prompts = [prompt for prompt in chain(*zip_longest(from_corpus, from_bundle)) if prompt]
+        training_prompts = [prompt for prompt in interleaved([from_corpus, from_bundle]) if prompt]
         held_out_prompts = _unreserved_prompts(held_out["prompts"], reserved)
     else:
         training_prompts, held_out_prompts = _split(distinct_shuffled(prompts), reserved)
