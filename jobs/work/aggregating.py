@@ -56,6 +56,8 @@ def aggregate_run(job: Job) -> bool:
         job.has_found_work = had_found_work
     if not is_done or not _has_all_sentences(job):
         return False
+    if job.has_worked and not job.has_aggregated:
+        tidy(job.run)  # Another worker may have made the same sentences, and aggregated before these were saved.
     job.run = job.run.as_stored()
     return True
 

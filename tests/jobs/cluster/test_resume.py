@@ -226,6 +226,19 @@ def test_the_same_job_started_twice_counts_no_sentence_twice(job, run, reference
     assert_same(run, reference)
 
 
+def test_a_worker_whose_share_another_has_finished_meanwhile_leaves_no_sentence_twice(
+    job, run, reference, start, stylevec, brake, braked
+):
+    brake.write_text("300")
+    slow = start("train", *job, "--out", run, "--shard", "1/2", before=[braked])
+    wait_for(lambda: "braking" in slow.output)
+    stylevec("train", "--out", run)
+    brake.unlink()
+
+    slow.ends()
+    assert_same(run, reference)
+
+
 def test_a_large_state_is_saved_only_for_slow_sentences_until_a_stop(job, run, start):
     words = ["train", *job, "--out", run, "--recipe", "paper", "--limit", 4]
     for number, steps, saved in (
