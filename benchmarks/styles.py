@@ -28,7 +28,6 @@ from jobs.corpus.chats import messages_of
 from jobs.run.folder import Run, known_classes
 from jobs.run.styles import refined_styles
 from jobs.settings import DEFAULT_MODEL
-from jobs.wording import duration
 from steering.evaluation import EMBEDDING_MODEL
 from steering.evaluation.answering import Answerer, Store
 from steering.evaluation.encoders import Encoder, load_embedder
@@ -37,6 +36,7 @@ from steering.evaluation.judges import FITTED, Judge, fitted_judges, pretrained_
 from steering.files import atomic_write
 from steering.model.language_model import LanguageModel
 from steering.model.prompts import with_request
+from steering.progress import duration
 from steering.style import StyleVector
 
 UNSTEERED = "unsteered"

@@ -57,12 +57,6 @@ def cause(error: BaseException) -> str:
     return excerpt(" ".join(str(error).split()), 400).rstrip(".") or type(error).__name__
 
 
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
 def as_csv(rows: Iterable[Iterable[Any]], line_end: str = "\r\n") -> str:
     """Text is always quoted, so that a spreadsheet which splits at semicolons or tabs finds no cell inside it."""
     text = io.StringIO()

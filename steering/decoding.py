@@ -11,13 +11,15 @@ from steering.model.continuation import continue_rows, end_tokens, require_room
 from steering.model.language_model import LanguageModel
 from steering.model.scope import outside_all_scopes
 from steering.model.steered import steering_here
-from steering.passes.answers import Answers, Choose
-from steering.passes.decoder import Decoder
+from steering.passes.answers import Answers, Choose, OnEnd
+from steering.passes.decoder import Decoder, static_batches
 from steering.passes.packed.decoder import PackedDecoder
 from steering.passes.packed.families import why_not_packed
+from steering.passes.packing import Rows
 
 SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": None}  # as in transformers
 PACKED_OPTIONS = {"do_sample", "repetition_penalty", "streamer", *SAMPLING_DEFAULTS}
+CPU_ROWS = 64  # More rows at a time are hardly faster there, and the first answers would come later.
 SAMPLED_WEIGHTS = 32  # of each tensor, to notice that a model has been changed in place
 
 
@@ -28,23 +30,36 @@ class Edits(NamedTuple):
 
 
 def continuations(
-    lm: LanguageModel, rows: Sequence[Sequence[int]], max_new_tokens: int, check: Any, options: Mapping[str, Any]
+    lm: LanguageModel,
+    rows: Rows,
+    max_new_tokens: int,
+    check: Any,
+    options: Mapping[str, Any],
+    on_end: OnEnd = lambda *_: None,
 ) -> list[list[int]]:
     """Return each row's new tokens, steered by the `apply` blocks around the call. `check` sees all logits first."""
-    is_usual = options.keys() <= PACKED_OPTIONS and not lm.model.generation_config.stop_strings
-    edits = _edits_here(lm) if is_usual else None
-    decoder = _packed_decoder(lm) if edits else None
-    if not edits or not decoder:
-        processors = [check, *(options.get("logits_processor") or ())]
-        return continue_rows(lm, rows, max_new_tokens, **{**options, "logits_processor": processors})
-
     require_room(lm, max(map(len, rows)), max_new_tokens)
-    streamer = options.get("streamer")
 
     def is_enough(row: int, tokens: list[int]) -> bool:
         return lm.chat.has_begun_next_turn(rows[row], tokens)
 
-    answers = Answers(len(rows), end_tokens(lm), max_new_tokens, is_enough)
+    rows_at_a_time = CPU_ROWS if lm.device.type == "cpu" else None
+    answers = Answers(
+        len(rows), end_tokens(lm), max_new_tokens, is_enough, rows_at_a_time=rows_at_a_time, on_end=on_end
+    )
+    is_usual = options.keys() <= PACKED_OPTIONS and not lm.model.generation_config.stop_strings
+    edits = _edits_here(lm) if is_usual else None
+    decoder = _packed_decoder(lm) if edits else None
+    if not edits or not decoder:
+        options = {**options, "logits_processor": [check, *(options.get("logits_processor") or ())]}
+        for batch in static_batches(lm, rows, answers):
+            outputs = continue_rows(lm, [rows[row] for row in batch], max_new_tokens, **options)
+            for row, tokens in zip(batch, outputs, strict=True):
+                answers.tokens[row] = tokens
+                on_end(row, tokens)
+        return answers.tokens
+
+    streamer = options.get("streamer")
     answers.choose = _chooser(lm, rows, answers, check, options)
     if streamer:
         streamer.put(torch.tensor(rows))
@@ -73,7 +88,7 @@ def _edits_here(lm: LanguageModel) -> Edits | None:
 
 
 def _packed_decoder(lm: LanguageModel) -> Decoder | None:
-    """Its self-check and its copy of the weights take seconds, so it is kept for as long as the weights stay."""
+    """Its self-check takes several passes of the model, so it is kept for as long as the weights stay."""
     if why_not_packed(lm.model, allow_steering=True):
         return None
     weights = list(lm.model.parameters())
@@ -81,7 +96,7 @@ def _packed_decoder(lm: LanguageModel) -> Decoder | None:
     versions = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
     state = (versions, samples.cpu().numpy().tobytes())
     if not lm.kept_decoder or lm.kept_decoder[0] != state:
-        lm.kept_decoder = None  # which frees the earlier copy first
+        lm.kept_decoder = None  # which first frees any prepacked copy of the earlier weights
         with outside_all_scopes():
             lm.kept_decoder = state, Decoder(lm, allow_steering=True)
     decoder: Decoder = lm.kept_decoder[1]

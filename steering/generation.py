@@ -13,8 +13,11 @@ from steering.model.chat import Messages
 from steering.model.continuation import STILL_REASONING, answer_text, end_tokens
 from steering.model.language_model import LanguageModel, require_generating
 from steering.model.prompts import prompt_ids
+from steering.passes.packing import Rows
 
 log = logging.getLogger(__name__)
+
+OnAnswer = Callable[[int, str], object]  # is given a row's index and its answer, as soon as that has ended
 
 
 def generate(
@@ -49,13 +52,20 @@ def generate(
     return answer_rows(lm, [ids], max_new_tokens, **options)[0]
 
 
-def answer_rows(lm: LanguageModel, rows: Sequence[Sequence[int]], max_new_tokens: int, **options: Any) -> list[str]:
+def answer_rows(
+    lm: LanguageModel, rows: Rows, max_new_tokens: int, on_answer: OnAnswer = lambda *_: None, **options: Any
+) -> list[str]:
     """Answer rows of token ids. A person reads these, so an overflow is an error and not an empty answer."""
-    outputs = continuations(lm, rows, max_new_tokens, _require_numbers, options)
-    exchanges = list(zip(rows, outputs, strict=True))
-    if any(lm.chat.answer_in(prompt, output) is None for prompt, output in exchanges):
+    texts = [""] * len(rows)
+
+    def on_end(row: int, output: list[int]) -> None:
+        texts[row] = answer_text(lm, rows[row], output)
+        on_answer(row, texts[row])
+
+    outputs = continuations(lm, rows, max_new_tokens, _require_numbers, options, on_end)
+    if any(lm.chat.answer_in(prompt, output) is None for prompt, output in zip(rows, outputs, strict=True)):
         log.warning(STILL_REASONING)
-    return [answer_text(lm, prompt, output) for prompt, output in exchanges]
+    return texts
 
 
 def _require_numbers(_: Tensor, logits: Tensor) -> Tensor:

@@ -7,6 +7,11 @@ from steering.passes.sparsity import EXACT, Sparsity
 MAX_LOSS = 5.0
 REFINING_ROUNDS = 2
 
+# Refining's usual work, in the unit of `steering.progress`.
+ROUND_WORK = 27_000
+JUDGING_WORK = 8_000  # in a round whose answers a reward chooses among
+HELD_OUT_WORK = 5_000
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -56,6 +61,12 @@ RECIPES = {recipe.name: recipe for recipe in (FAST, PAPER)}
 
 # A run goes on with the version that began it, so that it never mixes two update rules.
 EARLIER_VERSIONS = (replace(FAST, version=1, step_decay=0.0, sparsity=Sparsity(cutoff=0.003), int8_backward=False),)
+
+
+def refining_work(rounds: int, *, has_reward: bool) -> int:
+    """Estimate the work of so many rounds of refining, and of the held-out test after them."""
+    round_work = ROUND_WORK + JUDGING_WORK if has_reward else ROUND_WORK
+    return rounds * round_work + HELD_OUT_WORK
 
 
 def recipe_of(name: str, version: int) -> Recipe | None:

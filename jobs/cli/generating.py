@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-PROMPTS_AT_A_TIME = 64  # each batch is printed as it ends
-
 CHAT_COMMANDS = "The commands are /strength S, /reset and /quit."
 
 
@@ -106,14 +104,14 @@ class Steered:
 
         return has_room(self.lm, len(self._ids(prompt)), self.settings.max_new_tokens)
 
-    def answer_all(self, prompts: Sequence[tuple[str, "str | Messages"]]) -> Iterator[str]:
-        """Yield the answers in order. All prompts are checked before any is answered.
+    def print_answers(self, prompts: Sequence[tuple[str, "str | Messages"]]) -> None:
+        """Print a JSON line for each prompt, in order and as soon as possible.
 
-        Each prompt comes with its place in the file, for error messages.
+        All prompts are checked before any is answered. Each comes with its place in the file, for error messages.
         """
-        from steering.evaluation.answering import progress
         from steering.model.continuation import require_room
         from steering.passes.batching import decoding_batcher
+        from steering.progress import ProgressBar
 
         new_tokens = self.settings.max_new_tokens
         rows = []
@@ -123,11 +121,25 @@ class Steered:
                 require_room(self.lm, len(rows[-1]), new_tokens)
             except InputError as error:
                 raise InputError(f"{place}: {error}") from None
-        batcher = decoding_batcher(self.lm, rows, lambda row: len(row) + new_tokens, PROMPTS_AT_A_TIME)
-        with progress("Answering", len(rows), "prompts") as bar:
-            for answers in batcher.map(self._answers):
-                bar.update(len(answers))
-                yield from answers
+
+        answers: dict[int, str] = {}  # by the prompt's number
+        printed = 0
+
+        def print_ready(batch: list[int], row: int, answer: str) -> None:
+            nonlocal printed
+            answers[batch[row]] = answer
+            bar.update(len(answers) - bar.n)
+            while printed in answers:
+                _, prompt = prompts[printed]
+                bar.print(json_line({"prompt": prompt, "answer": answers[printed]}))
+                printed += 1
+
+        def answer_batch(batch: list[int]) -> None:
+            self._answers([rows[number] for number in batch], on_answer=partial(print_ready, batch))
+
+        batcher = decoding_batcher(self.lm, range(len(rows)), lambda number: len(rows[number]) + new_tokens)
+        with ProgressBar("Answering", len(rows), "prompts") as bar:
+            batcher.run(answer_batch)
 
     def _ids(self, prompt: "str | Messages") -> list[int]:
         from steering.model.prompts import prompt_ids
@@ -171,11 +183,10 @@ def generate(args: Namespace) -> None:
         raise InputError("Give either a PROMPT or --prompts FILE.")
     prompts = prompts_with_places(args.prompts) if args.prompts else []
     steered = Steered(args)
-    if not prompts:
+    if prompts:
+        steered.print_answers(prompts)
+    else:
         steered.stream(args.prompt)
-        return
-    for (_, prompt), answer in zip(prompts, steered.answer_all(prompts), strict=True):
-        print(json_line({"prompt": prompt, "answer": answer}), flush=True)
 
 
 def chat(args: Namespace) -> None:

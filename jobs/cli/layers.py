@@ -55,11 +55,11 @@ def layers(args: Namespace) -> None:
     from jobs.compare.diagnostics import EVERY_LAYER_SENTENCES, STORED_SENTENCES, layer_activations, sample_across_texts
     from jobs.run.long_texts import as_sentences
     from jobs.run.model import load_model
-    from steering.evaluation.answering import progress
     from steering.evaluation.layer_effects import layer_effects
     from steering.evaluation.probes import TOO_FEW, Probe, suggest_layers
     from steering.model.architecture import choose_layers
     from steering.model.start import start_context
+    from steering.progress import ProgressBar
 
     settings = settings_from(LayerSettings, **args.given)
     corpus = settings.read_corpus()
@@ -74,7 +74,7 @@ def layers(args: Namespace) -> None:
     probe = Probe.of(activations)
     if not probe.is_possible:
         raise InputError(f"Too few sentences: {TOO_FEW}. Give more DATA, or raise --limit or --max-chars.")
-    with progress("Probing and steering", lm.depth, "layers") as bar:
+    with ProgressBar("Probing and steering", lm.depth, "layers") as bar:
         aucs = [probe.auc(layer) for layer in range(lm.depth)]
         effects = layer_effects(lm, activations, bar.update)
 

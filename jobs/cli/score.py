@@ -133,14 +133,14 @@ def _scored(
     """Yield the rows in order. A long text is read in sentences, as in a run, and has the mean of their scores."""
     from jobs.run.corpus_file import sentences_of
     from jobs.run.long_texts import as_sentences, text_id
-    from steering.evaluation.answering import progress
     from steering.passes.batching import window_size
+    from steering.progress import ProgressBar
     from steering.scoring import Scorer
 
     scorer = Scorer(lm, styles, settings.pooling)
     window = window_size(lm.device)
     with_tokens = bool(settings.tokens or settings.html)
-    with progress("Scoring", len(rows), "texts") as bar:
+    with ProgressBar("Scoring", len(rows), "texts") as bar:
         for start in range(0, len(rows), window):
             chunk = rows[start : start + window]
             sentences = sentences_of(as_sentences(lm, chunk), lm, scorer.start_ids)

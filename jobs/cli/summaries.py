@@ -10,7 +10,8 @@ from jobs.cli.console import table
 from jobs.run.folder import Run
 from jobs.run.status import SentenceStatus, StageState, long_texts_notice
 from jobs.run.style_files import style_path
-from jobs.wording import EXAMPLE_PROMPT, counted, duration, printable
+from jobs.wording import EXAMPLE_PROMPT, counted, printable
+from steering.progress import duration
 
 if TYPE_CHECKING:
     from jobs.compare.comparison import Comparison, MethodRow
@@ -24,6 +25,9 @@ def stages_text(stages: Sequence[StageState]) -> str:
         done = f"{stage.done:,} of {stage.total:,} {stage.unit}" if stage.unit and stage.total is not None else ""
         time_left = duration(stage.seconds_left) if stage.seconds_left else ""
         rows.append((stage.name, stage.state, done, time_left))
+    in_all = sum(stage.seconds_left or 0 for stage in stages)
+    if in_all:
+        rows.append(("all", "", "", duration(in_all)))
     return table(rows)
 
 

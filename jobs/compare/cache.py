@@ -18,9 +18,11 @@ from jobs.compare.comparison import Influence, LayerProbe, RocCurve
 from jobs.run import upgrade
 from jobs.run.files import unless_gone
 from jobs.run.folder import COMPARISON_CACHE, COMPARISON_PARTS, Run
+from jobs.run.workload import ComparisonSize
 from jobs.settings.grid import GRID
 from steering.evaluation.answering import Store
 from steering.files import atomic_write
+from steering.progress import WorkMeter
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +55,11 @@ class _CacheFile:
     pairs: dict[str, list[float | None]] = field(default_factory=dict)
     influences: dict[str, list[Influence]] = field(default_factory=dict)
     swept: list[str] = field(default_factory=list)  # the groups of vectors that this worker has finished
-    expected_answers: int = 0  # in the whole comparison, for `status`
+    # For the time left: the whole comparison's size, and this worker's work and seconds so far.
+    expected_answers: int = 0
+    expected_work: float = 0.0
+    work: float = 0.0
+    seconds: float = 0.0
 
     def take_results_of(self, other: "_CacheFile") -> None:
         for name in TABLES:
@@ -70,6 +76,8 @@ class ComparisonCache:
         self._known = _CacheFile(owner)
         self._borrowed = _CacheFile(owner)  # from other runs, and not stored again
         self._modified_at: dict[Path, int] = {}  # of each file, when it was last read
+        self._work_of_others: dict[Path, float] = {}
+        self.meter = WorkMeter()
         self.swept: set[str] = set()
         self._read(folder / COMPARISON_CACHE)
         self.read_parts()
@@ -89,8 +97,14 @@ class ComparisonCache:
             cache._borrowed.scores.update(other.scores)
         return cache
 
-    def expect(self, answers: int) -> None:
-        self._new.expected_answers = answers
+    @property
+    def work_done(self) -> float:
+        """The work of all workers whose results are known."""
+        return self.meter.done + sum(self._work_of_others.values())
+
+    def expect(self, size: ComparisonSize) -> None:
+        self._new.expected_answers = size.answers
+        self._new.expected_work = size.work
 
     def note_swept(self, group: str) -> None:
         self._new.swept.append(group)
@@ -98,6 +112,8 @@ class ComparisonCache:
         self.save()
 
     def save(self) -> None:
+        self._new.work = self.meter.done
+        self._new.seconds = self.meter.seconds
         self._write(self._part, self._new)
 
     def read_parts(self) -> None:
@@ -131,6 +147,7 @@ class ComparisonCache:
                 log.warning("%s is damaged, so its work is done again.", path)
                 return
             self._known.take_results_of(stored)
+            self._work_of_others[path] = stored.work
             self.swept.update(stored.swept)
 
     def _write(self, path: Path, content: _CacheFile) -> None:

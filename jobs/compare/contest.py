@@ -13,6 +13,7 @@ from jobs.compare.diagnostics import costs, geometry
 from jobs.compare.held_out import JudgeRows
 from jobs.compare.judges import answers_as_examples, load_judges
 from jobs.compare.notes import notes_on_comparison
+from jobs.run.workload import ComparisonSize
 from jobs.settings import ComparisonSettings
 from steering.errors import InputError
 from steering.evaluation.answering import Answerer
@@ -26,8 +27,6 @@ from steering.model.edits import ADD
 from steering.model.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
-
-USUAL_STRENGTHS = 4  # how many strengths a sweep usually tries for a vector
 
 
 class StyleSources(NamedTuple):
@@ -73,10 +72,12 @@ class Contest:
             cache.store,
             settings.answer_only,
             settings.thinking,
+            cache.meter,
         )
         self._protocol = self._with_readable_chats(protocol)
         self._answerer.require_room(self._protocol.prompts_and_questions(), protocol.ask.values())
-        cache.expect(self._expected_answers())
+        self._whole_size = self._size(self.vectors, self._baselines)
+        cache.expect(self._whole_size)
 
     @property
     def vectors(self) -> list[MethodAndLabel]:
@@ -100,7 +101,8 @@ class Contest:
         for candidate in self._candidates:
             styles = {label: style for label, style in candidate.styles.items() if (candidate.name, label) in vectors}
             methods.append(replace(candidate.method_vectors(), styles=styles))
-        self._evaluate(methods, replace(bench, requests=requests), baselines)
+        with self._cache.meter.showing("Comparing", self._size(vectors, baselines).work):
+            self._evaluate(methods, replace(bench, requests=requests), baselines)
 
     def compare(self, revision: str | None) -> tuple[Comparison, Bench]:
         """Return the comparison, and the bench on which more can be measured."""
@@ -110,7 +112,8 @@ class Contest:
         names = [candidate.name for candidate in self._candidates]
         bench, accuracies = self._bench_and_accuracies
         methods = [candidate.method_vectors() for candidate in self._candidates]
-        evaluation = self._evaluate(methods, bench, self._baselines)
+        with self._cache.meter.showing("Comparing", self._whole_size.work - self._cache.work_done):
+            evaluation = self._evaluate(methods, bench, self._baselines)
 
         tested = {row.method for row in evaluation.results}
         tested_baselines = [name for name in self._baselines if name in tested]
@@ -165,17 +168,21 @@ class Contest:
     def _evaluate(self, methods: Sequence[MethodVectors], bench: Bench, baselines: Collection[str]) -> Evaluation:
         return evaluate(methods, bench, self._protocol.strengths or (), self._protocol.shares or (), baselines)
 
-    def _expected_answers(self) -> int:
-        """Estimate how many answers the whole comparison takes, for `status`."""
+    def _size(self, vectors: Collection[MethodAndLabel], baselines: Collection[str]) -> ComparisonSize:
         protocol = self._protocol
-        fixed_strengths = len(protocol.strengths or ()) + len(protocol.shares or ())
-        strengths = fixed_strengths or USUAL_STRENGTHS
-        sweep_prompts = len(protocol.prompts[0].sweep) + len(protocol.facts.sweep)
-        test_prompts = sum(len(prompt_set.test) for prompt_set in protocol.prompts) + len(protocol.facts.test)
-        # The unsteered model is one more setting in each stage.
-        settings_swept = strengths * len(self.vectors) + 1
-        settings_tested = len(self.vectors) + len(self._baselines) * len(protocol.toward) + 1
-        return settings_swept * sweep_prompts + settings_tested * test_prompts
+        labels = {label for _, label in vectors}
+        return ComparisonSize(
+            vectors=len(vectors),
+            baselines=len(baselines) * len(labels),
+            answer_tokens=self._answerer.max_new_tokens,
+            fixed_strengths=len(protocol.strengths or ()) + len(protocol.shares or ()),
+            sweep_prompts=len(protocol.prompts[0].sweep),
+            test_prompts=sum(len(prompts.test) for prompts in protocol.prompts if not prompts.is_added_chats),
+            chats=sum(len(prompts.test) for prompts in protocol.prompts if prompts.is_added_chats),
+            sweep_facts=len(protocol.facts.sweep),
+            test_facts=len(protocol.facts.test),
+            exercises=len(protocol.exercises.test),
+        )
 
     def _with_readable_chats(self, protocol: ComparisonProtocol) -> ComparisonProtocol:
         """Leave out the bundled chats that the model cannot read, since they are not the user's mistake."""

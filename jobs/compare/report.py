@@ -16,7 +16,6 @@ from jobs.compare.figures import Figures, Panel, colours_for, draw_figures
 from jobs.run import history
 from jobs.run.folder import Run
 from jobs.sharing import WITHHELD, shared_message, shared_path, shared_value
-from jobs.wording import duration
 from steering.evaluation.baselines import PROMPTED, UNSTEERED
 from steering.evaluation.bench import SWEEP, TEST
 from steering.evaluation.class_names import default_request
@@ -28,6 +27,7 @@ from steering.evaluation.results import Result, Verdict
 from steering.evaluation.scores import Answer, FactAnswer
 from steering.evaluation.sweep import LADDER
 from steering.files import atomic_write
+from steering.progress import duration
 
 EXAMPLES = 3
 NARROW_PANELS = 18  # a figure with more is not drawn again for phones

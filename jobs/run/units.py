@@ -17,10 +17,12 @@ from jobs.run.checkpoints import refining_checkpoint, rounds_in, unfinished_step
 from jobs.run.files import short_digest, unless_gone
 from jobs.run.folder import COMPARISON_CACHE, COMPARISON_PARTS, Run, known_classes
 from jobs.run.ledger import WHOLE, Asked, Ledger
-from jobs.run.status import tally
+from jobs.run.status import Tally, tally
 from jobs.run.style_files import stored_digest, style_files
+from jobs.run.workload import TRAINED_TOKEN, ComparisonSize
 from jobs.settings import SentenceStage
-from trainer.recipes import REFINING_ROUNDS
+from jobs.settings.groups import ANSWER_TOKENS
+from trainer.recipes import REFINING_ROUNDS, refining_work
 
 AGGREGATING = "aggregating"
 REFINING = "refining"
@@ -34,6 +36,8 @@ RECOMMENDATIONS = "recommendations"
 AGGREGATED = "aggregated vectors"
 RECOMMENDED_FACTS = ("strength", "strength_from", "usable", "answer_only")
 
+USUAL_BASELINES = 3  # for each class: asked, together and random
+
 
 @dataclass(frozen=True)
 class Units:
@@ -44,7 +48,9 @@ class Units:
     is_complete: bool = False
     is_stale: bool = False  # whether a result is there that was made from other settings or inputs
     saved_steps: int = 0  # of the unfinished work too
-    seconds_left: float | None = None
+    seconds_left: float | None = None  # by the stage's own pace, once it has begun
+    pace: float | None = None  # the seconds that one worker has taken for a unit of work
+    work_left: float = 0.0  # for each worker. It gives a waiting stage its time, by an earlier stage's pace
 
 
 def digest_of_input(run: Run, name: str) -> str:
@@ -102,9 +108,13 @@ def count_sentences(stage: SentenceStage, run: Run) -> Units | None:
         return Units(total=None)
     counts = tally(run, stage)
     steps = sum(outcome.steps + 1 for outcome in run.table(stage).outcomes.values())
+    pace = None
     if stage is SentenceStage.TRAINING:
+        pace = _training_pace(run, counts, steps)
         steps += sum(unfinished_steps(run.identity, run.trained_ids()).values())
-    return Units(counts.total, counts.done, counts.complete, saved_steps=steps, seconds_left=counts.seconds_left)
+    return Units(
+        counts.total, counts.done, counts.complete, saved_steps=steps, seconds_left=counts.seconds_left, pace=pace
+    )
 
 
 def count_aggregations(run: Run) -> Units | None:
@@ -126,24 +136,27 @@ def count_refinings(run: Run) -> Units | None:
     under_way = [rounds_in(refining_checkpoint(run.path, label)) for label in unfinished]
     saved_rounds = sum(rounds for rounds, _ in under_way)
 
-    # The held-out test at the end counts as half a round.
-    rounds_per_class = REFINING_ROUNDS + 0.5
-    timed = [(rounds_per_class, finished.seconds) for finished in ledger.finished.values() if finished.seconds]
-    timed += under_way
-    timed_rounds = sum(rounds for rounds, _ in timed)
-    seconds_left = None
-    if timed_rounds and unfinished:
-        seconds_a_round = sum(seconds for _, seconds in timed) / timed_rounds
-        rounds_left = rounds_per_class * len(unfinished) - saved_rounds
-        busy_workers = min(len(unfinished), _count_workers(run))
-        seconds_left = seconds_a_round * rounds_left / busy_workers
+    def work_of(rounds: int) -> int:
+        return refining_work(rounds, has_reward=bool(run.stages))
+
+    class_work = work_of(REFINING_ROUNDS)
+    saved_work = work_of(saved_rounds) - work_of(0)
+    finished_seconds = [finished.seconds for finished in ledger.finished.values() if finished.seconds]
+    timed_work = class_work * len(finished_seconds) + saved_work
+    timed_seconds = sum(finished_seconds) + sum(seconds for _, seconds in under_way)
+    pace = timed_seconds / timed_work if timed_work else None
+    busy_workers = max(1, min(len(unfinished), _count_workers(run)))
+    work_left = (class_work * len(unfinished) - saved_work) / busy_workers
+    done = len(wanted) - len(unfinished)
     return Units(
         total=len(wanted),
-        done=len(wanted) - len(unfinished),
+        done=done,
         is_complete=not unfinished,
         is_stale=any(label in ledger.finished for label in unfinished) and not saved_rounds,
-        saved_steps=saved_rounds + math.ceil(rounds_per_class) * (len(wanted) - len(unfinished)),
-        seconds_left=seconds_left,
+        saved_steps=saved_rounds + (REFINING_ROUNDS + 1) * done,  # the held-out test counts as one
+        seconds_left=pace * work_left if pace and unfinished else None,
+        pace=pace,
+        work_left=work_left,
     )
 
 
@@ -168,15 +181,35 @@ def count_answers(run: Run) -> Units | None:
         answers = ledger.finished[WHOLE].count
         return Units(answers, answers, is_complete=True, saved_steps=saved)
 
-    seconds = {}  # by answer
-    for part in parts:
-        for key, reply in part["replies"].items():
-            seconds[key] = reply["seconds"]
-    if not seconds:
-        return Units(total=None, is_stale=bool(ledger.finished), saved_steps=saved)
-    total = max(math.ceil(1.05 * len(seconds)), *(part["expected_answers"] for part in parts))
-    seconds_left = sum(seconds.values()) * (total / len(seconds) - 1) / _count_workers(run)
-    return Units(total, len(seconds), saved_steps=saved, seconds_left=seconds_left)
+    workers = _count_workers(run)
+    answered = {key for part in parts for key in part["replies"]}
+    work_done = sum(part["work"] for part in parts)
+    if not answered or not work_done:
+        work = _usual_comparison(run, ledger.asked[WHOLE]).work
+        return Units(total=None, is_stale=bool(ledger.finished), saved_steps=saved, work_left=work / workers)
+
+    total = max(math.ceil(1.05 * len(answered)), *(part["expected_answers"] for part in parts))
+    total_work = max(1.05 * work_done, *(part["expected_work"] for part in parts))
+    pace = sum(part["seconds"] for part in parts) / work_done
+    return Units(total, len(answered), saved_steps=saved, seconds_left=pace * (total_work - work_done) / workers)
+
+
+def _training_pace(run: Run, counts: Tally, steps: int) -> float | None:
+    if not counts.done:
+        return None
+    worker_seconds = sum(saved - began for began, saved in run.sentences.spans.values())
+    mean_steps = steps / len(run.sentences.outcomes)
+    return worker_seconds / (counts.done_tokens * mean_steps * TRAINED_TOKEN)
+
+
+def _usual_comparison(run: Run, asked: Asked) -> ComparisonSize:
+    """Return the size of a comparison that has not begun, as if it had the bundled prompts."""
+    classes = len([label for label in known_classes(run).values() if label != run.neutral])
+    refined = sum(order.is_wanted for order in Ledger.read(run, REFINING).asked.values())
+    # A run with sentences has a vector of each stage and a contrast for every class.
+    methods = len(run.stages) + 1 if run.stages else 0
+    answer_tokens = int(asked.flags.get("max_new_tokens", ANSWER_TOKENS))
+    return ComparisonSize(classes * methods + refined, classes * USUAL_BASELINES, answer_tokens)
 
 
 def _digests_for(run: Run, unit: str) -> Callable[[str], str]:

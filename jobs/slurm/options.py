@@ -10,8 +10,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from jobs.settings import CompareSettings, JobSettings
-from jobs.wording import duration
 from steering.errors import InputError
+from steering.progress import duration
 
 Submittable = JobSettings | CompareSettings
 

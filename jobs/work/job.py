@@ -21,6 +21,7 @@ from jobs.run.units import AGGREGATING, COMPARING, REFINING
 from jobs.settings import CompareSettings, JobSettings
 from jobs.work import zero3
 from jobs.work.orders import Orders
+from jobs.work.pipeline import states
 from jobs.work.team import Member, Team
 from jobs.work.tracking import Tracker
 from jobs.work.workers import Worker
@@ -28,6 +29,7 @@ from steering.model.language_model import LanguageModel
 from steering.model.sentences import Sentence
 from steering.passes.batching import ALONE, window_size
 from steering.passes.selection import SelectedPath
+from steering.progress import duration
 
 if TYPE_CHECKING:
     from jobs.compare.comparison import Comparison
@@ -187,6 +189,11 @@ class Job:
         if is_extended and self._request.is_moved:
             follow_model(self.run)
 
+    def time_left(self) -> str:
+        """Return the words for a log line that say how long the command's stages will still take, if that is known."""
+        seconds = sum(stage.seconds_left or 0 for stage in states(self.run) if stage.name in self.wanted)
+        return f", with about {duration(seconds)} left in all" if seconds else ""
+
     def announce(self, path: SelectedPath) -> None:
         """The summary names the path too, but a run may be long."""
         if (path.why_slow or path.is_int8) and self.is_first:
@@ -204,7 +211,7 @@ class Job:
 
     def _log_heading(self) -> None:
         if self._heading and self.is_first:
-            log.info("%s", self._heading)
+            log.info("%s%s", self._heading, self.time_left())
         self._heading = ""
 
     def _open(self) -> Run:

@@ -77,11 +77,16 @@ def run_stages(job: "Job") -> bool:
 def states(run: Run) -> list[StageState]:
     """Return each stage's state, in the order of the table."""
     found: dict[str, StageState] = {}
+    pace = None  # of the latest stage that has one
     for stage in STAGES:
         counts = _count_sequel(run, stage, found[stage.follows]) if isinstance(stage, Sequel) else stage.count(run)
         known = counts or Units(total=None)
+        pace = known.pace or pace
+        seconds_left = known.seconds_left
+        if seconds_left is None and pace and known.work_left:
+            seconds_left = pace * known.work_left
         found[stage.name] = StageState(
-            stage.name, _state(counts), stage.unit, known.done, known.total, known.seconds_left, known.saved_steps
+            stage.name, _state(counts), stage.unit, known.done, known.total, seconds_left, known.saved_steps
         )
     return list(found.values())
 

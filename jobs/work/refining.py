@@ -23,12 +23,11 @@ from jobs.work.job import Job
 from jobs.work.orders import Orders, refining_settings
 from jobs.work.teaching import Teaching, corpus_prompts, judged_sentences, teaching_for
 from steering.errors import InputError
-from steering.evaluation.answering import progress
 from steering.evaluation.encoders import encoder_config
 from steering.model.prompts import Prompt, read_template
 from steering.style import StyleVector
 from trainer.refining.material import Material, material
-from trainer.refining.refiner import VERSION, Refiner, Task, no_start, total_steps
+from trainer.refining.refiner import VERSION, Refiner, Task, no_start
 from trainer.refining.reward import JUDGE, CorpusRewards
 
 log = logging.getLogger(__name__)
@@ -122,7 +121,8 @@ def _refine_class(job: Job, label: str, refiners: Refiners) -> None:
 
     lm = job.lm
     job.commit(has_work=True)
-    log.info("Refining %s on %s (%s)", printable(label), lm.device, run.manifest.dtype)
+    time_left = job.time_left() if job.did_this_stage else ""  # The stage's heading has just given it.
+    log.info("Refining %s on %s (%s)%s", printable(label), lm.device, run.manifest.dtype, time_left)
     if getattr(job.command, "thinking", False):
         log.info("Refining fits answers alone, so the model gives them without reasoning first.")
     prompts = _material(run, settings, compared)
@@ -168,13 +168,12 @@ def _refine_with_checkpoints(
         refiner.first_state()
     )
     began -= earlier_seconds
-    steps_left = total_steps(task.rounds) - total_steps(state.rounds)
-    with progress(f"Refining {printable(label)}", steps_left, "steps") as bar:
+    with refiner.showing_progress(f"Refining {printable(label)}", task, state):
         while state.rounds < task.rounds:
-            state = refiner.after_round(task, state, bar.update)
+            state = refiner.after_round(task, state)
             run.identity.require_current()
             save_refining(checkpoint, key, template_digest, RefiningCheckpoint(state, time.monotonic() - began))
-    refined = refiner.result(task, state)
+        refined = refiner.result(task, state)
     return refined, time.monotonic() - began
 
 

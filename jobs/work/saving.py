@@ -1,6 +1,5 @@
 """The loop of training and recording: take a step, show progress, save now and then, and stop on a signal."""
 
-import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +10,6 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 import torch
-from tqdm import tqdm
 
 from jobs.run.status import Tally, tally
 from jobs.run.vector_table import VectorTable, as_tables
@@ -19,6 +17,7 @@ from jobs.settings import SentenceStage
 from jobs.work.job import Job
 from jobs.work.signals import Stopped, noting_signals
 from steering.passes.selection import SelectedPath
+from steering.progress import ProgressBar
 from steering.vector import LabelledVector
 
 Write = Callable[[], object]
@@ -45,15 +44,11 @@ class Progress:
         self.worker_counts = np.zeros(3, int)
         self._other_counts = _counts(self._stored)  # all that is stored, apart from this worker's results
         self._began = time.monotonic()
-        self._bar = tqdm(
-            total=self._stored.total_tokens,
+        self._bar = ProgressBar(
+            self._description(),
+            self._stored.total_tokens,
             initial=self._stored.done_tokens,
-            desc=self._description(),
-            bar_format="{percentage:3.0f}%|{bar:20}| {desc}, {remaining} left",
-            mininterval=0.2 if sys.stderr.isatty() else 30,  # a log file needs few lines
-            maxinterval=float("inf"),
-            miniters=0,
-            smoothing=0,
+            kept=True,
             disable=not job.is_first,
         )
 

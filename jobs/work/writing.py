@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from sentencex import segment
 from torch.nn.utils.rnn import pad_sequence
-from tqdm import tqdm
 
 from jobs.corpus import Row
 from jobs.corpus.chats import messages_of
@@ -35,6 +34,7 @@ from steering.model.sentences import start_context
 from steering.passes.answers import gumbel_noise, sampling
 from steering.passes.batching import decoding_batcher
 from steering.passes.decoder import Decoder
+from steering.progress import ProgressBar
 
 log = logging.getLogger(__name__)
 
@@ -87,8 +87,7 @@ def written_rows(lm: LanguageModel, run: Identity, manifest: Manifest, user_rows
     if len(texts) < len(asked):
         log.info("The model writes %d rows of %s.", len(asked), printable(listed(labels)))
         typography = Typography.of([order.original.text for order in asked if order.original])
-        interval = 0.1 if sys.stderr.isatty() else 30  # a log file needs few lines
-        with tqdm(desc="Writing", total=len(asked), initial=len(texts), unit=" rows", mininterval=interval) as bar:
+        with ProgressBar("Writing", len(asked), "rows", initial=len(texts), kept=True) as bar:
             for batch in _text_batches(lm, manifest, asked, len(texts)):
                 orders_left = asked[len(texts) :]
                 for text, order in zip(batch, orders_left, strict=False):

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from steering.errors import InputError
 from steering.evaluation.facts import Fact
@@ -24,6 +23,7 @@ from steering.passes.answers import Answers
 from steering.passes.batching import Batcher, decoding_batcher, default_batch_tokens
 from steering.passes.decoder import Decoder
 from steering.passes.packing import Rows
+from steering.progress import WorkMeter
 
 
 @dataclass
@@ -82,12 +82,6 @@ class _ScoringRow(NamedTuple):
         return digest((self.prompt_ids, self.answer_ids))
 
 
-def progress(stage: str, total: int, unit: str) -> tqdm:
-    """Return a progress bar. In a log file it writes a line every half minute, and nothing for a short stage."""
-    pause = 0.1 if sys.stderr.isatty() else 30
-    return tqdm(None, stage, total, leave=False, unit=f" {unit}", mininterval=pause, delay=pause, smoothing=0)
-
-
 @dataclass
 class Answerer:
     lm: LanguageModel
@@ -98,12 +92,13 @@ class Answerer:
     store: Store = field(default_factory=Store)
     answer_only: bool = False
     thinking: bool = False
+    meter: WorkMeter = field(default_factory=WorkMeter)
     ran_out: bool = False  # whether some reply's tokens ran out in its reasoning
     _ids: dict[str, list[int]] = field(default_factory=dict)  # a cache of tokenised prompts
 
     @cached_property
     def decoder(self) -> Decoder:
-        return Decoder(self.lm)
+        return Decoder(self.lm, meter=self.meter)
 
     def without_system(self) -> "Answerer":
         answerer = replace(self, system=None, _ids={})
@@ -223,21 +218,17 @@ class Answerer:
         """Generate the replies to these questions, and store each under its key."""
         # Sorting puts equal prompts into one batch, which reads them only once.
         keys = sorted(questions, key=lambda key: self.asked(questions[key]))
-        total_tokens = sum(map(self._token_limit, questions.values()))
-        with progress("Answering", total_tokens, "tokens") as bar:
-            batcher = decoding_batcher(self.lm, keys, lambda key: self.tokens(questions[key]))
-            for _ in batcher.map(lambda batch: self._answer_batch(batch, [questions[key] for key in batch], bar)):
-                self.store.save()
+        batcher = decoding_batcher(self.lm, keys, lambda key: self.tokens(questions[key]))
+        for _ in batcher.map(lambda batch: self._answer_batch(batch, [questions[key] for key in batch])):
+            self.store.save()
 
-    def _answer_batch(self, keys: list[str], questions: list[Question], bar: tqdm) -> None:
+    def _answer_batch(self, keys: list[str], questions: list[Question]) -> None:
         began = time.monotonic()
         prompts = [self.asked(question) for question in questions]
         vectors = stacked([question.vector for question in questions])
         token_limits = [self._token_limit(question) for question in questions]
-        progress_at_end = bar.n + sum(token_limits)
 
         def should_stop(row: int, tokens: list[int]) -> bool:
-            bar.update()
             return len(tokens) >= token_limits[row] or self._is_over(questions[row], tokens)
 
         # Scoring right away reuses the output of the blocks below the first steered layer, if there are any.
@@ -252,7 +243,6 @@ class Answerer:
         seconds = (time.monotonic() - began) / len(keys)
         for key, token_ids in zip(keys, answers.tokens, strict=True):
             self.store.replies[key] = {"token_ids": token_ids, "seconds": seconds}
-        bar.update(progress_at_end - bar.n)
 
     def _score_generated(self, prompts: list[list[int]], answers: Answers, should_score: list[bool]) -> None:
         """Score new answers while their prefix states are at hand.
@@ -281,7 +271,7 @@ class Answerer:
         def length(key: str) -> int:
             return len(unscored[key].prompt_ids) + len(unscored[key].answer_ids)
 
-        def score_batch(keys: list[str]) -> int:
+        def score_batch(keys: list[str]) -> None:
             prompts, answers, states = zip(*(unscored[key] for key in keys), strict=True)
             no_vectors = torch.zeros(len(keys), 1, self.lm.width)
             prefix_states = states if all(states) else None
@@ -290,12 +280,9 @@ class Answerer:
                 finite = token_losses.nan_to_num(1e6, 1e6)  # JSON has neither NaN nor infinity
                 worst = max(finite[1:].tolist(), default=0.0)
                 self.store.scores[key] = [float(finite.sum()), len(finite), worst]
-            return len(keys)
 
         batcher = Batcher([list(unscored)], length, 2 * default_batch_tokens(self.lm))
-        with progress("Scoring", len(unscored), "answers") as bar:
-            for count in batcher.map(score_batch):
-                bar.update(count)
+        batcher.run(score_batch)
         return bool(unscored)
 
 

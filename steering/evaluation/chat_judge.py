@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from steering.errors import InputError
-from steering.evaluation.answering import Store, digest, progress
+from steering.evaluation.answering import Store, digest
 from steering.model.architecture import context_length
 from steering.model.fingerprint import model_fingerprint
 from steering.model.language_model import LanguageModel
@@ -15,6 +15,7 @@ from steering.model.prompts import prompt_ids
 from steering.passes.answers import Answers
 from steering.passes.batching import decoding_batcher
 from steering.passes.decoder import Decoder
+from steering.progress import ProgressBar
 
 CHAT = "chat:"
 BATCH_ROWS = 96
@@ -83,7 +84,7 @@ class ChatJudge:
                 scores[key] = [float(np.nan_to_num(yes - no))]
             return len(batch)
 
-        with progress("Judging", len(unscored), "questions") as bar:
+        with ProgressBar("Judging", len(unscored), "questions") as bar:
             batcher = decoding_batcher(self._lm, list(unscored), lambda key: len(unscored[key]) + 1, BATCH_ROWS)
             for count in batcher.map(judge_batch):
                 self._store.save()

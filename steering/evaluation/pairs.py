@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from steering.evaluation.bench import Bench
 from steering.evaluation.intervals import estimate
@@ -21,6 +20,7 @@ from steering.model.architecture import context_length
 from steering.model.chat import Messages, RefusedChat
 from steering.model.prompts import with_request
 from steering.model.sentences import start_context
+from steering.progress import shown
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class PairBench:
         """Return each setting's means, and each pair's figures. A setting whose numbers overflow is left out."""
         shifts = []
         by_pair = []
-        for setting in tqdm(settings, "Pairs", unit=" settings", leave=False, disable=None):
+        for setting in shown(settings, "Pairs", "settings"):
             odds = self._log_odds(setting)
             unsteered = self._log_odds(Setting("", setting.label))
             changes = [after - before for after, before in zip(odds, unsteered, strict=True)]

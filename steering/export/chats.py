@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from steering.model.architecture import context_length
 from steering.model.chat import ASSISTANT, SYSTEM, USER, Messages
@@ -22,6 +21,7 @@ from steering.model.prompts import prompt_ids
 from steering.passes.answers import gumbel_noise, sampling
 from steering.passes.batching import decoding_batcher
 from steering.passes.decoder import Decoder
+from steering.progress import WRITTEN_TOKEN, WorkMeter
 
 SHORT_TOKENS = 48
 LONG_TOKENS = 256
@@ -39,14 +39,13 @@ class Chat(NamedTuple):
 def steered_chats(lm: LanguageModel, layers: Sequence[int], vectors: Tensor) -> tuple[list[Chat], list[Chat]]:
     """Return the chats to fit the adapter on and the held-out chats to measure it on. They share no prompt."""
     texts = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
-    answered = partial(_answered, lm, Decoder(lm), layers, vectors)
-    with tqdm(desc="Sampling", total=3, unit="round", disable=None) as bar:
+    meter = WorkMeter()
+    answered = partial(_answered, lm, Decoder(lm, meter=meter), layers, vectors)
+    most_tokens = SHORT_TOKENS * (len(texts["first"]) + len(texts["later"])) + LONG_TOKENS * len(texts["long"])
+    with meter.showing("Sampling", most_tokens * WRITTEN_TOKEN):
         first_chats = answered([[_turn(USER, text)] for text in texts["first"]])
-        bar.update()
         later_chats = answered(_follow_ups(lm, texts, first_chats))
-        bar.update()
         long_chats = answered([[_turn(USER, text)] for text in texts["long"]], is_long=True)
-        bar.update()
 
     # A later chat has the index of the chat that it continues, so both are on the same side of the split.
     fitting = []

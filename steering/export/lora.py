@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 from transformers import AutoModelForImageTextToText
 
 from steering.errors import InputError
@@ -25,6 +24,7 @@ from steering.model.architecture import blocks_name, find_blocks
 from steering.model.hooks import adding, block_outputs
 from steering.model.language_model import LanguageModel
 from steering.model.names import shared_name
+from steering.progress import shown
 from steering.style import Mix
 
 GGUF_NAME = "adapter.gguf"
@@ -110,7 +110,7 @@ def _record_inputs(
     with ExitStack() as hooks:
         for layer, target in targets.items():
             hooks.enter_context(target.register_forward_pre_hook(partial(keep, layer)))
-        for chat in tqdm(chats, "Fitting", unit="chat", disable=None):
+        for chat in shown(chats, "Fitting", "chats"):
             block_outputs(lm.model, torch.tensor([chat.ids], device=lm.device), [max(targets)])
     return recorded
 
@@ -147,7 +147,7 @@ def _closeness(lm: LanguageModel, chats: Sequence[Chat], steering: Any, adapting
         return logits[0, chat.prompt_tokens - 1 :].float().log_softmax(dim=-1)
 
     rows = []
-    for chat in tqdm(chats, "Measuring", unit="chat", disable=None):
+    for chat in shown(chats, "Measuring", "chats"):
         with steering():
             steered = log_probabilities(chat)
         with adapting():

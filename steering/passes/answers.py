@@ -8,6 +8,7 @@ from torch import Tensor
 from steering.noise import seeded_generator
 
 IsEnough = Callable[[int, list[int]], bool]  # (row, its tokens so far) -> whether it may stop early
+OnEnd = Callable[[int, list[int]], object]  # is given a row and its tokens, as soon as it has ended
 States = Sequence[list[Tensor]] | None  # for each row, the pieces of its `Answers.states`
 Choose = Callable[[Sequence[int], Sequence[int], Tensor], Tensor]  # (rows, their lengths, logits) -> their next tokens
 
@@ -49,7 +50,12 @@ class Answers:
         choose: Choose | None = None,
         keep_logits: bool = False,
         keep_states: bool = False,
+        rows_at_a_time: int | None = None,
+        on_end: OnEnd = lambda *_: None,
     ) -> None:
+        self.rows_at_a_time = min(rows, rows_at_a_time or rows)  # fewer are decoded at once if memory is short
+        self._on_end = on_end
+        self.on_tokens: Callable[[int], object] = lambda _: None  # is told how many tokens each step has written
         self.max_new_tokens = max_new_tokens
         self.ends = ends  # the end-of-text tokens
         self._keep_logits = keep_logits
@@ -65,6 +71,7 @@ class Answers:
         """Give each of these rows its next token. `logits` is [row, vocabulary]."""
         lengths = [len(self.tokens[row]) for row in rows]
         chosen = self.choose(rows, lengths, logits)
+        self.on_tokens(len(rows))
         for place, (row, token) in enumerate(zip(rows, chosen.tolist(), strict=True)):
             if self._keep_logits:
                 self.logits[row].append(logits[place].clone())
@@ -73,20 +80,9 @@ class Answers:
                 tokens.append(token)
             if token in self.ends or len(tokens) >= self.max_new_tokens or self._is_enough(row, tokens):
                 self.ended.add(row)
+                self._on_end(row, tokens)
 
-    def add_states(self, rows: Sequence[int], states: Sequence[Tensor] | Tensor) -> None:
-        """Store the prefix states, [position, hidden], of the tokens that each of these rows has just read."""
-        if not self.keep_states:
-            return
-        for row, row_states in zip(rows, states, strict=True):
-            self.states[row].append(row_states)
-
-    def going(self, rows: Sequence[int]) -> list[int]:
-        """Return the indices into `rows` of the rows that have not ended.
-
-        The last rows fill the gaps that ended rows leave, so that as few rows as possible move in a KV cache.
-        """
-        unfinished = [place for place, row in enumerate(rows) if row not in self.ended]
-        count = len(unfinished)
-        to_move = [place for place in unfinished if place >= count]
-        return [to_move.pop() if rows[place] in self.ended else place for place in range(count)]
+    def add_states(self, row: int, pieces: Sequence[Tensor]) -> None:
+        """Store the prefix states, each [position, hidden], of the tokens that this row has just read."""
+        if self.keep_states:
+            self.states[row] += pieces

@@ -27,7 +27,8 @@ HOST_CACHE_BYTES = 2 << 30  # the most for a batch's keys and values, in memory 
 PACKED_PADDING = 2  # the packed path pads only for attention, and may pad to this multiple of its budget
 SHARED_PADDING = 16  # likewise for a first pass in which rows share most of their tokens
 LONG_PROMPT = 64  # tokens; a shorter one is not worth a larger batch
-MOST_DECODED_ROWS = 512
+MOST_SLOTS = 512  # the rows that are decoded at once
+DECODING_QUEUE = 3  # A longer queue would keep the slots fuller, but a job saves its answers only between batches.
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,11 @@ class Batcher(Generic[T]):
                 self.retry_smaller(batch, error)
             else:
                 yield result
+
+    def run(self, work: Callable[[list[T]], object]) -> None:
+        """Do `work` on each batch, for its effects."""
+        for _ in self.map(work):
+            pass
 
     def take(self, beside: Sequence[T] = ()) -> list[T]:
         """Take as many items as fit in a batch that already holds `beside`. An empty batch gets at least one."""
@@ -206,12 +212,23 @@ def bytes_per_token(lm: LanguageModel, steered_layers: Sequence[int]) -> int:
 
 
 def decoding_batcher(
-    lm: LanguageModel, items: Sequence[T], tokens: Callable[[T], int], most_rows: int = MOST_DECODED_ROWS
+    lm: LanguageModel, items: Sequence[T], tokens: Callable[[T], int], most_rows: int = DECODING_QUEUE * MOST_SLOTS
 ) -> Batcher[T]:
-    """Return a batcher whose budget is the room for the KV cache. `tokens` counts a prompt and its longest answer."""
+    """Return a batcher for the decoder. `tokens` counts a prompt and its longest answer.
+
+    A batch has several times the rows that the KV cache has room for, so that those which end early are replaced.
+    """
+    return Batcher([items], tokens, DECODING_QUEUE * _cache_tokens(lm), most_rows=most_rows)
+
+
+def decoding_slots(lm: LanguageModel, tokens: int) -> int:
+    """Return how many rows of this length are decoded at once."""
+    return max(1, min(MOST_SLOTS, _cache_tokens(lm) // tokens))
+
+
+def _cache_tokens(lm: LanguageModel) -> int:
     room = spare_bytes(lm) / 2 if lm.device.type == "cuda" else min(spare_bytes(lm) / 4, HOST_CACHE_BYTES)
-    cache_bytes_per_token = 2 * kv_features(lm.model.config) * lm.model.dtype.itemsize
-    return Batcher([items], tokens, _tokens_in(room, cache_bytes_per_token), most_rows=most_rows)
+    return _tokens_in(room, 2 * kv_features(lm.model.config) * lm.model.dtype.itemsize)
 
 
 def _tokens_in(room: float, token_bytes: int) -> int:

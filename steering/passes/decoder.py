@@ -14,11 +14,13 @@ from steering.model.language_model import LanguageModel
 from steering.model.start import PLAIN_TEXT
 from steering.noise import seeded_noise
 from steering.passes.answers import Answers, Choose, IsEnough, States
+from steering.passes.batching import decoding_slots
 from steering.passes.cross_entropy import CrossEntropy
 from steering.passes.packed.decoder import PackedDecoder
 from steering.passes.packed.families import why_not_packed
 from steering.passes.packing import Rows, pack_rows
 from steering.passes.self_check import agree, first_that_passes
+from steering.progress import SCORED_TOKEN, WRITTEN_TOKEN, WorkMeter
 
 
 class PlainDecoder:
@@ -33,7 +35,7 @@ class PlainDecoder:
     def answer(
         self, prompts: Rows, layers: Sequence[int], vectors: Tensor, answers: Answers, answer_only: bool
     ) -> None:
-        for rows in self._together(len(prompts)):
+        for rows in self._together(prompts, answers):
             with adding(self._lm.model, layers, vectors[rows], answer_only=answer_only):
                 self._generate(prompts, rows, answers)
 
@@ -52,9 +54,8 @@ class PlainDecoder:
         target_ids, _ = pack_rows(targets, logits.device)
         return CrossEntropy(logits, target_ids)
 
-    def _together(self, count: int) -> list[list[int]]:
-        """Return the rows of each call of `generate`."""
-        return [list(range(count))]
+    def _together(self, prompts: Rows, answers: Answers) -> list[list[int]]:
+        return static_batches(self._lm, prompts, answers)
 
     def _generate(self, prompts: Rows, rows: list[int], answers: Answers) -> None:
         """`answers` chooses the tokens and ends the rows, and `generate` is made to follow it."""
@@ -77,16 +78,25 @@ class SingleRowDecoder(PlainDecoder):
 
     name = "single-row"
 
-    def _together(self, count: int) -> list[list[int]]:
-        return [[row] for row in range(count)]
+    def _together(self, prompts: Rows, answers: Answers) -> list[list[int]]:
+        return [[row] for row in range(len(prompts))]
+
+
+def static_batches(lm: LanguageModel, prompts: Rows, answers: Answers) -> list[list[int]]:
+    """Return the rows of each call of transformers' `generate`, which no row can join."""
+    longest_text = max(map(len, prompts)) + answers.max_new_tokens
+    size = min(answers.rows_at_a_time, decoding_slots(lm, longest_text))
+    rows = list(range(len(prompts)))
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 class Decoder:
     """Takes the fastest path whose logits are the model's own. Each call is one batch."""
 
     @torch.inference_mode()
-    def __init__(self, lm: LanguageModel, *, allow_steering: bool = False) -> None:
+    def __init__(self, lm: LanguageModel, *, allow_steering: bool = False, meter: WorkMeter | None = None) -> None:
         self._lm = lm
+        self._meter = meter or WorkMeter()
         self._single_row = SingleRowDecoder(lm)
         can_pack = not why_not_packed(lm.model, allow_steering=allow_steering)
         candidates = [PackedDecoder, PlainDecoder] if can_pack else [PlainDecoder]
@@ -117,6 +127,7 @@ class Decoder:
         # Past that length the cached keys go stale, which only the model's own `generate` knows how to handle.
         fits = max(map(len, prompts)) + answers.max_new_tokens <= fixed_rope_positions(self._lm.model.config)
         path = self.path if fits else self._single_row
+        answers.on_tokens = lambda count: self._meter.add(count * WRITTEN_TOKEN)
         path.answer(prompts, layers, vectors.to(self._lm.device), answers, answer_only)
 
     @torch.inference_mode()
@@ -136,7 +147,9 @@ class Decoder:
         buffer, so it is valid only until the decoder's next call.
         """
         rows = [[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers, strict=True)]
-        return self.path.cross_entropy(rows, answers, layers, vectors.to(self._lm.device), answer_only, states)
+        scored = self.path.cross_entropy(rows, answers, layers, vectors.to(self._lm.device), answer_only, states)
+        self._meter.add(len(scored.losses) * SCORED_TOKEN)
+        return scored
 
     def losses(
         self,

@@ -1,7 +1,7 @@
 """The product with a frozen matrix, forward and backward. A GPU uses torch's own; a CPU has faster ways."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -61,15 +61,14 @@ class PrepackedLinear(OneDnnLinear):
         return prepack(self._weight.T)
 
 
-class DecodingLinear(FrozenLinear):
-    """Keeps a bf16 copy of the weight in the order that oneDNN reads, which is twice as fast for a few rows."""
+class HalfLinear(FrozenLinear):
+    """Multiplies in half precision, on a CPU that is fast at that."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return onednn(x, self._prepacked, self._bias)
-
-    @cached_property
-    def _prepacked(self) -> Tensor:
-        return prepack(self._weight)
+        if len(x) > 1 or not self._weight.is_contiguous():
+            return super().forward(x)
+        result = dot_products(x, self._weight)
+        return result if self._bias is None else result.add_(self._bias)
 
 
 class UpcastLinear(FrozenLinear):
@@ -108,6 +107,23 @@ class UpcastLinear(FrozenLinear):
 def onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """torch's own fp32 product is MKL's, which on some AMD processors has a third of this one's speed."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def dot_products(x: Tensor, weight: Tensor) -> Tensor:
+    """Return `linear` of a single row, in about the time that it takes to read the weight.
+
+    `linear` would have oneDNN rearrange the weight first, which takes as long again. This operator, the gradient of an
+    embedding bag's factors, is torch's plain dot product of `x` with each line of a table.
+    """
+    lines, bag_start, bag_of_line = _one_bag(len(weight))
+    products = torch.ops.aten._embedding_bag_per_sample_weights_backward
+    return products(x.contiguous(), weight, lines, bag_start, bag_of_line, 0)[None]
+
+
+@cache
+def _one_bag(line_count: int) -> tuple[Tensor, Tensor, Tensor]:
+    bag_of_line = torch.zeros(line_count, dtype=torch.long, device="cpu")
+    return torch.arange(line_count, device="cpu"), bag_of_line[:1], bag_of_line
 
 
 def prepack(weight: Tensor) -> Tensor:

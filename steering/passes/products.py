@@ -13,12 +13,13 @@ from torch.nn.functional import linear
 
 from steering.model.memory import free_bytes
 from steering.passes.linear import (
-    DecodingLinear,
     FrozenLinear,
+    HalfLinear,
     MakeLinear,
     OneDnnLinear,
     PrepackedLinear,
     UpcastLinear,
+    dot_products,
     onednn,
     prepack,
 )
@@ -41,23 +42,13 @@ def fastest_products(model: Any) -> Products:
         return half_precision_products(head.dtype)
     if not has_onednn():
         return Products()
-    return Products(PrepackedLinear if _has_room(model, copies=2) else OneDnnLinear)
+    return Products(PrepackedLinear if _has_room(model) else OneDnnLinear)
 
 
-def decoding_product(model: Any) -> MakeLinear:
-    """Return the fastest product for few rows and no backward pass."""
-    usual = fastest_products(model).linear
-    head = model.get_output_embeddings().weight
-    is_native_bf16 = head.is_cpu and head.dtype == torch.bfloat16 and usual is FrozenLinear
-    if is_native_bf16 and has_onednn() and _has_room(model, copies=1):
-        return DecodingLinear
-    return usual
-
-
-def _has_room(model: Any, copies: int) -> bool:
-    """Prepacked copies of the weights may take half of the free memory. They change no number, so that may decide."""
+def _has_room(model: Any) -> bool:
+    """The two prepacked copies may take half of the free memory. They change no number, so that may decide."""
     model_bytes = sum(weight.nbytes for weight in model.parameters())
-    return 2 * copies * model_bytes < free_bytes(torch.device("cpu"))
+    return 4 * model_bytes < free_bytes(torch.device("cpu"))
 
 
 def half_precision_products(dtype: torch.dtype) -> Products:
@@ -66,7 +57,7 @@ def half_precision_products(dtype: torch.dtype) -> Products:
     has_fast_bf16 = _has("amx_bf16") or (is_amd and _has("avx512_bf16"))
     is_fast = _has("amx_fp16") if dtype == torch.float16 else has_fast_bf16
     if is_fast:
-        return Products()
+        return Products(HalfLinear if has_dot_products(dtype) else FrozenLinear)
     fp32_product = onednn if is_amd and has_onednn() else linear
     upcast = partial(UpcastLinear, product=fp32_product, min_rows=UPCAST_ROWS)
     return Products(upcast, int8_pays=_has("avx512_vnni") and has_int8())
@@ -80,6 +71,12 @@ def has_onednn() -> bool:
         return all(torch.equal(onednn(identity, weight, None), identity) for weight in weights)
 
     return torch.backends.mkldnn.is_available() and _has("avx2") and _works("oneDNN", multiplies_rightly)
+
+
+@cache
+def has_dot_products(dtype: torch.dtype) -> bool:
+    ones = torch.ones(1, 4096, dtype=dtype)  # A sum in half precision would stop short of this count.
+    return _works("dot", lambda: dot_products(ones, ones).item() == ones.numel())
 
 
 @cache

@@ -14,6 +14,7 @@ from steering.model.hooks import adding
 from steering.model.prompts import as_chat
 from steering.passes.cross_entropy import Distribution
 from steering.passes.decoder import PlainDecoder
+from steering.progress import WorkMeter
 from tests.steering.model.test_hooks import style_for
 from tests.tiny import SENTENCES, tiny_lm
 from trainer.refining import examples, fitting, refiner
@@ -168,7 +169,7 @@ def test_the_gradient_is_that_of_the_cross_entropy_on_the_bare_prompt(kind, budg
     samples = writer.sample(teacher, [Exercise(PROMPTS[0]), Exercise(PROMPTS[0]), Exercise(PROMPTS[1])], "a")
     taught = [*writer.taught_by(teacher, samples), writer.from_reply(Exchange("my coat", "so good"))]
     vector = teacher_for(lm, steered=1).vector
-    found = Fitter(lm, LAYERS, torch.ones(2, 1)).gradient(vector, taught)
+    found = Fitter(lm, LAYERS, torch.ones(2, 1), WorkMeter()).gradient(vector, taught)
 
     vector.requires_grad_()
     for example in taught:

@@ -5,13 +5,12 @@ from collections.abc import Iterable
 
 from steering.errors import InputError
 from steering.evaluation import EMBEDDING_MODEL
-from steering.evaluation.answering import progress
 from steering.model.language_model import LanguageModel, require_generating
 from steering.model.prompts import Prompt
 from steering.style import StyleVector
 from trainer.recipes import REFINING_ROUNDS
 from trainer.refining.material import Exchange, material
-from trainer.refining.refiner import Refiner, Task, no_start, total_steps
+from trainer.refining.refiner import Refiner, Task, no_start
 from trainer.refining.reward import JUDGE, CorpusRewards, Reward
 
 log = logging.getLogger(__name__)
@@ -74,10 +73,10 @@ def refine(
     task = Task(start, exchanges, request, steers, reward, judge, rounds)
 
     state = refiner.first_state()
-    with progress("Refining", total_steps(task.rounds), "steps") as bar:
+    with refiner.showing_progress("Refining", task, state):
         while state.rounds < task.rounds:
-            state = refiner.after_round(task, state, bar.update)
-    refined = refiner.result(task, state)
+            state = refiner.after_round(task, state)
+        refined = refiner.result(task, state)
     if refined.refining and refined.refining.advice:
         log.warning("For %r: %s", start.label, refined.refining.advice)
     return refined

@@ -1,6 +1,6 @@
 """Fitting one vector to examples, with Adam on the cross-entropy from their targets."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from random import Random
 
@@ -12,6 +12,7 @@ from steering.passes.batching import Batcher, default_batch_tokens
 from steering.passes.cross_entropy import Distribution
 from steering.passes.selection import for_training
 from steering.passes.sparsity import EXACT
+from steering.progress import FITTED_TOKEN, WorkMeter
 from trainer.recipes import FAST
 from trainer.refining.examples import Example
 
@@ -22,23 +23,16 @@ STEP_EXAMPLES = 2
 
 
 class Fitter:
-    def __init__(self, lm: LanguageModel, layers: Sequence[int], residual_rms: Tensor) -> None:
+    def __init__(self, lm: LanguageModel, layers: Sequence[int], residual_rms: Tensor, meter: WorkMeter) -> None:
         """`residual_rms` is [layer, 1], at these layers."""
         self._lm = lm
         self._layers = layers
         self._residual_rms = residual_rms
+        self._meter = meter
         self._passes = for_training(lm, layers, FAST.sparsity).passes
 
     @torch.inference_mode(False)  # which the caller may have switched on
-    def fit(
-        self,
-        vector: Tensor,
-        examples: Sequence[Example],
-        steps: int,
-        rate: float,
-        seed: str,
-        on_step: Callable[[], object],
-    ) -> Tensor:
+    def fit(self, vector: Tensor, examples: Sequence[Example], steps: int, rate: float, seed: str) -> Tensor:
         """Return `vector`, [layer, hidden], moved toward the examples. The rate falls linearly to zero."""
         # The layers' effects add up, and a narrow model bears less noise than a wide one.
         rate *= self._lm.width**0.5 / len(self._layers) ** FAST.step_decay
@@ -50,7 +44,7 @@ class Fitter:
             relative.grad = self._residual_rms * self.gradient(self._residual_rms * relative, batch)
             optimiser.step()
             schedule.step()
-            on_step()
+            self._meter.add(FITTED_TOKEN * sum(example.length for example in batch))
         return self._residual_rms * relative
 
     def gradient(self, vector: Tensor, examples: Sequence[Example]) -> Tensor:

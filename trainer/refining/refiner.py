@@ -4,7 +4,8 @@ In each later round the student, which is the model under that vector, writes th
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from random import Random
@@ -23,7 +24,7 @@ from steering.model.prompts import last_turn
 from steering.model.start import residual_rms
 from steering.scoring import plain_baseline
 from steering.style import Refining, StyleVector, residual_share
-from trainer.recipes import FAST, REFINING_ROUNDS
+from trainer.recipes import FAST, REFINING_ROUNDS, refining_work
 from trainer.refining.choosing import Chooser
 from trainer.refining.examples import Example, ExampleWriter, Exercise, Sample
 from trainer.refining.fitting import Fitter
@@ -101,14 +102,17 @@ class Refiner:
         self.answerer = Answerer(lm, range(lm.depth), template, system, HELD_OUT_TOKENS)
         self.held_out = HeldOutTest(self.answerer, material)
         self._writer = ExampleWriter(self.answerer)
-        self._fitter = Fitter(lm, self._layers, self._residual_rms[self._layers])
+        self._fitter = Fitter(lm, self._layers, self._residual_rms[self._layers], self.answerer.meter)
 
     def first_state(self) -> RefiningState:
         return RefiningState(self._no_vector[self._layers], rounds=0, lessons={})
 
-    def after_round(
-        self, task: Task, state: RefiningState, on_step: Callable[[], object] = lambda: None
-    ) -> RefiningState:
+    def showing_progress(self, title: str, task: Task, state: RefiningState) -> AbstractContextManager[None]:
+        """Return a context that shows a bar for the task's rounds after `state`, and for its result."""
+        work = refining_work(task.rounds - state.rounds, has_reward=bool(task.reward))
+        return self.answerer.meter.showing(title, work)
+
+    def after_round(self, task: Task, state: RefiningState) -> RefiningState:
         """Return the state after one more round, which depends on nothing but the state before it."""
         seed = f"{self._seed} {task.start.label} {state.rounds}"
         plan = LATER_ROUND if state.rounds else FIRST_ROUND
@@ -129,7 +133,7 @@ class Refiner:
             if replies:
                 # A model often ignores the style of replies that it is shown, and would teach the student to drop it.
                 # So the replies are fitted alone at first, and that vector tells which answers are like them.
-                sketch = self._fitter.fit(state.vector, examples, plan.sketch_steps, plan.rate, seed, on_step)
+                sketch = self._fitter.fit(state.vector, examples, plan.sketch_steps, plan.rate, seed)
                 steps -= plan.sketch_steps
                 alike = self._writer.likelier_under(self._on_all_layers(sketch), answers.chosen)
                 most_are_unlike = 2 * len(alike) < len(answers.chosen)
@@ -147,7 +151,7 @@ class Refiner:
         examples += self._examples(teachers, answers.chosen, own_token_share, answers.bad_openings)
         examples += self._examples(teachers, mistakes, 0, answers.bad_openings)
 
-        vector = self._fitter.fit(state.vector, examples, steps, plan.rate, seed, on_step)
+        vector = self._fitter.fit(state.vector, examples, steps, plan.rate, seed)
         return replace(
             state,
             vector=vector,
@@ -319,10 +323,6 @@ class Refiner:
 def no_start(lm: LanguageModel, label: str) -> StyleVector:
     """Return the start for a style that replies or a request teach, which needs no vector."""
     return StyleVector(model=lm.name, label=label, method=NO_START, layers=(0,), vector=torch.zeros(1, lm.width))
-
-
-def total_steps(rounds: int) -> int:
-    return FIRST_ROUND.steps + (rounds - 1) * LATER_ROUND.steps if rounds else 0
 
 
 def _mean_reward(reward: Reward, trial: Trial) -> float:

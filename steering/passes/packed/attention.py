@@ -77,10 +77,42 @@ def attention_weights(query: Tensor, key: Tensor, mask: Tensor, spec: AttentionS
     return odds.div_(odds.sum(dim=-1, keepdim=True)), cap_slope
 
 
+class SharedPrefix:
+    """The keys and values of the `length` tokens that all rows begin with, which are stored once. It may be empty."""
+
+    def __init__(self, length: int = 0) -> None:
+        self.length = length
+        self._keys: dict[int, Tensor] = {}  # by layer, fp32 [head, position, size]
+        self._values: dict[int, Tensor] = {}
+
+    def reader(self, packing: Packing) -> "PackedAttention":
+        """Return the attention that stores them as it reads the prefix, which is the packing's one row."""
+
+        def keep(layer: int, key: Tensor, value: Tensor) -> None:
+            self._keys[layer] = key[0].to(torch.float32, copy=True)
+            self._values[layer] = value[0].to(torch.float32, copy=True)
+
+        return PackedAttention(packing, keep, needs_backward=False)
+
+    def before(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        """Return these rows' keys and values, [row, head, position, size], with the prefix's in front."""
+        prefix_key = self._keys[layer].to(key.dtype).expand(len(key), -1, -1, -1)
+        prefix_value = self._values[layer].to(value.dtype).expand(len(value), -1, -1, -1)
+        return torch.cat([prefix_key, key], dim=2), torch.cat([prefix_value, value], dim=2)
+
+    def scores(self, queries: Tensor, layer: int) -> Tensor:
+        """Return [row, head, query, position], in one product for the queries of all rows."""
+        return torch.einsum("rhqs,hps->rhqp", queries.float(), self._keys[layer])
+
+    def weighted_values(self, weights: Tensor, layer: int) -> Tensor:
+        return torch.einsum("rhqp,hps->rhqs", weights, self._values[layer])
+
+
 class PackedAttention:
     """Attention over the rows of one packing, for any layer.
 
-    `keep` is called with each layer's keys and values, [row, head, position, size], to fill a KV cache.
+    `keep` is called with each layer's keys and values, [row, head, position, size], to fill a KV cache. Rows that
+    follow a `prefix` have no backward pass.
     """
 
     def __init__(
@@ -88,9 +120,11 @@ class PackedAttention:
         packing: Packing,
         keep: Callable[[int, Tensor, Tensor], None] | None = None,
         *,
+        prefix: SharedPrefix | None = None,
         needs_backward: bool = True,
     ) -> None:
         self._packing = packing
+        self._prefix = prefix or SharedPrefix()
         self._keep = keep
         self._needs_backward = needs_backward
         self._masks: dict[int | None, Tensor] = {}  # by window
@@ -108,7 +142,9 @@ class PackedAttention:
         if self._keep:
             self._keep(spec.layer, key, value)
 
-        if length <= SHORT and (self._needs_backward or spec.softcap):
+        if self._prefix.length:
+            key, value = self._prefix.before(key, value, spec.layer)
+        elif length <= SHORT and (self._needs_backward or spec.softcap):
             output, backward = self._written_out(query, key, value, spec)
             return packing.pack_heads(output), backward
 
@@ -116,7 +152,7 @@ class PackedAttention:
         # So the kernel gets finite keys, and `overflow` is NaN from a row's first overflow on, and 0 before it.
         overflow = (0 * key.sum(dim=(1, 3), keepdim=True, dtype=torch.float32)).cumsum(dim=2).to(key.dtype)
         output, backward = self._fused(query, key.nan_to_num_(), value, spec)
-        return packing.pack_heads(output + overflow), backward
+        return packing.pack_heads(output + overflow[:, :, -length:]), backward
 
     def _written_out(
         self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
@@ -170,21 +206,26 @@ class PackedAttention:
 
 @without_cudnn_attention()
 def _causal_attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-    """Return attention that autograd can go back through. All tensors are [row, head, position, size]."""
+    """Return attention that autograd can go back through.
+
+    All tensors are [row, head, position, size], and the queries are at the keys' last positions.
+    """
     length = query.shape[2]
-    window = spec.window or length
+    past = key.shape[2] - length
+    window = spec.window or past + length
     group_size = query.shape[1] // key.shape[1]
     if group_size > 1 and not query.is_cpu:  # in fp32, no fused kernel of a GPU takes grouped queries
         key = key.repeat_interleave(group_size, dim=1)
         value = value.repeat_interleave(group_size, dim=1)
-    if window >= length and not spec.softcap and not query.is_mps:  # MPS has no fused backward pass
+    is_plain = not past and window >= length and not spec.softcap
+    if is_plain and not query.is_mps:  # MPS has no fused backward pass
         is_grouped = key.shape != query.shape
         return scaled_dot_product_attention(query, key, value, is_causal=True, scale=spec.scale, enable_gqa=is_grouped)
 
     stretches = []
     for start in range(0, length, STRETCH):
         asking = slice(start, start + STRETCH)
-        visible = slice(max(0, start + 1 - window), start + STRETCH)
+        visible = slice(max(0, past + start + 1 - window), past + start + STRETCH)
         arguments = (query[:, :, asking], key[:, :, visible], value[:, :, visible], spec)
         stretches.append(checkpoint(_stretch_attention, *arguments, use_reentrant=False, preserve_rng_state=False))
     return torch.cat(stretches, dim=2)

@@ -1,13 +1,12 @@
-"""Decoding on the packed path.
+"""Decoding on the packed path, with continuous batching: a row that ends gives its slot to one that waits.
 
-No vector changes the lower blocks, which end at the first steered layer. So in those blocks, all rows with the same
-tokens so far are computed as one, whatever their vectors. In the upper blocks, a prefix that the prompts of one vector
-share is read once.
+A long prefix of all prompts is read and stored once. Rows that join together share their other common tokens too, in
+the lower blocks whatever their vectors, and in the upper blocks if they have the same vector.
 """
 
+from collections import deque
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -16,110 +15,37 @@ from steering.model.devices import without_cudnn_attention
 from steering.model.edits import edited
 from steering.model.language_model import LanguageModel
 from steering.passes.answers import Answers, States
-from steering.passes.batching import BATCH_TOKENS
+from steering.passes.batching import LONG_PROMPT, decoding_slots
 from steering.passes.cross_entropy import CrossEntropy
-from steering.passes.packed.attention import Attend, PackedAttention
+from steering.passes.packed.attention import Attend, PackedAttention, SharedPrefix
 from steering.passes.packed.kv_cache import new_cache
+from steering.passes.packed.lower_blocks import LowerBlocks, lower_output
 from steering.passes.packed.stack import Stack
 from steering.passes.packing import Packing, Rows, pack_rows
 
-PREFILL_BATCHES = 4  # a prefill takes so many batches of padded tokens, since most of those are shared
-
-
-class Step(NamedTuple):
-    """The text in a slot of the cache, and its next token."""
-
-    slot: int
-    token: int
-
-
-class LowerBlocks:
-    """Runs the blocks up to `layer`. Their KV cache has one slot for each distinct text so far."""
-
-    def __init__(self, stack: Stack, layer: int, prompts: Rows, room: int) -> None:
-        self._stack = stack
-        self._layer = layer
-        texts = sorted({tuple(prompt) for prompt in prompts})
-        self._cache = new_cache([len(text) for text in texts], len(prompts), room, stack)
-
-        states: list[Tensor] = []
-        for part in _prefills(texts, stack):
-            batch = texts[part]
-            packing = Packing.sharing(batch, [None] * len(batch), stack.device)
-            attend = PackedAttention(packing, keep=partial(self._cache.fill, part.start), needs_backward=False)
-            output = _prefix_states(stack, layer, packing.ids(batch), packing.position, attend)
-            states += packing.split(output)
-
-        slot_of_text = {text: slot for slot, text in enumerate(texts)}
-        self._slot_of_row = {row: slot_of_text[tuple(prompt)] for row, prompt in enumerate(prompts)}
-        self.prompt_states = [states[slot] for slot in self._slot_of_row.values()]
-
-    def read(self, tokens: Mapping[int, int]) -> Tensor:
-        """Return the output for one more token in each of these rows. The other rows are dropped."""
-        step_of_row = {row: Step(self._slot_of_row[row], token) for row, token in tokens.items()}
-        steps = _with_fewest_moves(list(dict.fromkeys(step_of_row.values())))
-        self._cache.keep([step.slot for step in steps])
-
-        ids = torch.tensor([step.token for step in steps], device=self._stack.device)
-        output = _prefix_states(self._stack, self._layer, ids, self._cache.positions, self._cache.attend)
-        self._cache.advance()
-
-        slot_of_step = {step: slot for slot, step in enumerate(steps)}
-        self._slot_of_row = {row: slot_of_step[step] for row, step in step_of_row.items()}
-        return output[list(self._slot_of_row.values())]
-
-
-def _with_fewest_moves(steps: list[Step]) -> list[Step]:
-    """Order the steps so that as many as possible keep their slot, since a move copies keys and values."""
-    staying = {step.slot: step for step in steps if step.slot < len(steps)}
-    moving = (step for step in steps if staying.get(step.slot) != step)
-    return [staying[slot] if slot in staying else next(moving) for slot in range(len(steps))]
+JOINING_SHARE = 1 / 8  # Rows join once this share of the slots is free, since reading their prompts is a pass.
 
 
 class PackedDecoder:
     name = "packed"
 
     def __init__(self, lm: LanguageModel) -> None:
-        self._stack = Stack(lm, for_decoding=True)
+        self._lm = lm
+        self._stack = Stack(lm)
 
     @without_cudnn_attention()
     def answer(
         self, prompts: Rows, layers: Sequence[int], vectors: Tensor, answers: Answers, answer_only: bool
     ) -> None:
-        stack = self._stack
-        groups = _vector_groups(vectors)
-
-        def sharing_order(row: int) -> tuple[int, list[int]]:
-            """Neighbours share a prefix. With `answer_only` it is unsteered, so they need not share a vector."""
-            return 0 if answer_only else groups[row], list(prompts[row])
-
-        live = sorted(range(len(prompts)), key=sharing_order)
-        lower = LowerBlocks(stack, min(layers), prompts, answers.max_new_tokens)
-        answers.add_states(range(len(prompts)), lower.prompt_states)
-        upper_cache = new_cache([len(prompts[row]) for row in live], len(live), answers.max_new_tokens, stack)
-
-        # The upper blocks read the prompts, which gives each answer its first token.
-        for part in _prefills([prompts[row] for row in live], stack):
-            rows = live[part]
-            texts = [prompts[row] for row in rows]
-            one_each = [1] * len(rows)
-            packing, edit_rows = self._packed(texts, [groups[row] for row in rows], one_each, answer_only)
-            attend = PackedAttention(packing, keep=partial(upper_cache.fill, part.start), needs_backward=False)
-            edits = _edits_by_layer(layers, vectors[rows])
-            x = packing.join([lower.prompt_states[row] for row in rows])
-            x = self._final_states(x, packing.position, attend, edits, edit_rows)
-            answers.extend(rows, stack.head.logits(x[packing.last(one_each)]))
-
-        # Each step gives one more token to the rows that have not ended.
-        while going := answers.going(live):
-            upper_cache.keep(going)
-            live = [live[slot] for slot in going]
-            x = lower.read({row: answers.tokens[row][-1] for row in live})
-            answers.add_states(live, x[:, None])
-            edits = _edits_by_layer(layers, vectors[live])
-            x = self._final_states(x, upper_cache.positions, upper_cache.attend, edits, upper_cache.rows)
-            answers.extend(live, stack.head.logits(x))
-            upper_cache.advance()
+        batch = RunningBatch(self._lm, self._stack, prompts, layers, vectors, answers, answer_only)
+        waiting = deque(range(len(prompts)))
+        while waiting or batch.rows:
+            free_slots = batch.slots - len(batch.rows)
+            if waiting and free_slots >= min(len(waiting), JOINING_SHARE * batch.slots):
+                batch.join([waiting.popleft() for _ in range(min(free_slots, len(waiting)))])
+            else:
+                batch.step()
+            batch.drop_ended()
 
     @without_cudnn_attention()
     def cross_entropy(
@@ -127,51 +53,149 @@ class PackedDecoder:
     ) -> CrossEntropy:
         stack = self._stack
         target_counts = [len(target) for target in targets]
-        packing, edit_rows = self._packed(rows, _vector_groups(vectors), target_counts, answer_only)
+        packing, edit_rows = _packed(rows, _vector_groups(vectors), target_counts, answer_only, stack.device)
         attend = PackedAttention(packing, needs_backward=False)
         if states:
             x = packing.join([torch.cat(pieces)[: len(row)] for pieces, row in zip(states, rows, strict=True)])
         else:
-            x = _prefix_states(stack, min(layers), packing.ids(rows), packing.position, attend)
-        x = self._final_states(x, packing.position, attend, _edits_by_layer(layers, vectors), edit_rows)
+            x = lower_output(stack, min(layers), packing.ids(rows), packing.position, attend)
+        x = _upper_output(stack, x, packing.position, attend, _edits_by_layer(layers, vectors), edit_rows)
         target_ids, _ = pack_rows(targets, x.device)
         return stack.head.cross_entropy(x[packing.last(target_counts)], target_ids)
 
-    def _packed(
-        self, rows: Rows, groups: Sequence[int], answer_counts: Sequence[int], answer_only: bool
-    ) -> tuple[Packing, Tensor]:
-        """Return the packing, and for each token its row of the edits.
 
-        With `answer_only`, only the last `answer_counts` tokens of each row are steered.
-        """
-        if not answer_only:
-            packing = Packing.sharing(rows, groups, self._stack.device)
-            return packing, packing.row
+class RunningBatch:
+    """The rows that are being decoded. A row is known by its index in `prompts`."""
 
-        # Only the steered tokens are marked with their group, so all groups share the others.
-        marked_rows = []
-        for row, group, count in zip(rows, groups, answer_counts, strict=True):
-            steered = [(token, group) for token in row[-count:]]
-            marked_rows.append([*row[:-count], *steered])
-        packing = Packing.sharing(marked_rows, [None] * len(rows), self._stack.device)
+    def __init__(
+        self,
+        lm: LanguageModel,
+        stack: Stack,
+        prompts: Rows,
+        layers: Sequence[int],
+        vectors: Tensor,
+        answers: Answers,
+        answer_only: bool,
+    ) -> None:
+        self._stack = stack
+        self._prompts = prompts
+        self._layers = layers
+        self._vectors = vectors
+        self._answers = answers
+        self._answer_only = answer_only
+        self._groups = _vector_groups(vectors)
+        self.rows: list[int] = []  # by slot
 
-        row_of_zeros = len(rows)
-        edit_rows = torch.full_like(packing.row, row_of_zeros)
-        steered_tokens = packing.last(answer_counts)
-        edit_rows[steered_tokens] = packing.row[steered_tokens]
-        return packing, edit_rows
+        prefix_ids = _long_shared_prefix(prompts)
+        is_steered_alike = answer_only or len(set(self._groups)) == 1
+        upper_prefix = SharedPrefix(len(prefix_ids) if is_steered_alike else 0)
+        longest_text = max(map(len, prompts)) + answers.max_new_tokens
+        slot_positions = longest_text - upper_prefix.length
+        self.slots = min(answers.rows_at_a_time, decoding_slots(lm, slot_positions))
+        self._lower = LowerBlocks(stack, min(layers), prefix_ids, self.slots, longest_text)
+        self._upper_cache = new_cache(self.slots, slot_positions, stack, upper_prefix)
+        if upper_prefix.length:
+            self._read_prefix(upper_prefix)
 
-    def _final_states(
-        self, x: Tensor, positions: Tensor, attend: Attend, edits: Mapping[int, Tensor], edit_rows: Tensor
-    ) -> Tensor:
-        """Run the upper blocks and the final norm on the first steered layer's unsteered output."""
+    def join(self, new_rows: list[int]) -> None:
+        """Read these rows' prompts, which gives each answer its first token."""
         stack = self._stack
-        first_layer = min(edits)
-        x = edited(x, edits[first_layer].index_select(0, edit_rows))
-        for output, _ in stack.run(x, positions, attend, range(first_layer + 1, stack.depth), edits, edit_rows):
-            x = output
-        normed, _ = stack.final_norm(x)
-        return normed
+        cache = self._upper_cache
+        skipped = cache.prefix.length
+        lower_states = self._lower.join({row: self._prompts[row] for row in new_rows}, staying=self.rows)
+        new_rows = sorted(new_rows, key=self._sharing_order)
+        self.rows += new_rows
+        texts = [self._prompts[row][skipped:] for row in new_rows]
+
+        for part in cache.prefills(texts):
+            rows = new_rows[part]
+            one_each = [1] * len(rows)
+            groups = [self._groups[row] for row in rows]
+            packing, edit_rows = _packed(texts[part], groups, one_each, self._answer_only, stack.device)
+            edits = _edits_by_layer(self._layers, self._vectors[rows])
+            x = packing.join([torch.cat(lower_states[row])[skipped:] for row in rows])
+            x = _upper_output(stack, x, skipped + packing.position, cache.join(packing), edits, edit_rows)
+            for row in rows:
+                self._answers.add_states(row, lower_states[row])
+            self._answers.extend(rows, stack.head.logits(x[packing.last(one_each)]))
+
+    def step(self) -> None:
+        """Give each row one more token."""
+        answers = self._answers
+        cache = self._upper_cache
+        x = self._lower.read({row: answers.tokens[row][-1] for row in self.rows})
+        if answers.keep_states:
+            for row, state in zip(self.rows, x[:, None], strict=True):
+                answers.add_states(row, [state])
+        edits = _edits_by_layer(self._layers, self._vectors[self.rows])
+        x = _upper_output(self._stack, x, cache.positions, cache.attend, edits, cache.slots)
+        answers.extend(self.rows, self._stack.head.logits(x))
+        cache.advance()
+
+    def drop_ended(self) -> None:
+        """The last rows fill the gaps that ended rows leave, so that as few rows as possible move in the cache."""
+        unfinished = [slot for slot, row in enumerate(self.rows) if row not in self._answers.ended]
+        count = len(unfinished)
+        to_move = [slot for slot in unfinished if slot >= count]
+        slots = [to_move.pop() if self.rows[slot] in self._answers.ended else slot for slot in range(count)]
+        self._upper_cache.keep(slots)
+        self.rows = [self.rows[slot] for slot in slots]
+
+    def _read_prefix(self, prefix: SharedPrefix) -> None:
+        packing = Packing([prefix.length], self._stack.device)
+        vector = torch.zeros_like(self._vectors[:1]) if self._answer_only else self._vectors[:1]
+        edits = _edits_by_layer(self._layers, vector)
+        [x] = self._lower.prefix_states
+        _upper_output(self._stack, x, packing.position, prefix.reader(packing), edits, packing.row)
+
+    def _sharing_order(self, row: int) -> tuple[int, list[int]]:
+        """Neighbours share tokens. With `answer_only` those are unsteered, so they need not share a vector."""
+        return 0 if self._answer_only else self._groups[row], list(self._prompts[row])
+
+
+def _long_shared_prefix(prompts: Rows) -> list[int]:
+    """Return the tokens that all prompts begin with, if they are many. A prompt's last token stays its own."""
+    by_position = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    shared = [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, by_position)]
+    is_worth_sharing = len(prompts) > 1 and len(shared) > LONG_PROMPT
+    return shared if is_worth_sharing else []
+
+
+def _packed(
+    rows: Rows, groups: Sequence[int], answer_counts: Sequence[int], answer_only: bool, device: torch.device
+) -> tuple[Packing, Tensor]:
+    """Return the packing, and for each token its row of the edits.
+
+    With `answer_only`, only the last `answer_counts` tokens of each row are steered.
+    """
+    if not answer_only:
+        packing = Packing.sharing(rows, groups, device)
+        return packing, packing.row
+
+    # Only the steered tokens are marked with their group, so all groups share the others.
+    marked_rows = []
+    for row, group, count in zip(rows, groups, answer_counts, strict=True):
+        steered = [(token, group) for token in row[-count:]]
+        marked_rows.append([*row[:-count], *steered])
+    packing = Packing.sharing(marked_rows, [None] * len(rows), device)
+
+    row_of_zeros = len(rows)
+    edit_rows = torch.full_like(packing.row, row_of_zeros)
+    steered_tokens = packing.last(answer_counts)
+    edit_rows[steered_tokens] = packing.row[steered_tokens]
+    return packing, edit_rows
+
+
+def _upper_output(
+    stack: Stack, x: Tensor, positions: Tensor, attend: Attend, edits: Mapping[int, Tensor], edit_rows: Tensor
+) -> Tensor:
+    """Run the upper blocks and the final norm on the first steered layer's unsteered output."""
+    first_layer = min(edits)
+    x = edited(x, edits[first_layer].index_select(0, edit_rows))
+    for output, _ in stack.run(x, positions, attend, range(first_layer + 1, stack.depth), edits, edit_rows):
+        x = output
+    normed, _ = stack.final_norm(x)
+    return normed
 
 
 def _edits_by_layer(layers: Sequence[int], vectors: Tensor) -> dict[int, Tensor]:
@@ -180,23 +204,7 @@ def _edits_by_layer(layers: Sequence[int], vectors: Tensor) -> dict[int, Tensor]
     return dict(zip(layers, with_zeros.unbind(1), strict=True))
 
 
-def _prefix_states(stack: Stack, layer: int, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    """Return the unsteered output of this layer."""
-    x = stack.embed(ids)
-    for output, _ in stack.run(x, positions, attend, range(layer + 1), {}, positions):
-        x = output
-    return x
-
-
-def _prefills(rows: Rows, stack: Stack) -> list[slice]:
-    """Cut the rows into the parts that are read together."""
-    budget = PREFILL_BATCHES * BATCH_TOKENS[stack.device.type]
-    longest = max(len(row) for row in rows)
-    stride = max(1, budget // longest)
-    return [slice(start, start + stride) for start in range(0, len(rows), stride)]
-
-
 def _vector_groups(vectors: Tensor) -> list[int]:
     """Return a number for each row, which is the same for rows with the same vector."""
-    _, groups = vectors.cpu().unique(dim=0, return_inverse=True)
-    return groups.tolist()
+    numbers: dict[bytes, int] = {}
+    return [numbers.setdefault(vector.tobytes(), len(numbers)) for vector in vectors.float().cpu().numpy()]

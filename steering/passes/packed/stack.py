@@ -13,19 +13,19 @@ from steering.passes.linear import MakeLinear
 from steering.passes.packed.attention import Attend, Rope
 from steering.passes.packed.block import Backward, Block, RMSNorm
 from steering.passes.packed.families import FAMILIES
-from steering.passes.products import decoding_product, fastest_products
+from steering.passes.products import fastest_products
 
 
 class Stack:
     @torch.no_grad()
-    def __init__(self, lm: LanguageModel, linear: MakeLinear | None = None, *, for_decoding: bool = False) -> None:
+    def __init__(self, lm: LanguageModel, linear: MakeLinear | None = None) -> None:
         """`linear` makes the blocks' matrix products. By default they are the fastest exact ones."""
         model = lm.model
         config = model.config.get_text_config()
         family = FAMILIES[config.model_type]
         decoder = model.get_decoder()
         head = model.get_output_embeddings()
-        exact_linear = decoding_product(model) if for_decoding else fastest_products(model).linear
+        exact_linear = fastest_products(model).linear
         block_linear = linear or exact_linear
 
         self.device = lm.device

@@ -5,8 +5,9 @@ from steering.model.continuation import continue_rows
 from steering.model.hooks import adding
 from steering.model.prompts import prompt_ids
 from steering.passes.answers import Answers
-from steering.passes.batching import BATCH_TOKENS
+from steering.passes.batching import BATCH_TOKENS, LONG_PROMPT
 from steering.passes.decoder import Decoder, PlainDecoder, SingleRowDecoder
+from steering.passes.packed import kv_cache
 from steering.passes.packed.decoder import PackedDecoder
 from steering.passes.packed.kv_cache import PAGE
 from tests.tiny import VARIANTS, roughened, tiny_lm
@@ -149,6 +150,66 @@ def test_answers_that_outgrow_a_short_rope_are_the_models_own():
     lm = tiny_lm(kind, **{**changes, "original_max_position_embeddings": 20})
     prompts, vectors = rows_for(lm)
     assert Decoder(lm).answers(prompts[:1], LAYERS, vectors[:1], 12) == one_at_a_time(lm, prompts[:1], vectors[:1])
+
+
+def logits_of(path, prompts, vectors, answer_only, **options):
+    answers = Answers(len(prompts), (), 9, lambda row, tokens: len(tokens) > row % 7, keep_logits=True, **options)
+    with torch.inference_mode():
+        path.answer(prompts, LAYERS, vectors, answers, answer_only)
+    return torch.stack([step for row in answers.logits for step in row])
+
+
+@pytest.mark.parametrize("cache", [kv_cache.CpuKVCache, kv_cache.KVCache])
+@pytest.mark.parametrize("steering", ["one vector", "several vectors", "answer only"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "mistral"])
+def test_rows_that_join_after_a_long_shared_prefix_get_the_plain_models_logits(kind, steering, cache, monkeypatch):
+    monkeypatch.setattr(kv_cache, "CpuKVCache", cache)  # so that a GPU's cache runs here too
+    kind, changes = VARIANTS[kind]
+    lm = tiny_lm(kind, **changes)
+    prompts, vectors = rows_for(lm)
+    prompts = [[*range(3, LONG_PROMPT + 9), *prompt] for prompt in prompts * 2]
+    vectors = 0.1 * vectors[[0] * 10 if steering == "one vector" else [0, 1, 2, 3, 4, 0, 0, 1, 4, 3]]
+    answer_only = steering == "answer only"
+
+    found = logits_of(PackedDecoder(lm), prompts, vectors, answer_only, rows_at_a_time=3)
+
+    expected = logits_of(SingleRowDecoder(lm), prompts, vectors, answer_only)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_a_row_takes_the_slot_of_one_that_has_ended_and_the_prefix_is_read_once(lm):
+    prefix = list(range(3, LONG_PROMPT + 9))
+    prompts = [[*prefix, 100 + row] for row in range(4)]
+    lengths = [8, 2, 2, 2]
+    read, ended = [], []
+    answers = Answers(
+        4,
+        (),
+        8,
+        lambda row, tokens: len(tokens) == lengths[row],
+        rows_at_a_time=2,
+        on_end=lambda row, _: ended.append(row),
+    )
+    decoder = Decoder(lm)
+    with lm.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(len(ids[0]))):
+        decoder.fill(prompts, LAYERS, torch.zeros(4, 2, lm.width), answers)
+
+    assert ended == [1, 2, 3, 0]
+    assert read == [len(prefix), 2, 2, 1, 2, 1, 2, 1, 1, 1, 1]
+
+
+def test_a_row_that_overflowed_leaves_nothing_to_the_next_in_its_slot(lm):
+    prompts, vectors = rows_for(lm)
+    prompts = [prompts[1], prompts[1], prompts[2]]
+    vectors = vectors[[0, 1, 2]]
+    vectors[0] = torch.inf
+    answers = Answers(3, (), 12, lambda row, tokens: row == 0 and len(tokens) == 4, rows_at_a_time=2)
+
+    Decoder(lm).fill(prompts, LAYERS, vectors, answers)
+
+    alone = Answers(1, (), 12)
+    Decoder(lm).fill(prompts[2:], LAYERS, vectors[2:], alone)
+    assert answers.tokens[2] == alone.tokens[0]
 
 
 def test_answers_that_pass_a_page_of_the_cache_are_the_plain_models(lm):

@@ -117,13 +117,17 @@ def test_the_prepacked_copies_change_no_number(rows):
     assert torch.equal(plain.backward(grad), prepacked.backward(grad))
 
 
-@needs_onednn
-@pytest.mark.parametrize("rows", [1, 2, 40, 700])
-def test_the_copy_for_decoding_in_bf16_changes_no_number(rows):
-    if products.half_precision_products(torch.bfloat16).linear is not FrozenLinear:
-        pytest.skip("this processor is slow at bf16")
-    weight, bias, x = (torch.randn(shape).bfloat16() for shape in ((1536, 576), (1536,), (rows, 576)))
-    assert torch.equal(FrozenLinear(weight, bias).forward(x), linear.DecodingLinear(weight, bias).forward(x))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_single_row_in_half_precision_gets_the_exact_product_but_for_rounding(dtype, has_bias):
+    weight, bias, x = (torch.randn(shape).to(dtype) for shape in ((1536, 577), (1536,), (1, 577)))
+    exact = x.double() @ weight.double().T + has_bias * bias.double()
+
+    found = linear.HalfLinear(weight, bias if has_bias else None).forward(x)
+
+    assert products.has_dot_products(dtype)
+    assert (found.shape, found.dtype) == (exact.shape, dtype)
+    assert (found - exact).norm() < torch.finfo(dtype).eps * exact.norm()
 
 
 @pytest.mark.parametrize(
@@ -142,7 +146,7 @@ def test_the_processors_features_choose_the_bf16_product(features, held_to, is_n
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features.split(), True))
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: held_to)
     found = products.half_precision_products(torch.bfloat16)
-    assert (found.linear is FrozenLinear, found.int8_pays) == (is_native, int8_pays)
+    assert (found.linear is linear.HalfLinear, found.int8_pays) == (is_native, int8_pays)
 
 
 def test_a_run_says_when_its_backward_pass_is_in_int8(stylevec, int8_calls, corpus_csv, model_dir, tmp_path):
