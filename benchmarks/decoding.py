@@ -54,7 +54,7 @@ def transformers_rate(lm: LanguageModel, rows: Rows) -> float:
     return len(rows) * NEW_TOKENS / measure(generate, lm.device).seconds
 
 
-def llama_cpp_rate(model_file: Path, rows: Rows) -> float:
+def llama_cpp_command(model_file: Path, rows: Rows) -> list[str]:
     options = {
         "--model": model_file,
         "--threads": torch.get_num_threads(),
@@ -64,8 +64,11 @@ def llama_cpp_rate(model_file: Path, rows: Rows) -> float:
         "-npl": len(rows),
         "--output-format": "jsonl",
     }
-    arguments = [str(word) for option in options.items() for word in option]
-    output = subprocess.run(["llama-batched-bench", *arguments], check=True, capture_output=True, text=True).stdout
+    return ["llama-batched-bench", *(str(word) for option in options.items() for word in option)]
+
+
+def llama_cpp_rate(model_file: Path, rows: Rows) -> float:
+    output = subprocess.run(llama_cpp_command(model_file, rows), check=True, capture_output=True, text=True).stdout
     [line] = [line for line in output.splitlines() if line.startswith("{")]
     return len(rows) * NEW_TOKENS / json.loads(line)["t"]
 

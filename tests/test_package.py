@@ -12,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 STORED_RUN = "tests/fixtures/releases/b8c3723/finished"
+STORED_VECTOR = f"{STORED_RUN}/styles/trained/positive.safetensors"
 
 
 def run(*words, **options):
@@ -54,6 +55,8 @@ def test_the_command_works_in_a_checkout_that_is_not_installed(tmp_path):
     [
         ("from jobs.cli import build_parser; build_parser().format_help()", {"torch", "transformers"}),
         (f"from jobs.cli import main; assert main(['status', {STORED_RUN!r}]) == 0", {"torch"}),
+        (f"from jobs.cli import main; assert main(['info', {STORED_VECTOR!r}]) == 0", {"transformers.generation"}),
+        ("import jobs.compare.heat_map", {"matplotlib", "torch"}),
         ("from steering import *; from trainer import *; import benchmarks.speed", {"datasets", "deepspeed"}),
     ],
 )

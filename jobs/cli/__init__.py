@@ -1,6 +1,7 @@
 """The `stylevec` command. Its modules import torch only inside functions, so that `--help` answers at once."""
 
 import argparse
+import atexit
 import gc
 import sys
 from collections.abc import Callable, Sequence
@@ -73,6 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     young_threshold, middle_threshold, _ = gc.get_threshold()
     # Full collections would take a seventh of the time to start, so they are made rare.
     gc.set_threshold(young_threshold, middle_threshold, 1000)
+    atexit.register(gc.freeze)  # Nor does Python walk all of torch's objects again as it exits.
     with standard_streams(), logging_to_stderr():
         try:
             with explaining_file_errors():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jobs.compare.report import templates
+from jobs.compare.templates import templates
 from steering.errors import InputError
 from steering.files import atomic_write
 

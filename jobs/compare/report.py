@@ -1,18 +1,15 @@
 """`report.html`, which needs no other file and no network, and its figures as `figures/*.svg`."""
 
 import base64
-import math
-import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from jobs.compare.comparison import Comparison, ComparisonProtocol, generate_command
 from jobs.compare.exports import write_answers, write_facts, write_pairs
 from jobs.compare.figures import Figures, Panel, colours_for, draw_figures
+from jobs.compare.templates import templates
 from jobs.run import history
 from jobs.run.folder import Run
 from jobs.sharing import WITHHELD, shared_message, shared_path, shared_value
@@ -27,24 +24,9 @@ from steering.evaluation.results import Result, Verdict
 from steering.evaluation.scores import Answer, FactAnswer
 from steering.evaluation.sweep import LADDER
 from steering.files import atomic_write
-from steering.progress import duration
 
 EXAMPLES = 3
 NARROW_PANELS = 18  # a figure with more is not drawn again for phones
-
-
-def templates(package: str = "jobs.compare") -> jinja2.Environment:
-    """Return a Jinja environment that finds the package's templates, and then the report's."""
-    loaders = [jinja2.PackageLoader(name, "page") for name in (package, "jobs.compare")]
-    environment = jinja2.Environment(
-        loader=jinja2.ChoiceLoader(loaders),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"number": _number, "duration": duration, "command": shlex.join}
-    return environment
 
 
 def write_run_report(run: Run) -> None:
@@ -213,7 +195,3 @@ def _explorer(comparison: Comparison) -> dict[str, Any]:
         prompts.append({"kind": prompt_set.kind, SWEEP: sweep, TEST: test})
     shown = (answer for answer in comparison.answers if answer.setting.label in comparison.drawn_labels)
     return {"by_share": by_share, "prompts": prompts, "answers": [entry(answer) for answer in shown]}
-
-
-def _number(value: float | None, form: str = ".2f") -> str:
-    return format(value, form) if value is not None and math.isfinite(value) else "\N{EN DASH}"

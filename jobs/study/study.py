@@ -17,7 +17,8 @@ from matplotlib.axes import Axes
 
 from jobs.compare.comparison import DRAWN_CLASSES
 from jobs.compare.figures import Panel, caption, colours_for, draw_figures
-from jobs.compare.report import figure_and_data_urls, templates
+from jobs.compare.report import figure_and_data_urls
+from jobs.compare.templates import templates
 from jobs.run import manifest
 from jobs.settings.groups import VECTORS
 from jobs.sharing import shared_message

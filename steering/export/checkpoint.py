@@ -13,6 +13,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
@@ -125,7 +126,13 @@ def _source_folder(model: str, revision: str | None) -> Path:
     if Path(model).is_dir():
         return Path(model)
     with explaining_load_errors(model, revision):
-        return Path(snapshot_download(model, revision=revision, ignore_patterns=ANY_WEIGHTS))
+        try:
+            return Path(snapshot_download(model, revision=revision, ignore_patterns=ANY_WEIGHTS))
+        except LocalEntryNotFoundError as error:
+            raise InputError(
+                f"A checkpoint gets all files of {model}, such as its licence, and the cache lacks some. "
+                "Export where the hub can be reached, or give --model a folder."
+            ) from error
 
 
 def _copy_all_but_weights(source: Path, draft: Path) -> None:

@@ -9,8 +9,8 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
+import transformers  # Its names load when they are first used, which spares a second to what only reads vectors.
 from torch import Tensor
-from transformers import Cache, GenerationMixin
 
 from steering.errors import InputError
 from steering.model.architecture import find_blocks, hidden_of, streams_of, with_hidden
@@ -26,7 +26,7 @@ MARK = "stylevec_steering"  # on a KV cache: what steered it, and for how many p
 
 def cache_in(*values: Any) -> Any:
     """Return the KV cache among these arguments. Its keyword differs by model and by version of transformers."""
-    return next((value for value in values if isinstance(value, Cache)), None)
+    return next((value for value in values if isinstance(value, transformers.Cache)), None)
 
 
 class GenerateCall:
@@ -229,8 +229,8 @@ def _require_alike(cache: Any, steering: Sequence[Steering]) -> None:
 @contextmanager
 def _watching_generate() -> Iterator[None]:
     """A forward pass cannot tell where the prompt ends, so `generate` is asked."""
-    generate = GenerationMixin.generate
-    start_batching = GenerationMixin.init_continuous_batching
+    generate = transformers.GenerationMixin.generate
+    start_batching = transformers.GenerationMixin.init_continuous_batching
 
     @wraps(generate)
     def watched(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -259,8 +259,8 @@ def _watching_generate() -> Iterator[None]:
         return start_batching(model, *args, **kwargs)
 
     with (
-        replacing(GenerationMixin, "generate", watched),
-        replacing(GenerationMixin, "init_continuous_batching", checked),
+        replacing(transformers.GenerationMixin, "generate", watched),
+        replacing(transformers.GenerationMixin, "init_continuous_batching", checked),
     ):
         yield
 
