@@ -47,6 +47,7 @@ def stylevec_rate(lm: LanguageModel, rows: Rows) -> float:
 
 
 def transformers_rate(lm: LanguageModel, rows: Rows) -> float:
+    lm.tokenizer.pad_token = lm.tokenizer.pad_token or lm.tokenizer.eos_token
     batch = lm.tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt").to(lm.device)
     generate = partial(
         lm.model.generate, **batch, do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS

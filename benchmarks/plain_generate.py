@@ -14,6 +14,7 @@ BATCH_ROWS = 64
 
 def main(name: str, dtype: str, prompts_file: str, new_tokens: str) -> None:
     tokenizer: Any = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype.removeprefix("torch."))
     chats = [[{"role": "user", "content": prompt}] for prompt in Path(prompts_file).read_text("utf-8").splitlines()]
     for start in range(0, len(chats), BATCH_ROWS):

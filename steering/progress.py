@@ -52,12 +52,6 @@ class ProgressBar(tqdm):
             self._first_result_seconds = super().format_dict["elapsed"]
         super().update(n)
 
-    def print(self, line: str) -> None:
-        """Print a line of the command's output, above the bar if both go to the terminal."""
-        if sys.stdout.isatty():
-            self.clear()
-        print(line, flush=True)
-
     @property
     def format_dict(self) -> dict[str, Any]:
         values = super().format_dict

@@ -8,10 +8,12 @@ import pytest
 
 from jobs.cli import main
 from jobs.settings.base import flag_name
+from tests import brief_recipe
 
 
 def pytest_configure():
     os.environ["HF_ASSETS_CACHE"] = str(Path(tempfile.gettempdir(), "stylevec-tests"))  # for notes of models' folders
+    brief_recipe.use(brief_recipe.BRIEF)
 
 
 def pytest_collection_finish():

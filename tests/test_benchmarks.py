@@ -5,21 +5,43 @@ from importlib.util import find_spec
 import pandas as pd
 import pytest
 
-from benchmarks import families, lengths, real_use, speed, styles, suite
+from benchmarks import decoding, families, interfaces, lengths, real_use, speed, styles, suite
 from benchmarks.random_model import random_sentences
+from jobs.cli import COMMANDS, parse
+from jobs.corpus import Row
 from steering.evaluation.prompt_sets import prompt_key
-from tests.tiny import save, tiny_lm
+from tests.tiny import SENTENCES, save, tiny_lm
 from trainer.plan import make_plan
 from trainer.refining.material import material
 
 
 def test_the_speed_benchmark_prints_all_three_ways(model_dir, corpus_csv, monkeypatch, capsys):
     flags = ["--model", str(model_dir), "--limit", "20", "--plain", "2", "--tenth"]
+    monkeypatch.setattr("benchmarks.measuring.RATE_SECONDS", 0.01)
     monkeypatch.setattr("sys.argv", ["speed", str(corpus_csv), *flags])
     speed.main()
     lines = {line.split("  ")[0]: line.split() for line in capsys.readouterr().out.splitlines()}
     assert {"paper", "plain loop", "stylevec, a tenth"} <= lines.keys()
     assert lines["stylevec"][1:3] == ["20", "20"]
+
+
+def test_the_benchmark_of_decoding_prints_each_contender(model_dir, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", "")  # which leaves llama.cpp out
+    monkeypatch.setattr("sys.argv", ["decoding", "--model", str(model_dir), "--prompts", "2", "--rounds", "1"])
+    decoding.main()
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()[1:]] == ["stylevec", "transformers"]
+
+
+def test_the_benchmark_of_interfaces_gives_every_command_words_that_it_understands(tmp_path, monkeypatch):
+    monkeypatch.setattr(interfaces, "process", lambda *words, **_: words[len(interfaces.STYLEVEC) :])
+    (tmp_path / "runs/trained/styles/trained").mkdir(parents=True)
+    (tmp_path / "runs/trained/styles/trained/a.safetensors").touch()
+    rows = [Row(text, text, label) for text, label in SENTENCES]
+    understood = set()
+    for size in interfaces.SIZES:
+        _, *cases = interfaces.commands(interfaces.Inputs(rows, size, tmp_path), [])  # The first is --help.
+        understood |= {parse([str(word) for word in case.work]).function for case in cases}
+    assert understood == COMMANDS.keys()
 
 
 def test_useful_arithmetic_is_the_products_of_real_tokens(lm):

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.tiny import save, tiny_lm
+
 ROOT = Path(__file__).parents[1]
 STORED_RUN = "tests/fixtures/releases/b8c3723/finished"
 STORED_VECTOR = f"{STORED_RUN}/styles/trained/positive.safetensors"
@@ -21,7 +23,8 @@ def run(*words, **options):
     return done.stdout
 
 
-def test_a_wheel_works_outside_the_checkout_beside_a_users_own_trainer_and_jobs(model_dir, tmp_path):
+def test_a_wheel_works_outside_the_checkout_beside_a_users_own_trainer_and_jobs(tmp_path):
+    model_dir = save(tiny_lm(num_hidden_layers=2), tmp_path / "model")
     pip, env, home = [sys.executable, "-m", "pip"], tmp_path / "env", tmp_path / "home"
     run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--no-index", "--wheel-dir", tmp_path, ROOT)
     [wheel] = tmp_path.glob("*.whl")
@@ -38,7 +41,8 @@ def test_a_wheel_works_outside_the_checkout_beside_a_users_own_trainer_and_jobs(
         (home / name).write_text("raise SystemExit('the user`s own module ran')")
     assert run(env / "bin/stylevec", "--version", cwd=home).split() == wheel.name.split("-")[:2]
     small = ["--model", model_dir, "--embedding-model", model_dir, "--limit", 8, "--max-loss", 500, "--max-steps", 2]
-    run(env / "bin/stylevec", "run", "--out", "run", *small, "--strengths", 1, "--max-new-tokens", 2, cwd=home)
+    one_class = ["--layers", 0, "--toward", "positive", "--strengths", 1, "--max-new-tokens", 2]
+    run(env / "bin/stylevec", "run", "--out", "run", *small, *one_class, cwd=home)
     assert "<html" in (home / "run/report.html").read_text()
 
 
@@ -70,7 +74,7 @@ LEVELS = """
     jobs.__main__ jobs.cli jobs.slurm jobs.api jobs.study jobs.work jobs.compare jobs.run
     jobs.settings jobs.corpus jobs.sharing jobs.wording jobs trainer.__init__ trainer.refining trainer
     steering.evaluation steering.export steering steering.passes steering.model
-    steering.errors steering.files steering.noise steering.text_files
+    steering.errors steering.files steering.noise steering.progress steering.text_files
 """.split()  # noqa: SIM905
 SOURCES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_text())

@@ -131,7 +131,9 @@ class Steered:
             bar.update(len(answers) - bar.n)
             while printed in answers:
                 _, prompt = prompts[printed]
-                bar.print(json_line({"prompt": prompt, "answer": answers[printed]}))
+                if sys.stdout.isatty():
+                    bar.clear()
+                print(json_line({"prompt": prompt, "answer": answers[printed]}), flush=True)
                 printed += 1
 
         def answer_batch(batch: list[int]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from jobs.compare.comparison import Comparison, ComparisonProtocol, generate_command
 from jobs.compare.exports import write_answers, write_facts, write_pairs
 from jobs.compare.figures import Figures, Panel, colours_for, draw_figures
-from jobs.compare.templates import templates
+from jobs.compare.templates import number_text, templates
 from jobs.run import history
 from jobs.run.folder import Run
 from jobs.sharing import WITHHELD, shared_message, shared_path, shared_value
@@ -183,9 +183,9 @@ def _explorer(comparison: Comparison) -> dict[str, Any]:
             "failure": answer.failure,
             "prompt": answer.prompt,
             "text": answer.reply.text,
-            "style": _number(first_judge_score),
-            "perplexity": _number(answer.perplexity, ".1f"),
-            "relevance": _number(answer.relevance),
+            "style": number_text(first_judge_score),
+            "perplexity": number_text(answer.perplexity, ".1f"),
+            "relevance": number_text(answer.relevance),
         }
 
     prompts = []

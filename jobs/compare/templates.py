@@ -18,9 +18,9 @@ def templates(package: str = "jobs.compare") -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": _number, "duration": duration, "command": shlex.join}
+    environment.filters |= {"number": number_text, "duration": duration, "command": shlex.join}
     return environment
 
 
-def _number(value: float | None, form: str = ".2f") -> str:
+def number_text(value: float | None, form: str = ".2f") -> str:
     return format(value, form) if value is not None and math.isfinite(value) else "\N{EN DASH}"

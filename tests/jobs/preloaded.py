@@ -5,6 +5,8 @@ import os
 from importlib import import_module
 from importlib.util import find_spec
 
+from tests import brief_recipe
+
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 for name in (
     "jobs.cli",
@@ -20,4 +22,5 @@ for name in (
 ):
     if find_spec(name):
         import_module(name)
+brief_recipe.use(brief_recipe.BRIEF)
 gc.freeze()

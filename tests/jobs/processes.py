@@ -20,10 +20,12 @@ forks.set_forkserver_preload(["tests.jobs.preloaded"])
 
 
 def wait_for(condition, explain=lambda: ""):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    """Look less often as the wait goes on, since looking may start a program or read a run."""
+    began = time.monotonic()
     while not (found := condition()):
-        assert time.monotonic() < deadline, explain()
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE_SECONDS, explain()
+        time.sleep(min(0.05 + waited / 20, 0.3))
     return found
 
 

@@ -14,7 +14,6 @@ from tests import templates
 from tests.jobs import runs
 from tests.templates import chat_lm
 from tests.tiny import SENTENCES, save
-from trainer.refining import refiner
 
 SMALL = {
     "num_hidden_layers": 4,
@@ -48,11 +47,6 @@ FAMILIES = {
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_every_command_works(kind, stylevec, brief, briefly, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    one_step = refiner.Round(prompts=8, skills=2, replies=8, steps=1, rate=0.001)
-    monkeypatch.setattr(refiner, "FIRST_ROUND", one_step._replace(steps=2, sketch_steps=1))
-    monkeypatch.setattr(refiner, "LATER_ROUND", one_step)
-    monkeypatch.setattr(refiner, "HELD_OUT_TOKENS", 5)
-    monkeypatch.setattr("trainer.refining.examples.ANSWER_TOKENS", 5)
     template, shape = FAMILIES[kind]
     save(chat_lm(template, kind=kind, **SMALL | shape), tmp_path / "model")
     records = [{"prompt": "hi", "text": text, "label": label} for text, label in SENTENCES[:16]]

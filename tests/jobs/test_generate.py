@@ -74,7 +74,9 @@ def test_the_answer_is_streamed(stylevec, model_dir, monkeypatch):
     assert sum(bool(piece.strip()) for piece in pieces) > 3
 
 
-def test_a_file_of_prompts_gives_json_lines(stylevec, expected, files, tmp_path):
+@pytest.mark.parametrize("rows_at_a_time", [4, 64])
+def test_a_file_of_prompts_gives_json_lines(rows_at_a_time, stylevec, expected, files, tmp_path, monkeypatch):
+    monkeypatch.setattr("steering.decoding.CPU_ROWS", rows_at_a_time)
     prompts = [f"say {'it ' * count}now" for count in range(18)]
     (tmp_path / "prompts.txt").write_text("\r\n\r\n".join(prompts), encoding="utf-8-sig")
     flags = ("--vector", files[0], "--max-new-tokens", 8, "--device", "cpu")

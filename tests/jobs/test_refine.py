@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 from dataclasses import replace
@@ -92,7 +93,9 @@ def test_a_signal_stops_it_and_the_same_command_ends_as_if_unbroken(stylevec, sm
     assert_same(small_run, refined)
 
 
-def test_workers_share_the_classes(stylevec, small_run, refined, quick):
+def test_workers_share_the_classes(stylevec, small_run, refined, quick, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("from tests.brief_recipe import BRIEF, use; use(BRIEF)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     (small_run / "refining").mkdir()
     (small_run / "refining/negative.safetensors").write_bytes(b"torn")
     outcome = stylevec("refine", small_run, "--workers", 2, *quick)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -14,6 +15,7 @@ from jobs.run.folder import Run
 from jobs.run.styles import refinings
 from jobs.work import pipeline, refining, writing
 from jobs.work.teaching import MOST_RIVALS, judged_sentences
+from steering.progress import duration
 from tests.jobs.compare.conftest import read_json
 from tests.jobs.runs import contents, manifest, styles
 from tests.tiny import SENTENCES, roughened, save, tiny_lm
@@ -75,11 +77,15 @@ def test_a_run_that_stops_before_a_round_of_refining_is_unfinished_until_told_no
     run = tmp_path / "run"
     start("run", *whole_job, "--out", run, before=[stop_before_the_first_round]).ends(75)
     assert list(states(run).values()) == ["done"] * 4 + ["waiting"] * 3
+    waiting = [stage.seconds_left for stage in api.status(run).stages if stage.name in ("refining", "comparing")]
+    assert min(waiting) > 0  # by the pace of training
+    assert stylevec("status", run).out.count(f" {duration(sum(waiting))}\n") >= 1
     assert set(api.results(run).status) == {"unfinished"}
     assert api.results(run, out=tmp_path / "study").left_out == {".": "unfinished: refining is waiting"}
 
     steps = api.status(run).saved_steps
-    start("run", "--out", run, before=[stop_in_refining]).ends(75)
+    log = start("run", "--out", run, before=[stop_in_refining]).ends(75)
+    assert re.search(r"Stage 5 of 7: refining, with about .* left in all", log)
     [stage] = [stage for stage in api.status(run).stages if stage.name == "refining"]
     assert stage.state == "under way" and stage.seconds_left > 0 and api.status(run).saved_steps > steps
 

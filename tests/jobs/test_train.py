@@ -58,7 +58,7 @@ def test_pandas_and_datasets_open_the_rows_as_they_are(small_run, tmp_path):
 def test_the_output_names_the_model_shows_progress_and_ends_with_counts_and_a_command(train, stylevec, model_dir):
     done = train(SENTENCES[:10], "--hold-out", 0, "--device", "cpu")
     assert f"Training {model_dir} on cpu (float32), layers 3,4,5" in done.err
-    assert "10/10 sentences, 10 kept" in done.err and "left" in done.err
+    assert "10/10 sentences, 10 kept" in done.err and "100%|" in done.err
     assert ["positive", "5", "5", "5"] in [line.split() for line in done.out.splitlines()]
     assert "share of the residual" in done.out
     assert "The model ran on the packed path." in done.out

@@ -49,7 +49,7 @@ def test_torchrun_splits_training_and_one_bar_shows_the_whole_run(job, run, refe
         assert launcher.wait(PATIENCE_SECONDS) == 0, log.read_text()
     assert log.read_text().count("(float32, 2 workers)") == 1
     assert set(re.findall(r"\| \d+/(\d+) sentences", log.read_text())) == {"96"}
-    assert log.read_text().count("| 0/96 sentences") == 1  # a bar begins so
+    assert log.read_text().count(", 0.0/s") == 1  # a bar begins so
     assert_same(run, reference)
 
 

@@ -48,6 +48,8 @@ def then_wait(function, stage):
 if "BRAKE_LATER_STAGES" in os.environ and "SLURM_STEP_ID" in os.environ:
     from jobs.compare.cache import ComparisonCache
     from jobs.work import refining
+    from tests import brief_recipe
 
+    brief_recipe.use(brief_recipe.BRIEF)
     refining.save_refining = then_wait(refining.save_refining, "refining")
     ComparisonCache.save = then_wait(ComparisonCache.save, "comparing")
