@@ -288,7 +288,7 @@ def test_a_users_file_at_the_refined_vectors_path_is_set_aside(stylevec, run, qu
 
 
 def test_exporting_a_refined_vector_whose_start_has_changed_says_so(stylevec, run, tmp_path):
-    exporting = ["export", run / "styles/refined/positive.safetensors", "--checkpoint"]
+    exporting = ["export", run / "styles/refined/positive.safetensors", "--strength", 1, "--checkpoint"]
     assert "out of date" not in stylevec(*exporting, tmp_path / "first").err
     stylevec("train", "--out", run, "--limit", 28, "--device", "cpu")
     assert "out of date" in stylevec(*exporting, tmp_path / "second").err
