@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from benchmarks.suite import Style
-from steering.evaluation.answering import Answerer, Question, question_in_use
+from steering.evaluation.answering import Answerer, Question, question_as_deployed
 from steering.evaluation.encoders import Encoder
 from steering.evaluation.evaluator import NOT_IN_STYLE, Case, Evaluator
 from steering.evaluation.facts import Fact, fact_set
@@ -64,7 +64,7 @@ def probes_for(style: Style) -> list[CheckedPrompt]:
 
 def question_for(method: SteeringMethod, probe: CheckedPrompt) -> Question:
     tokens = WORKING_TOKENS if probe.kind == WORD_PROBLEM else None
-    return question_in_use(probe.prompt, method.vector, method.request)._replace(fact=probe.fact, tokens=tokens)
+    return question_as_deployed(probe.prompt, method.vector, method.request)._replace(fact=probe.fact, tokens=tokens)
 
 
 class Examiner:

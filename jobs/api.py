@@ -205,14 +205,14 @@ def aggregate(run: str | os.PathLike[str], **flags: Any) -> RunResult:
 
     settings = AggregateSettings.of({"run": run, **flags})
     folder = Run.open(settings.run)
-    versions_before = styles.versions(folder)
+    snapshot_before = styles.snapshot(folder)
     if settings.max_loss:
         styles.set_filter(folder, settings.max_loss)
     if settings.methods:
         styles.add_methods(folder, settings.methods)
     folder = styles.aggregate(folder)
-    if styles.versions(folder) != versions_before:
-        history.note(folder, settings)
+    if styles.snapshot(folder) != snapshot_before:
+        history.record(folder, settings)
     return RunResult(folder, aggregated=True, is_last=True)
 
 

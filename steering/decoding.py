@@ -40,12 +40,12 @@ def continuations(
     """Return each row's new tokens, steered by the `apply` blocks around the call. `check` sees all logits first."""
     require_room(lm, max(map(len, rows)), max_new_tokens)
 
-    def is_enough(row: int, tokens: list[int]) -> bool:
+    def should_stop(row: int, tokens: list[int]) -> bool:
         return lm.chat.has_begun_next_turn(rows[row], tokens)
 
     rows_at_a_time = CPU_ROWS if lm.device.type == "cpu" else None
     answers = Answers(
-        len(rows), end_tokens(lm), max_new_tokens, is_enough, rows_at_a_time=rows_at_a_time, on_end=on_end
+        len(rows), end_tokens(lm), max_new_tokens, should_stop, rows_at_a_time=rows_at_a_time, on_end=on_end
     )
     is_usual = options.keys() <= PACKED_OPTIONS and not lm.model.generation_config.stop_strings
     edits = _edits_here(lm) if is_usual else None
@@ -96,9 +96,9 @@ def _packed_decoder(lm: LanguageModel) -> Decoder | None:
     versions = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
     state = (versions, samples.cpu().numpy().tobytes())
     if not lm.kept_decoder or lm.kept_decoder[0] != state:
-        lm.kept_decoder = None  # which first frees any prepacked copy of the earlier weights
         with outside_all_scopes():
-            lm.kept_decoder = state, Decoder(lm, allow_steering=True)
+            # It lives as long as the user's model, so it holds no copy of the weights.
+            lm.kept_decoder = state, Decoder(lm, allow_steering=True, prepacks=False)
     decoder: Decoder = lm.kept_decoder[1]
     return decoder if isinstance(decoder.path, PackedDecoder) else None
 

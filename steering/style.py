@@ -214,10 +214,12 @@ class StyleVector(LabelledVector):
         facts = _as_strings(self.refining) if self.refining else {}
         return {key: value for key, value in facts.items() if key not in SHARED_FACTS}
 
-    def use(self, strength: float | Sequence[float] | None, answer_only: bool | None, mode: str | None) -> Application:
+    def application(
+        self, strength: float | Sequence[float] | None, answer_only: bool | None, mode: str | None
+    ) -> Application:
         """Return how to apply the vector. Its recommended strength and `answer_only` hold only in its own mode."""
         if mode not in (None, self.mode):
-            return super().use(strength, answer_only, mode)
+            return super().application(strength, answer_only, mode)
         if strength is None and not self.usable:
             raise InputError(f"The vector {self.label!r} was found to have no usable strength. Give one.")
         if strength is None:
@@ -391,7 +393,7 @@ class Mix:
         return list(zip(self.styles, self.strengths, strict=True))
 
     @property
-    def whole(self) -> StyleVector:
+    def combined(self) -> StyleVector:
         """The sum of the scaled vectors, to be used at strength 1."""
         scaled = (strength * style for style, strength in self.parts)
         return replace(reduce(operator.add, scaled), usable=True)

@@ -63,14 +63,16 @@ class LabelledVector:
         self.require_fit(model.config, model.name_or_path)
         if model.name_or_path and self.model and model.name_or_path != self.model:
             log.warning("This vector was made for %s, and may not steer %s.", self.model, model.name_or_path)
-        use = self.use(strength, answer_only, mode)
-        edits = self.edits(use.strength, use.mode, threshold, model.dtype)
-        placement = f"{self.layers} {use.answer_only}".encode()
+        application = self.application(strength, answer_only, mode)
+        edits = self.edits(application.strength, application.mode, threshold, model.dtype)
+        placement = f"{self.layers} {application.answer_only}".encode()
         signature = hashlib.sha256(placement + edits.detach().numpy().tobytes())
         edits = edits.to(architecture.input_device(model))
-        return adding(model, self.layers, edits, answer_only=use.answer_only, signature=signature.hexdigest())
+        return adding(model, self.layers, edits, answer_only=application.answer_only, signature=signature.hexdigest())
 
-    def use(self, strength: float | Sequence[float] | None, answer_only: bool | None, mode: str | None) -> Application:
+    def application(
+        self, strength: float | Sequence[float] | None, answer_only: bool | None, mode: str | None
+    ) -> Application:
         """Return how to apply the vector, with defaults for what the caller has left out."""
         return Application(1.0 if strength is None else strength, bool(answer_only), mode or ADD)
 

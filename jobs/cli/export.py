@@ -78,11 +78,11 @@ def _write_folder(mix: "Mix", settings: ModelSettings, folder: Path, *, is_adapt
     from steering.export.lora import write_adapter
     from steering.model.loading import load_config
 
-    if not settings.model and not mix.whole.model:
+    if not settings.model and not mix.combined.model:
         raise InputError("The vector's file names no model. Name the one that it was made for with --model.")
     mix = on_model(mix, settings)
-    model = mix.whole.model
-    revision = mix.whole.revision
+    model = mix.combined.model
+    revision = mix.combined.revision
     with atomic_folder(folder) as draft:
         if is_adapter:
             lm = load_model(settings, model, revision, settings.dtype)
@@ -107,7 +107,7 @@ def _write_gguf(vectors: list[VectorArgument], settings: ModelSettings, args: Na
     mix = _mix_to_export(written_vectors, args)
     if settings.model:
         mix = on_model(mix, settings)
-    style = mix.whole if is_mix else mix.styles[0]
+    style = mix.combined if is_mix else mix.styles[0]
     strength = 1.0 if is_mix else vectors[0].strength
     if strength is None and style.usable:
         strength = style.strength

@@ -9,7 +9,7 @@ from jobs.compare.comparison import ComparisonProtocol, JudgeAccuracy
 from jobs.compare.held_out import JudgeRows
 from jobs.run.model import load_model
 from jobs.settings import ComparisonSettings
-from steering.evaluation.answering import Answerer, question_in_use
+from steering.evaluation.answering import Answerer, question_as_deployed
 from steering.evaluation.chat_judge import CHAT, ChatJudge
 from steering.evaluation.encoders import Encoder
 from steering.evaluation.judges import FITTED, Examples, Judge, accuracy, fitted_judges, pretrained_judge
@@ -35,7 +35,7 @@ def answers_as_examples(
     no_vector = torch.zeros(len(answerer.layers), answerer.lm.width)
     questions = []
     for request in requests.values():
-        questions += [question_in_use(prompt, no_vector, request) for prompt in prompts]
+        questions += [question_as_deployed(prompt, no_vector, request) for prompt in prompts]
     replies = iter(answerer.replies(questions))
     examples = {}
     for label in requests:

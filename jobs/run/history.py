@@ -64,7 +64,7 @@ def _shared_line(line: list[str]) -> list[str]:
     return [flag, *(shared_value(name, word) for word in values)]
 
 
-def note(
+def record(
     run: Run, settings: JobSettings | StatusSettings | CompareSettings, device: "torch.device | None" = None
 ) -> None:
     """Add the command to the run's history. Call it before changing the run, since a job may be killed."""

@@ -134,7 +134,7 @@ class Request:
         run.corpus = corpus_file.table(self._rows_in_outline(run.manifest), run.manifest, None, {})
         return run
 
-    def measured(self, lm: LanguageModel) -> Manifest:
+    def new_manifest(self, lm: LanguageModel) -> Manifest:
         """Return a new run's manifest. Under ZeRO-3 a worker that found the run measures too, to stay in lockstep."""
         plan = make_plan(lm, self.settings.recipe or FAST.name, self.settings.layers)
         return replace(

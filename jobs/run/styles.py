@@ -87,7 +87,7 @@ def aggregate(run: Run) -> Run:
     return run
 
 
-def versions(run: Run) -> object:
+def snapshot(run: Run) -> object:
     """Return a value that changes when the run's filter or any of its style vectors does."""
     return run.manifest.loss_filter, {path: path.read_bytes() for path in run.path.glob("styles/*/*.safetensors")}
 

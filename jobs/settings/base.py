@@ -90,7 +90,7 @@ class Settings:
         return cls(**values)
 
     @classmethod
-    def as_meant(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def resolve_arguments(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Return the settings that a command's own words stand for. These win over a settings file's."""
         return given
 

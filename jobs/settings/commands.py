@@ -180,7 +180,7 @@ class RunSettings(TeacherSettings, ComparisonSettings, ActivationSettings, Train
     def stages(self) -> list[SentenceStage]:
         return stages_for(self.methods or ())
 
-    def compares(self, method: str) -> bool:
+    def wants_compared(self, method: str) -> bool:
         """Every vector that is made is compared. So is every baseline, unless --methods names some."""
         named_baselines = set(BASELINES) & set(self.methods or ())
         return method not in BASELINES or method in named_baselines or not named_baselines
@@ -287,7 +287,7 @@ class RefineSettings(TeacherSettings, JobSettings):
             raise InputError("A sharded model is not refined. Give --device-map auto in place of --zero3.")
 
     @classmethod
-    def as_meant(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def resolve_arguments(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Take a single argument with no --out as a run, and then ignore a settings file's keys for making a run."""
         data = given.get("data", ())
         arguments = data if isinstance(data, list | tuple) else [data]

@@ -30,7 +30,7 @@ def settings_from(kind: type[S], config: str | Path | None = None, **keywords: A
             raise InputError(f"The list of {name} is empty. Put something in it, or leave it out.")
     # An unknown name is kept even if its value is None, so that it is reported.
     keywords = {name: value for name, value in keywords.items() if value is not None or name not in kind.flags()}
-    keywords = kind.as_meant(keywords)
+    keywords = kind.resolve_arguments(keywords)
     if config is None:
         return kind.of(keywords)
     from_file = read_config(config_path(config), kind, keywords)

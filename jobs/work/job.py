@@ -185,7 +185,7 @@ class Job:
         are_new = [ledger.store(self.run, asked) for asked in self.orders.records]
         is_extended = self._request.commit()
         if has_work or is_extended or any(are_new):
-            history.note(self.run, self.command, self.lm.device if self.has_worked else self.device)
+            history.record(self.run, self.command, self.lm.device if self.has_worked else self.device)
         if is_extended and self._request.is_moved:
             follow_model(self.run)
 
@@ -218,7 +218,7 @@ class Job:
         request = self._request
         run = request.run
         if self.lockstep.any(run is None):
-            proposal = request.measured(self.lm)
+            proposal = request.new_manifest(self.lm)
             if not run:
                 run = request.begin(proposal)
                 self._store_given_rows(run)
@@ -235,7 +235,7 @@ class Job:
         pin_template(self.lm, run.manifest)  # another worker may have begun the run
         if run.manifest.descriptions and not self.lm.chat.source:
             log.warning("%s has no chat template, and may not follow --describe. Use a chat model.", run.manifest.model)
-        history.note(run, self.command, self.lm.device)
+        history.record(run, self.command, self.lm.device)
         is_missing = not (run.path / corpus_file.NAME).exists()
         if is_missing or corpus_file.read_if_whole(run.path, run.manifest) is None:
             content = corpus_file.table(corpus.rows, run.manifest, self.lm, corpus.places)

@@ -162,8 +162,8 @@ def _comparison_flags(run: Run, command: RunSettings | CompareSettings) -> Flags
     flags.pop("methods", None)
     if command.methods:
         flags[METHODS_OF_RUN] = ",".join(command.methods)
-    if not all(map(command.compares, BASELINES)):
-        flags["methods"] = ",".join(filter(command.compares, (*VECTORS, *BASELINES)))
+    if not all(map(command.wants_compared, BASELINES)):
+        flags["methods"] = ",".join(filter(command.wants_compared, (*VECTORS, *BASELINES)))
     return flags
 
 

@@ -150,7 +150,7 @@ def _sampled(lm: LanguageModel, decoder: Decoder, tasks: list[_Task]) -> list[st
     prompts = [task.prompt for task in tasks]
     unsteered = torch.zeros(len(tasks), 1, lm.width)
     choose = sampling(TEMPERATURE * noise)
-    answers = decoder.answers(prompts, [0], unsteered, noise.shape[1], is_enough=is_cut, choose=choose)
+    answers = decoder.answers(prompts, [0], unsteered, noise.shape[1], should_stop=is_cut, choose=choose)
     texts = [answer_text(lm, prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
     return [_whole_sentences(text) if is_cut(row, answers[row]) else text for row, text in enumerate(texts)]
 

@@ -43,7 +43,7 @@ class Question(NamedTuple):
     tokens: int | None = None  # overrides `max_new_tokens`
 
 
-def question_in_use(prompt: Prompt, vector: Tensor, request: str = "") -> Question:
+def question_as_deployed(prompt: Prompt, vector: Tensor, request: str = "") -> Question:
     """Return the question as an application would ask it.
 
     The request follows a single prompt, but in a chat it is the system prompt.
@@ -117,12 +117,14 @@ class Answerer:
     def can_answer(self, prompt: Prompt, requests: Collection[str]) -> bool:
         """Return whether the chat template accepts the prompt with each request, and an answer still fits."""
         try:
-            return all(self.has_room(question_in_use(prompt, torch.empty(0), request)) for request in requests)
+            return all(self.has_room(question_as_deployed(prompt, torch.empty(0), request)) for request in requests)
         except RefusedChat:
             return False
 
     def require_room(self, prompts: Sequence[Prompt], requests: Collection[str]) -> None:
-        questions = [question_in_use(prompt, torch.empty(0), request) for prompt in prompts for request in requests]
+        questions = [
+            question_as_deployed(prompt, torch.empty(0), request) for prompt in prompts for request in requests
+        ]
         longest = max(questions, key=self.tokens)
         if not self.has_room(longest):
             raise InputError(

@@ -8,7 +8,7 @@ from itertools import product
 
 import torch
 
-from steering.evaluation.answering import Answerer, Question, question_in_use
+from steering.evaluation.answering import Answerer, Question, question_as_deployed
 from steering.evaluation.baselines import PROMPTED, RANDOM, TOGETHER, UNSTEERED, random_like
 from steering.evaluation.chat_judge import ChatJudge
 from steering.evaluation.encoders import Encoder
@@ -136,7 +136,7 @@ class Bench:
         return self.requests[setting.label] if setting.method in (PROMPTED, TOGETHER) else ""
 
     def _question(self, setting: Setting, prompt: Prompt) -> Question:
-        return question_in_use(prompt, self.vector(setting, seed=last_turn(prompt)), self.request(setting))
+        return question_as_deployed(prompt, self.vector(setting, seed=last_turn(prompt)), self.request(setting))
 
     def _exercise(self, setting: Setting, fact: Fact) -> Question:
         return self._question(setting, fact.question)._replace(fact=fact, tokens=self._token_limit(fact))

@@ -62,7 +62,7 @@ def _strength(style: StyleVector) -> str:
 
 
 def write_card(folder: Path, mix: Mix, kind: Literal["adapter", "checkpoint"], how: str) -> None:
-    model = mix.whole.model
+    model = mix.combined.model
     tags = ["stylevec", "steering-vector"]
     if kind == "adapter":
         tags.append("lora")

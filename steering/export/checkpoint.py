@@ -59,7 +59,7 @@ def write_checkpoint(mix: Mix, draft: Path) -> None:
 
     All of this runs on the CPU, in the model's own dtype.
     """
-    style = mix.whole
+    style = mix.combined
     config = load_config(style.model, revision=style.revision)
     if getattr(config, "quantization_config", None):
         raise InputError(

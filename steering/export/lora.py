@@ -43,15 +43,15 @@ class Closeness(NamedTuple):
 
     tokens: int
     divergence: float  # the plain model's KL divergence from the steered model, per token
-    left: float  # the share of that divergence which the adapter leaves
-    left_in_long: float  # the same share, in long answers only
+    share_left: float  # of that divergence which the adapter leaves
+    share_left_in_long: float  # the same share, in long answers only
     agreement: float  # the share of positions with the same likeliest token
 
     def __str__(self) -> str:
         return (
-            f"On {self.tokens:,} tokens of chats that it was not fitted on, the adapter leaves {self.left:.1%} of the "
-            f"KL divergence between the steered and the plain model ({self.divergence:.2g} a token), and "
-            f"{self.left_in_long:.1%} in long answers. Its likeliest token is the steered model's at "
+            f"On {self.tokens:,} tokens of chats that it was not fitted on, the adapter leaves {self.share_left:.1%} "
+            f"of the KL divergence between the steered and the plain model ({self.divergence:.2g} a token), and "
+            f"{self.share_left_in_long:.1%} in long answers. Its likeliest token is the steered model's at "
             f"{self.agreement:.1%} of the positions."
         )
 
@@ -59,7 +59,7 @@ class Closeness(NamedTuple):
 @torch.no_grad()
 def write_adapter(mix: Mix, lm: LanguageModel, config: Any, folder: Path) -> Closeness:
     """Fit, check and write the adapter, into the draft of an `atomic_folder`. `config` is from the model's folder."""
-    style = mix.whole
+    style = mix.combined
     layers = tuple(layer % lm.depth for layer in style.layers)
     vectors = style.scaled(1, lm.model.dtype).to(lm.device)
     if not vectors.any():
@@ -87,7 +87,7 @@ def write_adapter(mix: Mix, lm: LanguageModel, config: Any, folder: Path) -> Clo
         factors[layer] = Factors(a, b)
 
     closeness = _closeness(lm, held_out, steering, partial(_adapted, targets, factors))
-    is_close = closeness.left <= MAX_KL_SHARE and closeness.left_in_long <= MAX_KL_SHARE  # NaN is not close
+    is_close = closeness.share_left <= MAX_KL_SHARE and closeness.share_left_in_long <= MAX_KL_SHARE  # NaN is not close
     if not is_close:
         raise InputError(f"{closeness} At most {MAX_KL_SHARE:.0%} may be left, so nothing was written. {ALTERNATIVES}")
     _write_files(folder, lm, style.revision, _served_blocks_name(lm, config), name, factors)
@@ -165,8 +165,8 @@ def _closeness(lm: LanguageModel, chats: Sequence[Chat], steering: Any, adapting
     return Closeness(
         tokens=int(tokens),
         divergence=abs(float(plain_kl / tokens)),  # rounding can make a tiny divergence negative
-        left=abs(float(adapted_kl / plain_kl)),
-        left_in_long=abs(float(long_adapted_kl / long_plain_kl)),
+        share_left=abs(float(adapted_kl / plain_kl)),
+        share_left_in_long=abs(float(long_adapted_kl / long_plain_kl)),
         agreement=float(agreeing_tokens / tokens),
     )
 

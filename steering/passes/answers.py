@@ -7,7 +7,7 @@ from torch import Tensor
 
 from steering.noise import seeded_generator
 
-IsEnough = Callable[[int, list[int]], bool]  # (row, its tokens so far) -> whether it may stop early
+ShouldStop = Callable[[int, list[int]], bool]  # (row, its tokens so far) -> whether it may stop early
 OnEnd = Callable[[int, list[int]], object]  # is given a row and its tokens, as soon as it has ended
 States = Sequence[list[Tensor]] | None  # for each row, the pieces of its `Answers.states`
 Choose = Callable[[Sequence[int], Sequence[int], Tensor], Tensor]  # (rows, their lengths, logits) -> their next tokens
@@ -43,9 +43,9 @@ class Answers:
     def __init__(
         self,
         rows: int,
-        ends: Collection[int],
+        end_tokens: Collection[int],
         max_new_tokens: int,
-        is_enough: IsEnough | None = None,
+        should_stop: ShouldStop | None = None,
         *,
         choose: Choose | None = None,
         keep_logits: bool = False,
@@ -57,9 +57,9 @@ class Answers:
         self._on_end = on_end
         self.on_tokens: Callable[[int], object] = lambda _: None  # is told how many tokens each step has written
         self.max_new_tokens = max_new_tokens
-        self.ends = ends  # the end-of-text tokens
+        self._end_tokens = end_tokens
         self._keep_logits = keep_logits
-        self._is_enough = is_enough or (lambda *_: False)
+        self._should_stop = should_stop or (lambda *_: False)
         self.choose = choose or _greedy
         self.tokens: list[list[int]] = [[] for _ in range(rows)]
         self.logits: list[list[Tensor]] = [[] for _ in range(rows)]  # for the self-check
@@ -76,9 +76,10 @@ class Answers:
             if self._keep_logits:
                 self.logits[row].append(logits[place].clone())
             tokens = self.tokens[row]
-            if token not in self.ends:
+            if token not in self._end_tokens:
                 tokens.append(token)
-            if token in self.ends or len(tokens) >= self.max_new_tokens or self._is_enough(row, tokens):
+            is_over = token in self._end_tokens or len(tokens) >= self.max_new_tokens
+            if is_over or self._should_stop(row, tokens):
                 self.ended.add(row)
                 self._on_end(row, tokens)
 

@@ -13,7 +13,7 @@ from steering.model.hooks import adding
 from steering.model.language_model import LanguageModel
 from steering.model.start import PLAIN_TEXT
 from steering.noise import seeded_noise
-from steering.passes.answers import Answers, Choose, IsEnough, States
+from steering.passes.answers import Answers, Choose, ShouldStop, States
 from steering.passes.batching import decoding_slots
 from steering.passes.cross_entropy import CrossEntropy
 from steering.passes.packed.decoder import PackedDecoder
@@ -94,13 +94,20 @@ class Decoder:
     """Takes the fastest path whose logits are the model's own. Each call is one batch."""
 
     @torch.inference_mode()
-    def __init__(self, lm: LanguageModel, *, allow_steering: bool = False, meter: WorkMeter | None = None) -> None:
+    def __init__(
+        self, lm: LanguageModel, *, allow_steering: bool = False, prepacks: bool = True, meter: WorkMeter | None = None
+    ) -> None:
+        """With `prepacks`, an fp32 model on a CPU may get a faster copy of its weights."""
         self._lm = lm
         self._meter = meter or WorkMeter()
         self._single_row = SingleRowDecoder(lm)
         can_pack = not why_not_packed(lm.model, allow_steering=allow_steering)
         candidates = [PackedDecoder, PlainDecoder] if can_pack else [PlainDecoder]
-        checked_path, _ = first_that_passes(candidates, lambda kind: kind(lm), self._agrees)
+
+        def make(kind: type) -> PackedDecoder | PlainDecoder:
+            return PackedDecoder(lm, prepacks=prepacks) if kind is PackedDecoder else PlainDecoder(lm)
+
+        checked_path, _ = first_that_passes(candidates, make, self._agrees)
         self.path = checked_path or self._single_row
 
     def answers(
@@ -111,11 +118,11 @@ class Decoder:
         max_new_tokens: int,
         *,
         answer_only: bool = False,
-        is_enough: IsEnough | None = None,
+        should_stop: ShouldStop | None = None,
         choose: Choose | None = None,
     ) -> list[list[int]]:
         """Return each prompt's answer, which is greedy by default. `vectors` is [row, layer, hidden]."""
-        answers = Answers(len(prompts), end_tokens(self._lm), max_new_tokens, is_enough, choose=choose)
+        answers = Answers(len(prompts), end_tokens(self._lm), max_new_tokens, should_stop, choose=choose)
         self.fill(prompts, layers, vectors, answers, answer_only)
         return answers.tokens
 
@@ -174,7 +181,7 @@ class Decoder:
         prompts = [text[:4], text[:2] + text[5:9], text[:7]]
         two_vectors = 0.05 * seeded_noise(torch.Size([2, 1, lm.width]), "self-check")
         vectors = two_vectors[[0, 1, 0]].to(lm.device)
-        answers = Answers(len(prompts), ends=(), max_new_tokens=2, keep_logits=True)
+        answers = Answers(len(prompts), end_tokens=(), max_new_tokens=2, keep_logits=True)
         path.answer(prompts, [0], vectors, answers, answer_only=False)
         path_logits = torch.stack([step for row in answers.logits for step in row])
 

@@ -34,7 +34,8 @@ class Products(NamedTuple):
     int8_pays: bool = False
 
 
-def fastest_products(model: Any) -> Products:
+def fastest_products(model: Any, *, prepacks: bool = True) -> Products:
+    """With `prepacks`, an fp32 model on a CPU gets faster copies of its weights, if there is room."""
     head = model.get_output_embeddings().weight
     if not head.is_cpu:
         return Products()
@@ -42,7 +43,7 @@ def fastest_products(model: Any) -> Products:
         return half_precision_products(head.dtype)
     if not has_onednn():
         return Products()
-    return Products(PrepackedLinear if _has_room(model) else OneDnnLinear)
+    return Products(PrepackedLinear if prepacks and _has_room(model) else OneDnnLinear)
 
 
 def _has_room(model: Any) -> bool:

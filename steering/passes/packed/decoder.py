@@ -29,9 +29,9 @@ JOINING_SHARE = 1 / 8  # Rows join once this share of the slots is free, since r
 class PackedDecoder:
     name = "packed"
 
-    def __init__(self, lm: LanguageModel) -> None:
+    def __init__(self, lm: LanguageModel, *, prepacks: bool = True) -> None:
         self._lm = lm
-        self._stack = Stack(lm)
+        self._stack = Stack(lm, prepacks=prepacks)
 
     @without_cudnn_attention()
     def answer(

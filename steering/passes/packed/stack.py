@@ -18,14 +18,14 @@ from steering.passes.products import fastest_products
 
 class Stack:
     @torch.no_grad()
-    def __init__(self, lm: LanguageModel, linear: MakeLinear | None = None) -> None:
+    def __init__(self, lm: LanguageModel, linear: MakeLinear | None = None, *, prepacks: bool = True) -> None:
         """`linear` makes the blocks' matrix products. By default they are the fastest exact ones."""
         model = lm.model
         config = model.config.get_text_config()
         family = FAMILIES[config.model_type]
         decoder = model.get_decoder()
         head = model.get_output_embeddings()
-        exact_linear = fastest_products(model).linear
+        exact_linear = fastest_products(model, prepacks=prepacks).linear
         block_linear = linear or exact_linear
 
         self.device = lm.device

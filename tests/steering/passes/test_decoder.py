@@ -77,7 +77,7 @@ def test_every_path_can_steer_only_the_answer(lm, path, template):
 def test_a_row_stops_once_it_has_said_enough(kind):
     lm = tiny_lm(kind)
     prompts, vectors = rows_for(lm)
-    answers = Decoder(lm).answers(prompts, LAYERS, vectors, 12, is_enough=lambda row, tokens: len(tokens) > row)
+    answers = Decoder(lm).answers(prompts, LAYERS, vectors, 12, should_stop=lambda row, tokens: len(tokens) > row)
     assert answers == [whole[: row + 1] for row, whole in enumerate(one_at_a_time(lm, prompts, vectors))]
 
 

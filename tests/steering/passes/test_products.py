@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+import steering
 import trainer
 from steering.passes import int8, linear, products
 from steering.passes.int8 import Int8Backward
@@ -153,3 +154,15 @@ def test_a_run_says_when_its_backward_pass_is_in_int8(stylevec, int8_calls, corp
     job = [corpus_csv, "--model", model_dir, "--device", "cpu", "--dtype", "bf16", "--limit", 2, "--out", tmp_path]
     assert "backward pass in int8" in stylevec("train", *job).err
     assert "backward pass in int8" in stylevec("status", tmp_path).out
+
+
+@needs_onednn
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_generating_makes_no_copy_of_the_weights(lm, dtype, monkeypatch):
+    products.has_onednn()  # Its trial prepacks a small matrix.
+    monkeypatch.delattr(linear, "prepack")
+    lm.model.to(dtype)
+
+    steering.generate(lm, "the soup was", max_new_tokens=3)
+
+    assert lm.kept_decoder[1].path.name == "packed"
