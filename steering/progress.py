@@ -16,35 +16,43 @@ SCORED_TOKEN = 1.25  # likewise
 FITTED_TOKEN = 2.3  # forward and backward
 
 LOG_FILE_SECONDS = 30  # between the lines that a bar writes to a file
-# A time left is shown once this share is done, or once the wait for the first results is this share of the time so far.
-SETTLED_SHARE = 0.15
+# A time left is shown once enough is done, or once the wait for the first results no longer decides the pace.
+ENOUGH_DONE = 0.15  # of the work
+SHORT_WAIT = 0.15  # of the time so far
 LEAST_SHARE_LEFT = 0.03  # of an estimated total that the work has reached
 
 
 class ProgressBar(tqdm):
     """A bar that shows no time left until its pace is known. With a `unit`, it shows its count too.
 
-    A bar that is not `kept` goes when it ends, and writes nothing to a log file if it ends soon.
+    A bar that does not stay is erased when it ends, and writes nothing to a log file if it ends soon.
     """
 
     def __init__(
-        self, title: str, total: float, unit: str = "", *, initial: float = 0, kept: bool = False, disable: bool = False
+        self,
+        title: str,
+        total: float,
+        unit: str = "",
+        *,
+        initial: float = 0,
+        stays: bool = False,
+        disable: bool = False,
     ) -> None:
         self._first_result_seconds: float | None = None
         pause = 0.2 if sys.stderr.isatty() else LOG_FILE_SECONDS
-        count = ", {n:,}/{total:,} {unit}" if unit else ""
+        switches = {"disable": True} if disable else {}  # False would override TQDM_DISABLE
         super().__init__(
             desc=title,
             total=total,
             unit=unit,
             initial=initial,
-            bar_format="{percentage:3.0f}%|{bar:20}| {desc}" + count + "{time_left}",
-            leave=kept,
-            delay=0 if kept else pause,
+            bar_format="{percentage:3.0f}%|{bar:20}| {desc}{count}{time_left}",
+            leave=stays,
+            delay=0 if stays else pause,
             mininterval=pause,
             maxinterval=float("inf"),
             miniters=0,
-            disable=disable,
+            **switches,
         )
 
     def update(self, n: float = 1) -> None:
@@ -55,14 +63,15 @@ class ProgressBar(tqdm):
     @property
     def format_dict(self) -> dict[str, Any]:
         values = super().format_dict
-        return {**values, "time_left": self._time_left(values["elapsed"])}
+        count = f", {self.n:,}/{self.total:,} {self.unit}" if self.unit else ""
+        return {**values, "count": count, "time_left": self._time_left(values["elapsed"])}
 
     def _time_left(self, elapsed: float) -> str:
         done = self.n - self.initial
         left = self.total - self.n
         if self._first_result_seconds is None or done <= 0 or left <= 0:
             return ""
-        is_settled = done >= SETTLED_SHARE * (done + left) or self._first_result_seconds <= SETTLED_SHARE * elapsed
+        is_settled = done >= ENOUGH_DONE * (done + left) or self._first_result_seconds <= SHORT_WAIT * elapsed
         return f", {duration(elapsed * left / done)} left" if is_settled else ""
 
 

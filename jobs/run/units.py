@@ -183,14 +183,14 @@ def count_answers(run: Run) -> Units | None:
 
     workers = _count_workers(run)
     answered = {key for part in parts for key in part["replies"]}
-    work_done = sum(part["work"] for part in parts)
+    work_done = sum(part.get("work", 0) for part in parts)
     if not answered or not work_done:
         work = _usual_comparison(run, ledger.asked[WHOLE]).work
         return Units(total=None, is_stale=bool(ledger.finished), saved_steps=saved, work_left=work / workers)
 
     total = max(math.ceil(1.05 * len(answered)), *(part["expected_answers"] for part in parts))
-    total_work = max(1.05 * work_done, *(part["expected_work"] for part in parts))
-    pace = sum(part["seconds"] for part in parts) / work_done
+    total_work = max(1.05 * work_done, *(part.get("expected_work", 0) for part in parts))
+    pace = sum(part.get("seconds", 0) for part in parts) / work_done
     return Units(total, len(answered), saved_steps=saved, seconds_left=pace * (total_work - work_done) / workers)
 
 

@@ -54,10 +54,12 @@ def aggregate_run(job: Job) -> bool:
     is_done = job.share(units.AGGREGATING, left, do)
     if is_for_this_worker:
         job.has_found_work = had_found_work
-    if not is_done or not _has_all_sentences(job):
+    if not _has_all_sentences(job):
         return False
     if job.has_worked and not job.has_aggregated:
         tidy(job.run)  # Another worker may have made the same sentences, and aggregated before these were saved.
+    if not is_done:
+        return False
     job.run = job.run.as_stored()
     return True
 

@@ -28,7 +28,9 @@ def compare(job: Job) -> bool:
     comparison = RunComparison(run, settings, lambda: job.lm)
     job.commit(has_work=True)
 
-    groups = _groups(comparison.contest.vectors, job.expected_workers) if job.team.others() else []
+    # A launcher's other ranks may still be starting, but another shard may not run at all.
+    is_shared = job.worker.count > 1 or job.team.others()
+    groups = _groups(comparison.contest.vectors, job.expected_workers) if is_shared else []
     by_name = {short_digest([asked.settings, inputs, group]): group for group in groups}
 
     def groups_left() -> list[str]:

@@ -48,7 +48,7 @@ class Progress:
             self._description(),
             self._stored.total_tokens,
             initial=self._stored.done_tokens,
-            kept=True,
+            stays=True,
             disable=not job.is_first,
         )
 

@@ -87,7 +87,7 @@ def written_rows(lm: LanguageModel, run: Identity, manifest: Manifest, user_rows
     if len(texts) < len(asked):
         log.info("The model writes %d rows of %s.", len(asked), printable(listed(labels)))
         typography = Typography.of([order.original.text for order in asked if order.original])
-        with ProgressBar("Writing", len(asked), "rows", initial=len(texts), kept=True) as bar:
+        with ProgressBar("Writing", len(asked), "rows", initial=len(texts), stays=True) as bar:
             for batch in _text_batches(lm, manifest, asked, len(texts)):
                 orders_left = asked[len(texts) :]
                 for text, order in zip(batch, orders_left, strict=False):

@@ -62,7 +62,7 @@ class Answers:
         self._should_stop = should_stop or (lambda *_: False)
         self.choose = choose or _greedy
         self.tokens: list[list[int]] = [[] for _ in range(rows)]
-        self.logits: list[list[Tensor]] = [[] for _ in range(rows)]  # for the self-check
+        self.logits: list[list[Tensor]] = [[] for _ in range(rows)]  # with `keep_logits`
         self.keep_states = keep_states  # only the packed path keeps any
         self.states: list[list[Tensor]] = [[] for _ in range(rows)]
         self.ended: set[int] = set()

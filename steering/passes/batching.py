@@ -28,7 +28,9 @@ PACKED_PADDING = 2  # the packed path pads only for attention, and may pad to th
 SHARED_PADDING = 16  # likewise for a first pass in which rows share most of their tokens
 LONG_PROMPT = 64  # tokens; a shorter one is not worth a larger batch
 MOST_SLOTS = 512  # the rows that are decoded at once
-DECODING_QUEUE = 3  # A longer queue would keep the slots fuller, but a job saves its answers only between batches.
+# A decoder's batch has this many times the rows that it decodes at once. More would keep its slots fuller, but a job
+# saves its answers only between batches.
+DECODING_QUEUE = 3
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Batcher(Generic[T]):
     that resumes between two batches gets the same numbers as unbroken work.
 
     An item that `mostly_repeats` the one before it costs little beside that one, and so may exceed the budget.
+
+    With a `queue` above 1, a batch holds so many budgets, and the work takes it a budget at a time.
     """
 
     def __init__(
@@ -70,10 +74,12 @@ class Batcher(Generic[T]):
         most_rows: int | None = None,
         lockstep: Lockstep = ALONE,
         mostly_repeats: Callable[[T, T], bool] = lambda *_: False,
+        queue: int = 1,
     ) -> None:
         self._groups = filter(None, groups)
         self._tokens = tokens
-        self._budget = budget
+        self._budget = queue * budget
+        self._queue = queue
         self._allowed_padding = PACKED_PADDING if is_packed else 1
         self._most_rows = most_rows
         self._lockstep = lockstep
@@ -142,7 +148,8 @@ class Batcher(Generic[T]):
                 f"Out of memory on a single text of {total} tokens. Free some memory, or use a smaller model or dtype, "
                 "or spread the model with --device-map auto or --zero3."
             ) from error
-        self._budget = max(1, min(total, self._budget) // 2)
+        self._budget = max(1, min(total, self._budget // self._queue) // 2)
+        self._queue = 1
         self._waiting.extendleft(reversed(batch))
         log.warning("Out of memory. Going on with batches of %d tokens.", self._budget)
 
@@ -218,7 +225,7 @@ def decoding_batcher(
 
     A batch has several times the rows that the KV cache has room for, so that those which end early are replaced.
     """
-    return Batcher([items], tokens, DECODING_QUEUE * _cache_tokens(lm), most_rows=most_rows)
+    return Batcher([items], tokens, _cache_tokens(lm), most_rows=most_rows, queue=DECODING_QUEUE)
 
 
 def decoding_slots(lm: LanguageModel, tokens: int) -> int:

@@ -18,7 +18,7 @@ def clock(monkeypatch):
 
 
 def test_a_bar_gives_no_time_left_while_the_wait_for_its_first_results_would_decide_it(clock):
-    with ProgressBar("Training", 10_000, "sentences", kept=True) as bar:
+    with ProgressBar("Training", 10_000, "sentences", stays=True) as bar:
         clock.now = 13
         bar.update()  # At this pace the rest would take 36 hours.
         assert str(bar).endswith("Training, 1/10,000 sentences")
@@ -29,7 +29,7 @@ def test_a_bar_gives_no_time_left_while_the_wait_for_its_first_results_would_dec
 
 
 def test_a_resumed_bar_goes_by_the_work_of_this_round(clock):
-    with ProgressBar("Writing", 100, "rows", initial=80, kept=True) as bar:
+    with ProgressBar("Writing", 100, "rows", initial=80, stays=True) as bar:
         clock.now = 10
         bar.update(10)
         assert str(bar).endswith("90/100 rows, 10 s left")

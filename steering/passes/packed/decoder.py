@@ -40,8 +40,8 @@ class PackedDecoder:
         batch = RunningBatch(self._lm, self._stack, prompts, layers, vectors, answers, answer_only)
         waiting = deque(range(len(prompts)))
         while waiting or batch.rows:
-            free_slots = batch.slots - len(batch.rows)
-            if waiting and free_slots >= min(len(waiting), JOINING_SHARE * batch.slots):
+            free_slots = batch.slot_count - len(batch.rows)
+            if waiting and free_slots >= min(len(waiting), JOINING_SHARE * batch.slot_count):
                 batch.join([waiting.popleft() for _ in range(min(free_slots, len(waiting)))])
             else:
                 batch.step()
@@ -91,9 +91,9 @@ class RunningBatch:
         upper_prefix = SharedPrefix(len(prefix_ids) if is_steered_alike else 0)
         longest_text = max(map(len, prompts)) + answers.max_new_tokens
         slot_positions = longest_text - upper_prefix.length
-        self.slots = min(answers.rows_at_a_time, decoding_slots(lm, slot_positions))
-        self._lower = LowerBlocks(stack, min(layers), prefix_ids, self.slots, longest_text)
-        self._upper_cache = new_cache(self.slots, slot_positions, stack, upper_prefix)
+        self.slot_count = min(answers.rows_at_a_time, decoding_slots(lm, slot_positions))
+        self._lower = LowerBlocks(stack, min(layers), prefix_ids, self.slot_count, longest_text)
+        self._upper_cache = new_cache(self.slot_count, slot_positions, stack, upper_prefix)
         if upper_prefix.length:
             self._read_prefix(upper_prefix)
 
@@ -145,7 +145,7 @@ class RunningBatch:
         packing = Packing([prefix.length], self._stack.device)
         vector = torch.zeros_like(self._vectors[:1]) if self._answer_only else self._vectors[:1]
         edits = _edits_by_layer(self._layers, vector)
-        [x] = self._lower.prefix_states
+        [x] = self._lower.shared_prefix_output
         _upper_output(self._stack, x, packing.position, prefix.reader(packing), edits, packing.row)
 
     def _sharing_order(self, row: int) -> tuple[int, list[int]]:

@@ -20,13 +20,13 @@ PREFILL_BATCHES = 4  # a prefill takes so many batches of padded tokens, since m
 class KVCache:
     """Each row has a slot, which holds the tokens that it has read after the `prefix`. Rows may differ in length."""
 
-    def __init__(self, slots: int, slot_positions: int, stack: Stack, prefix: SharedPrefix) -> None:
+    def __init__(self, slot_count: int, slot_positions: int, stack: Stack, prefix: SharedPrefix) -> None:
         self.prefix = prefix
         self._slot_positions = slot_positions
         self._dtype = stack.dtype
         self._keys: dict[int, Tensor] = {}  # by layer
         self._values: dict[int, Tensor] = {}  # by layer, [slot, head, position, size]
-        self._all_slots = torch.arange(slots, device=stack.device)
+        self._all_slots = torch.arange(slot_count, device=stack.device)
         self._set_lengths([])
 
     def __len__(self) -> int:
@@ -175,9 +175,9 @@ class CpuKVCache(KVCache):
         self._value_lines = head * self._slot_positions + torch.arange(self._visible)
 
 
-def new_cache(slots: int, slot_positions: int, stack: Stack, prefix: SharedPrefix) -> KVCache:
+def new_cache(slot_count: int, slot_positions: int, stack: Stack, prefix: SharedPrefix) -> KVCache:
     kind = CpuKVCache if stack.device.type == "cpu" else KVCache
-    return kind(slots, slot_positions, stack, prefix)
+    return kind(slot_count, slot_positions, stack, prefix)
 
 
 def _weighted_sums(table: Tensor, lines: Tensor, weights: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from steering.passes.packing import Packing
 
 
 class Step(NamedTuple):
-    """The text in a slot of the cache, and its next token."""
+    """The text in a slot of the cache, and its next token if it reads one."""
 
     slot: int
     token: int | None = None
@@ -25,17 +25,17 @@ class Step(NamedTuple):
 class LowerBlocks:
     """Runs the blocks up to `layer`. Their KV cache has one slot for each distinct text so far."""
 
-    def __init__(self, stack: Stack, layer: int, prefix_ids: Sequence[int], slots: int, longest_text: int) -> None:
+    def __init__(self, stack: Stack, layer: int, prefix_ids: Sequence[int], slot_count: int, longest_text: int) -> None:
         """Read the tokens that every prompt begins with."""
         self._stack = stack
         self._layer = layer
         prefix = SharedPrefix(len(prefix_ids))
-        self.prefix_states: list[Tensor] = []  # their output, in one piece or none
+        self.shared_prefix_output: list[Tensor] = []  # in one piece or none
         if prefix_ids:
             packing = Packing([prefix.length], stack.device)
             ids = packing.ids([prefix_ids])
-            self.prefix_states.append(lower_output(stack, layer, ids, packing.position, prefix.reader(packing)))
-        self._cache = new_cache(slots, longest_text - prefix.length, stack, prefix)
+            self.shared_prefix_output.append(lower_output(stack, layer, ids, packing.position, prefix.reader(packing)))
+        self._cache = new_cache(slot_count, longest_text - prefix.length, stack, prefix)
         self._slot_of_row: dict[int, int] = {}
 
     def join(self, prompts: Mapping[int, Sequence[int]], staying: Iterable[int]) -> dict[int, list[Tensor]]:
@@ -55,7 +55,7 @@ class LowerBlocks:
             positions = prefix_length + packing.position
             output = lower_output(self._stack, self._layer, packing.ids(batch), positions, cache.join(packing))
             outputs.update(zip(batch, packing.split(output), strict=True))
-        return {row: [*self.prefix_states, outputs[text]] for row, text in text_of_row.items()}
+        return {row: [*self.shared_prefix_output, outputs[text]] for row, text in text_of_row.items()}
 
     def read(self, tokens: Mapping[int, int]) -> Tensor:
         """Return the output for one more token in each of these rows. The other rows are dropped."""

@@ -13,6 +13,7 @@ from jobs.compare.cache import ComparisonCache
 from jobs.work import refining, team
 from jobs.work.team import Member, Team
 from tests.jobs.cluster.runs import assert_same, assert_same_results
+from tests.jobs.processes import wait_for
 
 
 def test_of_shards_that_end_together_one_aggregates(job, run, reference, start):
@@ -34,6 +35,19 @@ def refine_in_step(folder):
     refining._refine_class = meeting
 
 
+def join_together(folder):
+    """A shard that is done does not wait for one that has not begun, so each waits here for the other."""
+    enter = Team.__enter__
+
+    def meeting(team):
+        enter(team)
+        (folder / f"joined-{os.getpid()}").touch()
+        wait_for(lambda: len(list(folder.glob("joined-*"))) == 2)
+        return team
+
+    Team.__enter__ = meeting
+
+
 def start_rank_one_late(run):
     """It begins only after rank 0 has done its own sentences."""
     if os.environ["RANK"] == "1":
@@ -50,6 +64,7 @@ def test_two_workers_share_every_stage_and_end_as_one_does(
     if how == "ranks":
         workers = start_ranks(2, *words, before=[*before, partial(start_rank_one_late, run)])
     else:
+        before.append(partial(join_together, tmp_path))
         workers = [start(*words, "--shard", f"{shard}/2", before=before) for shard in range(2)]
     logs = [worker.ends() for worker in workers]
 

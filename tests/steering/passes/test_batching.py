@@ -52,3 +52,16 @@ def test_a_process_in_lockstep_cannot_retry_and_other_errors_pass():
         list(Batcher([range(12)], lambda _: 1, 100, lockstep=Lockstep(bool)).map(at_most_three))
     with pytest.raises(ZeroDivisionError):
         list(Batcher([range(12)], lambda _: 1, 100).map(lambda _: 1 / 0))
+
+
+def test_a_queue_of_several_budgets_falls_to_half_of_one_when_memory_runs_out():
+    sizes = []
+
+    def work(batch):
+        sizes.append(len(batch))
+        if len(sizes) == 1:
+            raise MemoryError
+
+    Batcher([range(12)], lambda _: 1, budget=4, queue=3).run(work)
+
+    assert sizes == [12, 2, 2, 2, 2, 2, 2]
