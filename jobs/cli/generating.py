@@ -138,7 +138,8 @@ class Steered:
 
         def answer_batch(batch: list[int]) -> None:
             unanswered = [number for number in batch if number not in answers]  # This may be a retry.
-            self._answers([rows[number] for number in unanswered], on_answer=partial(print_ready, unanswered))
+            if unanswered:
+                self._answers([rows[number] for number in unanswered], on_answer=partial(print_ready, unanswered))
 
         batcher = decoding_batcher(self.lm, range(len(rows)), lambda number: len(rows[number]) + new_tokens)
         with ProgressBar("Answering", len(rows), "prompts") as bar:

@@ -5,6 +5,7 @@ import pytest
 
 import steering
 from steering import StyleVector
+from steering.passes.packed.decoder import RunningBatch
 from tests.tiny import save, tiny_lm
 
 
@@ -72,6 +73,25 @@ def test_the_answer_is_streamed(stylevec, model_dir, monkeypatch):
     monkeypatch.setattr("sys.stdout.write", pieces.append)
     stylevec("generate", "hi", "--model", model_dir, "--max-new-tokens", 60)
     assert sum(bool(piece.strip()) for piece in pieces) > 3
+
+
+def test_prompts_that_were_printed_before_memory_ran_out_are_not_answered_again(stylevec, files, tmp_path, monkeypatch):
+    (tmp_path / "prompts.txt").write_text("\n".join(f"say {count}" for count in range(8)))
+    words = ["generate", "--prompts", tmp_path / "prompts.txt", "--vector", files[0], "--max-new-tokens", 2]
+    unbroken = stylevec(*words).out
+    join, joined = RunningBatch.join, []
+
+    def failing_once(batch, rows):
+        joined.append(len(rows))
+        if joined == [5, 3]:
+            raise MemoryError
+        join(batch, rows)
+
+    monkeypatch.setattr("steering.decoding.CPU_ROWS", 5)
+    monkeypatch.setattr("steering.passes.decoder.Decoder._agrees", lambda *_: True)  # which would join rows too
+    monkeypatch.setattr(RunningBatch, "join", failing_once)
+    assert stylevec(*words).out == unbroken
+    assert sum(joined) == 5 + 3 + 3
 
 
 @pytest.mark.parametrize("rows_at_a_time", [4, 64])
