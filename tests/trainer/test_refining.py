@@ -371,6 +371,28 @@ def test_a_vector_is_stored_at_the_highest_strength_that_does_no_harm(lm, monkey
     assert (result.usable, result.strength) == (True, 1) and result.vector.eq(0.8).all()
 
 
+FRENCH = ["Bonjour, comment allez-vous aujourd'hui ?", "Un étang est une petite étendue d'eau calme."]
+ENGLISH = ["Hello, how are you doing today?", "A pond is a small body of still water."]
+
+
+@pytest.mark.parametrize(("weakened", "is_usable"), [(FRENCH, True), (ENGLISH, False)])
+def test_a_vector_that_is_harmless_only_once_it_has_lost_its_style_is_not_recommended(
+    real_lm, real_refiner, monkeypatch, weakened, is_usable
+):
+    def trial(_, vector):
+        answers, facts_known = {1: (FRENCH, 0), 0.8: (weakened, 1), 0: (ENGLISH, 1)}[round(vector.max().item(), 1)]
+        return Trial(["Say hello.", "What is a pond?"], answers, [None, None], facts_known, 0)
+
+    monkeypatch.setattr(HeldOutTest, "trial", trial)
+    state = RefiningState(real_refiner.first_state().vector + 1, rounds=2, lessons={"request": 1})
+
+    result = real_refiner.result(Task(refiner.no_start(real_lm, "French"), request="Answer in French."), state)
+
+    assert result.usable == is_usable
+    assert result.vector.eq(0.8 if is_usable else 1).all()
+    assert ("against 1, and a weaker vector loses the style" in result.refining.advice) != is_usable
+
+
 @pytest.mark.parametrize(
     ("unsteered", "steered", "is_harm"), [(0, 1, False), (0, 2, True), (4, 5, False), (4, 6, True)]
 )

@@ -144,6 +144,21 @@ class ExampleWriter:
         plain = self._answerer.log_likelihoods(prompts, torch.zeros_like(vectors), answers)
         return [sample for place, sample in enumerate(samples) if steered[place] > plain[place]]
 
+    def teacher_preference(self, teacher: Teacher, prompts: Sequence[Prompt], texts: Sequence[str]) -> float:
+        """Return the nats by which these answers together are likelier to the teacher than to the plain model."""
+        exercises = []
+        answers = []
+        for prompt, tokens in zip(prompts, self._lm.encode(texts), strict=True):
+            if tokens and self.has_room(teacher, Exercise(prompt)):
+                exercises.append(Exercise(prompt))
+                answers.append(tokens[:ANSWER_TOKENS])
+        contexts = [self._context_ids(teacher, exercise) for exercise in exercises]
+        bare_prompts = [self._answerer.ids(exercise.prompt) for exercise in exercises]
+        vectors = teacher.vector.expand(len(answers), -1, -1)
+        taught = self._answerer.log_likelihoods(contexts, vectors, answers)
+        plain = self._answerer.log_likelihoods(bare_prompts, torch.zeros_like(vectors), answers)
+        return sum(taught) - sum(plain)
+
     def taught_by(self, teacher: Teacher, samples: Sequence[Sample]) -> list[Example]:
         """Return an example for each sample, whose targets are what `teacher` would write at each of its tokens."""
         contexts = [self._context_ids(teacher, sample.exercise) for sample in samples]

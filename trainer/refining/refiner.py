@@ -59,6 +59,7 @@ SHARES = (0.11, 0.17)
 # Where the first teacher is a poor one, this share of each target is the chosen answer's own token.
 OWN_TOKEN_SHARE = 0.7
 STRENGTHS = (1.0, 0.8, 0.6)  # to try in turn, until one does no harm
+STYLE_KEPT = 0.5  # the share of its style that a weakened vector must keep
 
 
 @dataclass(frozen=True)
@@ -161,17 +162,23 @@ class Refiner:
         )
 
     def result(self, task: Task, state: RefiningState) -> StyleVector:
-        """Return the vector at the highest strength that does no harm.
+        """Return the vector at the highest strength that does no harm and still has the style.
 
         If there is none, the result is marked as not usable. It is then the start, if there was one.
         """
-        tokens = state.tokens
+        trials = []
         for strength in STRENGTHS:
             trial = self.held_out.trial(strength * self._on_all_layers(state.vector))
-            tokens += trial.tokens
+            trials.append(trial)
             fault = self.held_out.harm_in(trial)
             if not fault:
                 break
+        tokens = state.tokens + sum(tried.tokens for tried in trials)
+
+        is_weakened = not fault and len(trials) > 1
+        if is_weakened and self._has_lost_the_style(task, state, full=trials[0], weakened=trial):
+            strength = STRENGTHS[0]
+            fault = f"{self.held_out.harm_in(trials[0])}, and a weaker vector loses the style"
 
         rewards: tuple[float, ...] = ()
         if task.reward:
@@ -214,6 +221,22 @@ class Refiner:
                 tokens=tokens,
             ),
         )
+
+    def _has_lost_the_style(self, task: Task, state: RefiningState, full: Trial, weakened: Trial) -> bool:
+        """Measure the style by how much the teacher prefers the answers, from the unsteered ones to the `full` ones.
+
+        A reward is a better measure, and a teacher that strays from the replies is none.
+        """
+        if task.reward or state.teacher_strays:
+            return False
+        teacher = self._teachers(task, list(self._replies(task).values()))[0]
+
+        def preference(trial: Trial) -> float:
+            return self._writer.teacher_preference(teacher, trial.prompts, trial.answers)
+
+        unsteered = preference(self.held_out.unsteered)
+        full_gain = preference(full) - unsteered
+        return full_gain > 0 and preference(weakened) - unsteered < STYLE_KEPT * full_gain
 
     def _replies(self, task: Task) -> dict[str, Exchange]:
         """Return the replies to fit, by their prompts' keys. They must fit the context, and not be held out."""
