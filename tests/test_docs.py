@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -69,7 +70,8 @@ def test_the_python_examples_run(as_defaults, tmp_path):
     as_defaults(save(steerable_to_english, tmp_path / "model"))
     names = run_examples("docs/api.md")
     assert names["styles"].keys() == {"warm", "cold"} and names["style"].method == "combined"
-    names["lively"].save("runs/reviews/styles/refined/positive.safetensors")
+    usable = replace(names["lively"], usable=True, recommended_strength=1.0)  # A random model's is so only by chance.
+    usable.save("runs/reviews/styles/refined/positive.safetensors")
     assert run_examples("docs/deployment.md")["style"].method == "refined"
 
 
