@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from steering.progress import SCORED_TOKEN, WRITTEN_TOKEN
 
-TRAINED_TOKEN = 1.8  # for each step of a sentence, which skips the lower blocks but also reads its start context
+TRAINED_TOKEN = 0.9  # for each step of a sentence, which goes forward and back through the upper blocks alone
 
 SWEPT_STRENGTHS = 3  # that a sweep usually tries for a vector
 SHARE_OF_LIMIT = 0.9  # that a whole answer usually takes of its tokens
