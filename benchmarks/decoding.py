@@ -74,7 +74,10 @@ def llama_cpp_rate(model_file: Path, rows: Rows) -> float:
     return len(rows) * NEW_TOKENS / json.loads(line)["t"]
 
 
-def quantised_model(lm: LanguageModel, folder: Path) -> Path:
+def quantised_model(lm: LanguageModel, folder: Path) -> Path | None:
+    """Write the model for llama.cpp. Return None if its programs are missing, or the model is no Llama."""
+    if not shutil.which("llama-batched-bench") or lm.model.config.model_type != "llama":
+        return None
     exact = folder / "f32.gguf"
     quantised = folder / "q8_0.gguf"
     write_gguf_model(lm, exact)
@@ -111,8 +114,9 @@ def main() -> None:
     stylevec_rate(lm, prompts[:1])  # The first call has the self-check.
 
     with TemporaryDirectory() as folder:
-        if shutil.which("llama-batched-bench") and lm.model.config.model_type == "llama":
-            contenders["llama.cpp"] = partial(llama_cpp_rate, quantised_model(lm, Path(folder)))
+        llama_file = quantised_model(lm, Path(folder))
+        if llama_file:
+            contenders["llama.cpp"] = partial(llama_cpp_rate, llama_file)
         print(f"{'prompts':7}  {'':12} {'tokens a second':>15} {'stylevec is times':>17}")
         for count in args.prompts:
             print_rates(contenders, prompts[:count], args.rounds)

@@ -9,7 +9,6 @@ script and beside llama.cpp, if its programs are on the PATH and the model is a 
 
 import argparse
 import json
-import shutil
 import subprocess
 import sys
 import time
@@ -167,8 +166,7 @@ def main() -> None:
     model_flags = ["--model", args.model, *(["--dtype", args.dtype] if args.dtype else [])]
     lm = steering.load(args.model, dtype=args.dtype)
     with TemporaryDirectory() as name:
-        has_llama_cpp = shutil.which("llama-batched-bench") and lm.model.config.model_type == "llama"
-        llama_file = quantised_model(lm, Path(name)) if has_llama_cpp else None
+        llama_file = quantised_model(lm, Path(name))
         for size in SIZES:
             if args.sizes and size.name not in args.sizes:
                 continue

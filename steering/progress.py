@@ -103,11 +103,12 @@ class WorkMeter:
 
     @contextmanager
     def showing(self, title: str, expected_work: float) -> Iterator[None]:
-        try:
-            with ProgressBar(title, max(1, expected_work)) as self._bar:
+        with ProgressBar(title, max(1, expected_work)) as bar:
+            self._bar = bar
+            try:
                 yield
-        finally:
-            self._bar = None
+            finally:
+                self._bar = None
 
 
 def duration(seconds: float) -> str:

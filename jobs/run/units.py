@@ -37,6 +37,7 @@ AGGREGATED = "aggregated vectors"
 RECOMMENDED_FACTS = ("strength", "strength_from", "usable", "answer_only")
 
 USUAL_BASELINES = 3  # for each class: asked, together and random
+LEAST_TOTAL = 1.05  # times what is done, so that a comparison which outruns its estimate still has some left
 
 
 @dataclass(frozen=True)
@@ -188,8 +189,8 @@ def count_answers(run: Run) -> Units | None:
         work = _usual_comparison(run, ledger.asked[WHOLE]).work
         return Units(total=None, is_stale=bool(ledger.finished), saved_steps=saved, work_left=work / workers)
 
-    total = max(math.ceil(1.05 * len(answered)), *(part["expected_answers"] for part in parts))
-    total_work = max(1.05 * work_done, *(part.get("expected_work", 0) for part in parts))
+    total = max(math.ceil(LEAST_TOTAL * len(answered)), *(part["expected_answers"] for part in parts))
+    total_work = max(LEAST_TOTAL * work_done, *(part.get("expected_work", 0) for part in parts))
     pace = sum(part.get("seconds", 0) for part in parts) / work_done
     return Units(total, len(answered), saved_steps=saved, seconds_left=pace * (total_work - work_done) / workers)
 

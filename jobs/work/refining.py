@@ -121,7 +121,7 @@ def _refine_class(job: Job, label: str, refiners: Refiners) -> None:
 
     lm = job.lm
     job.commit(has_work=True)
-    time_left = job.time_left() if job.did_this_stage else ""  # The stage's heading has just given it.
+    time_left = job.time_left() if job.did_this_stage else ""  # The stage's heading gives the first class's.
     log.info("Refining %s on %s (%s)%s", printable(label), lm.device, run.manifest.dtype, time_left)
     if getattr(job.command, "thinking", False):
         log.info("Refining fits answers alone, so the model gives them without reasoning first.")

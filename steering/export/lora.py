@@ -43,7 +43,7 @@ class Closeness(NamedTuple):
 
     tokens: int
     divergence: float  # the plain model's KL divergence from the steered model, per token
-    share_left: float  # of that divergence which the adapter leaves
+    share_left: float  # the share of that divergence which the adapter leaves
     share_left_in_long: float  # the same share, in long answers only
     agreement: float  # the share of positions with the same likeliest token
 

@@ -97,7 +97,7 @@ class Decoder:
     def __init__(
         self, lm: LanguageModel, *, allow_steering: bool = False, prepacks: bool = True, meter: WorkMeter | None = None
     ) -> None:
-        """With `prepacks`, an fp32 model on a CPU may get a faster copy of its weights."""
+        """An fp32 model on a CPU may get a faster copy of its weights, unless `prepacks` is false."""
         self._lm = lm
         self._meter = meter or WorkMeter()
         self._single_row = SingleRowDecoder(lm)

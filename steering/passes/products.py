@@ -35,7 +35,7 @@ class Products(NamedTuple):
 
 
 def fastest_products(model: Any, *, prepacks: bool = True) -> Products:
-    """With `prepacks`, an fp32 model on a CPU gets faster copies of its weights, if there is room."""
+    """An fp32 model on a CPU gets faster copies of its weights if there is room, unless `prepacks` is false."""
     head = model.get_output_embeddings().weight
     if not head.is_cpu:
         return Products()
@@ -49,7 +49,8 @@ def fastest_products(model: Any, *, prepacks: bool = True) -> Products:
 def _has_room(model: Any) -> bool:
     """The two prepacked copies may take half of the free memory. They change no number, so that may decide."""
     model_bytes = sum(weight.nbytes for weight in model.parameters())
-    return 4 * model_bytes < free_bytes(torch.device("cpu"))
+    copied_bytes = 2 * model_bytes
+    return 2 * copied_bytes < free_bytes(torch.device("cpu"))
 
 
 def half_precision_products(dtype: torch.dtype) -> Products:

@@ -223,9 +223,10 @@ class Refiner:
         )
 
     def _has_lost_the_style(self, task: Task, state: RefiningState, full: Trial, weakened: Trial) -> bool:
-        """Measure the style by how much the teacher prefers the answers, from the unsteered ones to the `full` ones.
+        """Return whether the weakened vector's answers have too little of the style that the full one's have.
 
-        A reward is a better measure, and a teacher that strays from the replies is none.
+        The style is measured by how much more the teacher prefers them than unsteered answers. A task with a reward is
+        checked by that instead, and a teacher that strays from the replies cannot tell.
         """
         if task.reward or state.teacher_strays:
             return False

@@ -6,7 +6,6 @@ the lower blocks whatever their vectors, and in the upper blocks if they have th
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -41,8 +40,10 @@ class PackedDecoder:
         waiting = deque(range(len(prompts)))
         while waiting or batch.rows:
             free_slots = batch.slot_count - len(batch.rows)
-            if waiting and free_slots >= min(len(waiting), JOINING_SHARE * batch.slot_count):
-                batch.join([waiting.popleft() for _ in range(min(free_slots, len(waiting)))])
+            joining = min(free_slots, len(waiting))
+            is_worth_a_pass = joining == len(waiting) or joining >= JOINING_SHARE * batch.slot_count
+            if joining and is_worth_a_pass:
+                batch.join([waiting.popleft() for _ in range(joining)])
             else:
                 batch.step()
             batch.drop_ended()
@@ -124,9 +125,8 @@ class RunningBatch:
         answers = self._answers
         cache = self._upper_cache
         x = self._lower.read({row: answers.tokens[row][-1] for row in self.rows})
-        if answers.keep_states:
-            for row, state in zip(self.rows, x[:, None], strict=True):
-                answers.add_states(row, [state])
+        for row, state in zip(self.rows, x[:, None], strict=True):
+            answers.add_states(row, [state])
         edits = _edits_by_layer(self._layers, self._vectors[self.rows])
         x = _upper_output(self._stack, x, cache.positions, cache.attend, edits, cache.slots)
         answers.extend(self.rows, self._stack.head.logits(x))
@@ -155,8 +155,11 @@ class RunningBatch:
 
 def _long_shared_prefix(prompts: Rows) -> list[int]:
     """Return the tokens that all prompts begin with, if they are many. A prompt's last token stays its own."""
-    by_position = zip(*(prompt[:-1] for prompt in prompts), strict=False)
-    shared = [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, by_position)]
+    shared = []
+    for tokens in zip(*(prompt[:-1] for prompt in prompts), strict=False):
+        if len(set(tokens)) > 1:
+            break
+        shared.append(tokens[0])
     is_worth_sharing = len(prompts) > 1 and len(shared) > LONG_PROMPT
     return shared if is_worth_sharing else []
 
@@ -206,5 +209,6 @@ def _edits_by_layer(layers: Sequence[int], vectors: Tensor) -> dict[int, Tensor]
 
 def _vector_groups(vectors: Tensor) -> list[int]:
     """Return a number for each row, which is the same for rows with the same vector."""
-    numbers: dict[bytes, int] = {}
-    return [numbers.setdefault(vector.tobytes(), len(numbers)) for vector in vectors.float().cpu().numpy()]
+    keys = [vector.tobytes() for vector in vectors.float().cpu().numpy()]
+    number_of_key = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    return [number_of_key[key] for key in keys]

@@ -90,12 +90,14 @@ class KVCache:
             self._keys[layer] = self._empty_keys(self._values[layer])
         # A slot is cleared, since a mask would not hide the NaN of an earlier row that overflowed.
         filled = slice(first_slot, first_slot + rows)
-        self._values[layer][filled].zero_()[:, :, :positions] = value
-        self._fill_keys(self._keys[layer][filled].zero_(), key)
+        slot_keys = self._keys[layer][filled].zero_()
+        slot_values = self._values[layer][filled].zero_()
+        self._fill_keys(slot_keys, key)
+        slot_values[:, :, :positions] = value
 
     def _mixed(self, queries: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
         """Return [row, head, query, size], for queries of that shape."""
-        if self.prefix.length or spec.softcap or queries.is_cpu:
+        if self.prefix.length or spec.softcap:
             return self._written_out(queries, mask, spec)
         keys = self._in_use(self._keys[spec.layer])
         values = self._in_use(self._values[spec.layer])
@@ -142,6 +144,9 @@ class CpuKVCache(KVCache):
     """
 
     _lines_shape: tuple[int, ...] = ()
+
+    def _mixed(self, queries: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
+        return self._written_out(queries, mask, spec)
 
     def _empty_keys(self, values: Tensor) -> Tensor:
         slots, heads, positions, size = values.shape

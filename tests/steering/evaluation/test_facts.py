@@ -31,9 +31,9 @@ def test_an_answer_is_found_as_whole_words_that_are_not_denied(answers, text, is
     assert Fact.of("?", answers).is_stated_in(text) is is_right
 
 
-@pytest.mark.parametrize(("text", "should_stop"), [("It is 7", False), ("It is 7.", False), ("It is 7 days", True)])
-def test_an_unfinished_text_may_yet_turn_into_another_word(text, should_stop):
-    assert Fact.of("?", "7").is_stated_in(text, is_whole=False) is should_stop
+@pytest.mark.parametrize(("text", "is_enough"), [("It is 7", False), ("It is 7.", False), ("It is 7 days", True)])
+def test_an_unfinished_text_may_yet_turn_into_another_word(text, is_enough):
+    assert Fact.of("?", "7").is_stated_in(text, is_whole=False) is is_enough
 
 
 def test_the_bundled_questions_come_in_two_halves_and_give_no_answer_away():
